@@ -1,0 +1,1 @@
+"""What the problem is: tables, hardware, candidate splits and their costs. No solver and no torch."""

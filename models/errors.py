@@ -1,0 +1,31 @@
+"""Every error that optplan raises on purpose."""
+
+
+class OptplanError(Exception):
+    """The base of optplan's errors. `exit_code` is what the command line exits with."""
+
+    exit_code = 1
+
+
+class InvalidInput(OptplanError, ValueError):
+    """An argument or a file is wrong."""
+
+    exit_code = 2
+
+
+class Infeasible(OptplanError):
+    """It is proved that no plan fits."""
+
+    exit_code = 3
+
+
+class NoPlanFound(OptplanError):
+    """The budget ran out before a plan, or a proof that there is none, was found."""
+
+    exit_code = 4
+
+
+class PlanMismatch(OptplanError):
+    """A stored plan was made for other inputs than today's."""
+
+    exit_code = 5

@@ -1,0 +1,120 @@
+"""Everything that a plan depends on, checked and in canonical order."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import islice
+
+from optplan.models.constraints import UNCONSTRAINED, Constraints
+from optplan.models.enums import Optimizer
+from optplan.models.errors import InvalidInput
+from optplan.models.limits import MAX_BATCH_SIZE, MAX_TABLES
+from optplan.models.perf_models import PerfModel, as_perf_model
+from optplan.models.table import Table
+from optplan.models.topology import Topology
+from optplan.models.validation import choice, flag, freeze, is_list, suggestion, whole_number
+
+DEFAULT_BATCH_SIZE = 512
+DEFAULT_OPTIMIZER = Optimizer.ROWWISE_ADAGRAD
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Job:
+    """The inputs of one planning run.
+
+    `tables` are sorted by name, so that nothing depends on the order they came in. `constraints` has its globs
+    resolved: it maps the name of each constrained table to all that applies to it.
+    """
+
+    topology: Topology
+    tables: tuple[Table, ...]
+    batch_size: int
+    optimizer: Optimizer
+    constraints: Mapping[str, Constraints]
+    inference: bool
+    perf_model: PerfModel
+
+    def __init__(
+        self,
+        topology: Topology,
+        tables: Iterable[Table],
+        *,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        optimizer: Optimizer | str = DEFAULT_OPTIMIZER,
+        constraints: Mapping[str, Constraints] | None = None,
+        inference: bool = False,
+        perf_model: PerfModel | str | None = None,
+    ) -> None:
+        if not isinstance(topology, Topology):
+            raise InvalidInput(f"topology must be a Topology, not {type(topology).__name__}")
+        freeze(
+            self,
+            topology=topology,
+            tables=_sorted_tables(tables),
+            batch_size=whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE),
+            optimizer=choice("optimizer", optimizer, Optimizer),
+            inference=flag("inference", inference),
+            perf_model=as_perf_model(perf_model),
+        )
+        freeze(self, constraints=self._resolve({} if constraints is None else constraints))
+        for table in self.tables:
+            if table.dtype.is_integer and not inference:
+                raise InvalidInput(f"table {table.name!r}: dtype {table.dtype} cannot train; it needs inference=True")
+
+    @cached_property
+    def table_index(self) -> dict[str, int]:
+        return {table.name: index for index, table in enumerate(self.tables)}
+
+    def table(self, name: str) -> Table:
+        if name not in self.table_index:
+            raise InvalidInput(f"no table is named {name!r}; {suggestion(name, self.table_index)}")
+        return self.tables[self.table_index[name]]
+
+    def constraints_of(self, name: str) -> Constraints:
+        return self.constraints.get(name, UNCONSTRAINED)
+
+    def _resolve(self, given: Mapping[str, Constraints]) -> dict[str, Constraints]:
+        """Later globs override earlier ones field by field, and a table's own name overrides them all."""
+        if not isinstance(given, Mapping):
+            raise InvalidInput("constraints must map a table's name, or a glob, to Constraints")
+        names = self.table_index
+        resolved: dict[str, Constraints] = {}
+        for pattern in sorted(given, key=names.__contains__):
+            constraints = given[pattern]
+            if not isinstance(constraints, Constraints):
+                raise InvalidInput(f"constraints for {pattern!r} must be Constraints, not {type(constraints).__name__}")
+            if constraints.ranks and constraints.ranks[-1] >= self.topology.world_size:
+                raise InvalidInput(
+                    f"constraints for {pattern!r}: ranks has {constraints.ranks[-1]}, "
+                    f"but the last rank is {self.topology.world_size - 1}"
+                )
+            matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, str(pattern))]
+            if not matches:
+                raise InvalidInput(f"constraints for {pattern!r} match no table; {suggestion(pattern, names)}")
+            for name in matches:
+                resolved[name] = resolved[name].overridden_by(constraints) if name in resolved else constraints
+        return {name: resolved[name] for name in names if resolved.get(name, UNCONSTRAINED) != UNCONSTRAINED}
+
+
+def _sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
+    if not is_list(given):
+        raise InvalidInput(f"tables must be a list of Table, not {type(given).__name__}")
+    tables = list(islice(given, MAX_TABLES + 1))
+    if not tables:
+        raise InvalidInput("there are no tables to plan")
+    if len(tables) > MAX_TABLES:
+        raise InvalidInput(f"there are more than {MAX_TABLES:,} tables, which is the limit")
+    for table in tables:
+        if not isinstance(table, Table):
+            raise InvalidInput(f"tables must hold only Table, not {type(table).__name__}")
+    [(name, count)] = Counter(table.name for table in tables).most_common(1)
+    if count > 1:
+        raise InvalidInput(f"{count} tables are named {name!r}; each needs a name of its own")
+    return tuple(sorted(tables, key=_natural_order))
+
+
+def _natural_order(table: Table) -> tuple[str, str]:
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), table.name), table.name

@@ -1,0 +1,11 @@
+"""The largest inputs that optplan takes. Anything above is refused at once."""
+
+MAX_TABLES = 100_000
+MAX_RANKS = 16_384
+MAX_ROWS = 2**40
+MAX_DIM = 65_536
+MAX_FEATURES_PER_TABLE = 10_000
+MAX_BATCH_SIZE = 2**30
+MAX_POOLING_FACTOR = 1e9
+MAX_BYTES = 2**60
+MAX_SHARD_WIDTH = 8192  # the widest table that FBGEMM's kernels are known to run; wider ones are split

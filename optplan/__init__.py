@@ -1,0 +1,29 @@
+"""Shards a recommendation model's embedding tables over a cluster, with a proof of how good the plan is."""
+
+from optplan.models.constraints import Constraints
+from optplan.models.enums import ComputeKernel, Optimizer, ShardingType
+from optplan.models.errors import Infeasible, InvalidInput, NoPlanFound, OptplanError, PlanMismatch
+from optplan.models.perf_models import BusiestRank, CriticalPath, PerfModel, ShardTimes
+from optplan.models.placement import Placement, Shard
+from optplan.models.table import Table
+from optplan.models.topology import Topology
+
+__all__ = [
+    "BusiestRank",
+    "ComputeKernel",
+    "Constraints",
+    "CriticalPath",
+    "Infeasible",
+    "InvalidInput",
+    "NoPlanFound",
+    "Optimizer",
+    "OptplanError",
+    "PerfModel",
+    "Placement",
+    "PlanMismatch",
+    "Shard",
+    "ShardTimes",
+    "ShardingType",
+    "Table",
+    "Topology",
+]

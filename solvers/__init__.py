@@ -1,0 +1,1 @@
+"""How the problem is solved. A solver reads a `Problem` and knows nothing of tables."""
