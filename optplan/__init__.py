@@ -7,6 +7,7 @@ from optplan.models.perf_models import BusiestRank, CriticalPath, PerfModel, Sha
 from optplan.models.placement import Placement, Shard
 from optplan.models.table import Table
 from optplan.models.topology import Topology
+from optplan.plan import Plan
 
 __all__ = [
     "BusiestRank",
@@ -20,6 +21,7 @@ __all__ = [
     "OptplanError",
     "PerfModel",
     "Placement",
+    "Plan",
     "PlanMismatch",
     "Shard",
     "ShardTimes",

@@ -1,0 +1,101 @@
+"""What given placements cost: the time of each phase and the bytes of each memory, on each rank."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from optplan.models.enums import Memory, ShardingType
+from optplan.models.job import Job
+from optplan.models.placement import Placement
+from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, Floats, Ints, ShardColumns, batches
+from optplan.models.shard_memory import shard_memory
+from optplan.models.shard_time import fixed_times, phase_times, shard_times
+from optplan.models.splits import even_rows
+
+_STEP_ORDER = ("input dist", "prefetch", "forward compute", "forward comms", "backward comms", "backward compute")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A part of a step that ends in a barrier, with the modelled milliseconds that each rank spends in it."""
+
+    name: str
+    rank_ms: tuple[float, ...]
+
+    @property
+    def ms(self) -> float:
+        return max(self.rank_ms)
+
+    @property
+    def rank(self) -> int:
+        """The rank that the others wait for."""
+        return self.rank_ms.index(self.ms)
+
+
+@dataclass(frozen=True)
+class Price:
+    """`used` has the bytes of each memory on each rank, and `state_bytes` the weights and optimizer state in them."""
+
+    phases: tuple[Phase, ...]
+    used: dict[Memory, tuple[int, ...]]
+    state_bytes: tuple[int, ...]
+
+    @property
+    def critical_path_ms(self) -> float:
+        return sum(phase.ms for phase in self.phases)
+
+
+def price(job: Job, placements: Sequence[Placement]) -> Price:
+    """Prices placements of a legal shape, whether or not they fit."""
+    world_size = job.topology.world_size
+    ranks, shards = shard_columns(job, placements)
+    phases: dict[str, Floats] = defaultdict(lambda: np.zeros(world_size))
+    used = {memory: np.zeros(world_size) for memory in Memory}
+    state = np.zeros(world_size)
+    collectives: dict[tuple[str, ShardingType], None] = {}
+    for index, batch in batches(job, shards):
+        collectives[batch.module, batch.sharding_type] = None
+        for name, times in phase_times(job.perf_model, shard_times(batch)).items():
+            phases[name] += np.bincount(ranks[index], times, world_size)
+        memory_use = shard_memory(batch)
+        state += np.bincount(ranks[index], memory_use.state, world_size)
+        for memory, amounts in memory_use.used.items():
+            used[memory] += np.bincount(ranks[index], amounts, world_size)
+    for collective in collectives:
+        for name, times in phase_times(job.perf_model, fixed_times(job, *collective)).items():
+            phases[name] += times
+    return Price(
+        tuple(Phase(name, tuple(phases[name].tolist())) for name in sorted(phases, key=_place_in_step)),
+        {memory: tuple(map(int, amounts)) for memory, amounts in used.items()},
+        tuple(map(int, state)),
+    )
+
+
+def shard_columns(job: Job, placements: Sequence[Placement]) -> tuple[Ints, ShardColumns]:
+    """Every shard of these placements in order, and its rank."""
+    counts = [len(placement.shards) for placement in placements]
+    ranks, first_row, _, rows, width = np.concatenate([placement.shards.array for placement in placements]).T
+    return ranks, ShardColumns(
+        table=np.repeat([job.table_index[p.table] for p in placements], counts),
+        sharding_type=np.repeat([SHARDING_TYPES.index(p.sharding_type) for p in placements], counts),
+        kernel=np.repeat([KERNELS.index(p.compute_kernel) for p in placements], counts),
+        first_row=first_row,
+        rows=rows,
+        width=width,
+        cache_load_factor=np.repeat([p.cache_load_factor or 0.0 for p in placements], counts),
+        uneven=np.repeat([is_uneven(job, p) for p in placements], counts),
+    )
+
+
+def is_uneven(job: Job, placement: Placement) -> bool:
+    """Whether this is a row-wise split other than TorchRec's: sized to memory, or over only some ranks."""
+    if placement.sharding_type is not ShardingType.ROW_WISE:
+        return False
+    even = even_rows(job.table(placement.table).rows, job.topology.world_size)
+    return not np.array_equal(placement.shards.array[:, 3], even)
+
+
+def _place_in_step(name: str) -> int:
+    return next((place for place, start in enumerate(_STEP_ORDER) if name.startswith(start)), len(_STEP_ORDER))

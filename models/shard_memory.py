@@ -1,0 +1,87 @@
+"""How many bytes a shard takes: TorchRec 1.8.0's estimate, raised wherever FBGEMM allocates more."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optplan.models.enums import ComputeKernel, Device, Memory, Optimizer
+from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+
+_STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
+_STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
+_SCALE_AND_BIAS_BYTES = 4
+_CUDA_ROW_ALIGNMENT = 16
+_QUANT_TABLE_ALIGNMENT = 128
+_CACHE_WAYS = 32
+_CACHE_INDEX_BYTES_PER_ROW = 4
+_CACHE_TAG_BYTES = 16
+
+
+class ShardMemory(NamedTuple):
+    """`used` is all that a shard needs of each memory. `state` is the part that is weights and optimizer state."""
+
+    used: dict[Memory, Floats]
+    state: Floats
+
+
+def shard_memory(batch: ShardBatch) -> ShardMemory:
+    fast = batch.job.topology.fast_memory
+    if batch.kernel is ComputeKernel.QUANT:
+        weights = _quantised_bytes(batch)
+        return ShardMemory({fast: weights}, weights)
+    rows = batch.shards.rows.astype(np.float64)
+    state = rows * (weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch))
+    buffers = _buffer_bytes(batch)
+    match batch.kernel:
+        case ComputeKernel.DENSE:
+            gradient = rows * padded_width(batch) * _STATE_BYTES
+            used = {fast: state + gradient + buffers}
+        case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
+            # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
+            on_gpu = rows * _row_state_bytes(batch) + (_cache_bytes(batch) if batch.kernel.is_cached else 0)
+            used = {Memory.HBM: on_gpu + buffers, Memory.DDR: state}
+        case ComputeKernel.KEY_VALUE:
+            used = {fast: _cache_bytes(batch) + buffers, Memory.SSD: state}
+        case _:
+            used = {fast: state + buffers}
+    return ShardMemory(used, state)
+
+
+def padded_width(batch: ShardBatch) -> Floats:
+    return _round_up(batch.shards.width.astype(np.float64), batch.tables.width_multiple)
+
+
+def weight_bytes_per_row(batch: ShardBatch) -> Floats:
+    return padded_width(batch) * batch.tables.element_bytes
+
+
+def optimizer_bytes_per_row(batch: ShardBatch) -> Floats:
+    return padded_width(batch) * _STATES_PER_WEIGHT[batch.job.optimizer] * _STATE_BYTES + _row_state_bytes(batch)
+
+
+def _row_state_bytes(batch: ShardBatch) -> int:
+    """Row-wise Adagrad keeps one float for a row in each of its column shards."""
+    return _STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
+
+
+def _buffer_bytes(batch: ShardBatch) -> Floats:
+    """The ids that arrive and the vectors that leave."""
+    outputs = batch.outputs * padded_width(batch) * batch.output_element_bytes
+    return (np.ceil(batch.ids * ID_BYTES) + np.ceil(outputs)) * (batch.shards.rows > 0)
+
+
+def _cache_bytes(batch: ShardBatch) -> Floats:
+    slots = _round_up(batch.shards.rows * batch.shards.cache_load_factor, _CACHE_WAYS)
+    slot_bytes = weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch) + _CACHE_TAG_BYTES
+    return slots * slot_bytes + batch.shards.rows * _CACHE_INDEX_BYTES_PER_ROW
+
+
+def _quantised_bytes(batch: ShardBatch) -> Floats:
+    row_bytes = weight_bytes_per_row(batch) + _SCALE_AND_BIAS_BYTES * (batch.tables.element_bytes <= 1)
+    if batch.job.topology.device is Device.CUDA:
+        row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
+    return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)
+
+
+def _round_up(amount: Floats, multiple: np.ndarray | int) -> Floats:
+    return np.ceil(amount / multiple) * multiple

@@ -1,0 +1,112 @@
+"""How long a shard takes. The formulas and constants are those of TorchRec 1.8.0's default estimator."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from optplan.models.enums import ComputeKernel, Device, ShardingType
+from optplan.models.errors import InvalidInput
+from optplan.models.job import Job
+from optplan.models.perf_models import COMPONENTS, PerfModel, ShardTimes
+from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+
+_BACKWARD_OVER_FORWARD = 2.0
+_WEIGHT_GRADIENT_OVER_FORWARD = 1.1
+_GRADIENT_COPY_PASSES = 2.455
+_DENSE_OPTIMIZER_PASSES = 9.22
+_MANAGED_MEMORY_SLOWDOWN = 10
+_NARROWEST_READ = 32
+
+
+def shard_times(batch: ShardBatch) -> ShardTimes:
+    forward = _forward_bytes(batch) / kernel_bandwidth(batch)
+    backward = forward * (_BACKWARD_OVER_FORWARD + _WEIGHT_GRADIENT_OVER_FORWARD * batch.tables.weighted)
+    forward_comms, backward_comms = _comms_seconds(batch)
+    nothing = np.zeros_like(forward)
+    times = ShardTimes(
+        batch.module,
+        batch.sharding_type,
+        input_dist=nothing,
+        prefetch=nothing,
+        fwd_compute=1000 * forward,
+        fwd_comms=1000 * forward_comms,
+        bwd_comms=1000 * backward_comms,
+        bwd_compute=1000 * backward,
+    )
+    return replace(times, bwd_comms=nothing, bwd_compute=nothing) if batch.job.inference else times
+
+
+def fixed_times(job: Job, module: str, sharding_type: ShardingType) -> ShardTimes:
+    """What every rank pays once if any table of this module has this sharding type. TorchRec's model has no such cost."""
+    return ShardTimes(module, sharding_type, **{component: np.zeros(1) for component in COMPONENTS})
+
+
+def phase_times(model: PerfModel, times: ShardTimes) -> dict[str, Floats]:
+    """Applies a perf model, which may be a user's, and leaves out the phases that it adds nothing to."""
+    phases = {}
+    for name, given in model.phases(times).items():
+        try:
+            values = np.broadcast_to(np.asarray(given, dtype=np.float64), times.fwd_compute.shape)
+        except (TypeError, ValueError):
+            raise InvalidInput(f"perf model {model.name}: phase {name!r} needs one number for each shard") from None
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise InvalidInput(f"perf model {model.name}: phase {name!r} has a negative or non-finite time")
+        if values.any():
+            phases[str(name)] = values
+    return phases
+
+
+def kernel_bandwidth(batch: ShardBatch) -> float | Floats:
+    """Bytes per second."""
+    topology = batch.job.topology
+    fast = topology.hbm_bandwidth if topology.device is Device.CUDA else topology.ddr_bandwidth
+    match batch.kernel:
+        case ComputeKernel.DENSE:
+            return fast / 2
+        case ComputeKernel.FUSED_UVM:
+            return topology.host_link_bandwidth / _MANAGED_MEMORY_SLOWDOWN
+        case ComputeKernel.FUSED_UVM_CACHING:
+            cached = batch.shards.cache_load_factor
+            return (cached * fast + (1 - cached) * topology.host_link_bandwidth) / _MANAGED_MEMORY_SLOWDOWN
+        case ComputeKernel.KEY_VALUE:
+            return topology.ssd_bandwidth
+    return fast
+
+
+def _output_bytes(batch: ShardBatch) -> Floats:
+    return batch.outputs * batch.shards.width * batch.output_element_bytes
+
+
+def _forward_bytes(batch: ShardBatch) -> Floats:
+    ids, width = batch.ids, batch.shards.width
+    id_bytes = np.ceil(ids * ID_BYTES) * (1 + batch.tables.weighted)
+    if batch.sharding_type.splits_rows or batch.sharding_type is ShardingType.DATA_PARALLEL:
+        return id_bytes + ids * width * batch.tables.element_bytes + _output_bytes(batch)
+    row_bytes = np.maximum(width, _NARROWEST_READ) * batch.tables.element_bytes
+    idle_threads_penalty = np.select([width >= 128, width >= 64], [1.0, 1.15], 1.75)
+    return (id_bytes + ids * row_bytes + _output_bytes(batch)) * idle_threads_penalty
+
+
+def _comms_seconds(batch: ShardBatch) -> tuple[Floats, Floats]:
+    topology = batch.job.topology
+    if batch.sharding_type is ShardingType.DATA_PARALLEL:
+        return np.zeros(len(batch.shards.rows)), _all_reduce_seconds(batch)
+    payload = _output_bytes(batch)
+    peers = topology.ranks_per_pod if batch.sharding_type.fills_host else topology.world_size
+    within_host = peers <= topology.local_world_size
+    exchange = payload / (topology.intra_host_bandwidth if within_host else topology.inter_host_bandwidth)
+    if not batch.sharding_type.splits_rows:
+        return exchange, exchange
+    if (pods := topology.world_size // peers) > 1:
+        exchange = exchange + payload * pods / topology.world_size / topology.inter_host_bandwidth
+    return exchange, exchange + payload * _GRADIENT_COPY_PASSES / kernel_bandwidth(batch)
+
+
+def _all_reduce_seconds(batch: ShardBatch) -> Floats:
+    """Averaging a replica's gradient, and applying the optimizer to all of it."""
+    topology = batch.job.topology
+    hosts = topology.world_size // topology.local_world_size
+    passes = {1: 1.0, 2: 1.5}.get(hosts, 3.0)
+    size = batch.shards.rows * batch.tables.element_bytes * batch.shards.width
+    exchange = size * passes / (topology.inter_host_bandwidth * topology.local_world_size)
+    return exchange + size * _DENSE_OPTIMIZER_PASSES / kernel_bandwidth(batch)
