@@ -1,0 +1,1 @@
+"""The compute kernels: each puts some of a rank's shards behind one TBE."""

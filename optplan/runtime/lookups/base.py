@@ -1,0 +1,118 @@
+"""What the runtime asks of a compute kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optplan.models.table import Table
+from optplan.runtime.initial_weights import initial_rows
+from optplan.runtime.optimizers import OptimizerSettings
+
+CHUNK_VALUES = 2**22  # the most weights that are read, written or sent at once
+
+Backward = Callable[[Tensor], None]
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """A rectangle of a table, never empty, that this rank holds."""
+
+    table: Table
+    first_row: int
+    first_column: int
+    rows: int
+    width: int
+    cache_load_factor: float | None = None
+
+    @property
+    def padded_width(self) -> int:
+        return self.width + -self.width % self.table.dtype.width_multiple
+
+    @property
+    def columns(self) -> range:
+        return range(self.first_column, self.first_column + self.width)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all of a rank's lookups share."""
+
+    optimizer: OptimizerSettings
+    device: torch.device
+    rank: int = 0
+    seed: int = 0
+    storage_dir: Path | None = None
+
+
+class Bags(NamedTuple):
+    """A lookup's input. Ids are checked, and count from the first row of their shard.
+
+    There is one slot for each feature of each shard, in order. Every slot has the same number of bags, and `offsets`
+    has `slots * bags + 1` entries; for sequence tables, all of a slot's ids are one bag. `ids` and `offsets` are both
+    int32 or both int64.
+    """
+
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None = None
+
+
+class Lookup(ABC):
+    """Some of a rank's shards behind one TBE.
+
+    They agree in kernel, data type, and whether they are weighted or sequence tables. Sequence tables and cached
+    kernels also agree in padded width.
+    """
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        self.shards = tuple(shards)
+        self.context = context
+
+    @abstractmethod
+    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+        """The FP32 output, outside autograd, and if `training` a function that takes its gradient and updates the rows.
+
+        The output is `[bags, padded widths of all slots]`, summed over each bag, or `[ids, padded width]` for
+        sequence tables. The function is called at most once, and may overwrite the gradient but not keep it.
+        """
+
+    @abstractmethod
+    def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
+        """The weights and then each optimizer state of these rows, without padding. They may be views.
+
+        Each is `[rows, width]`, but for the state of row-wise Adagrad, which is `[rows, 1]`.
+        """
+
+    @abstractmethod
+    def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
+        """The reverse of `read`, from any device and data type. Given only weights, it leaves the state as it is."""
+
+    def prefetch(self, bags: Bags) -> None:  # noqa: B027
+        """Announces the bags of a coming `forward`. If that gets another object, these bags were dropped.
+
+        It runs on the prefetch thread, so it may block, and may overlap a backward but no other call.
+        """
+
+    def initialize(self, shard: int) -> None:
+        """Gives a new shard its default weights."""
+        local, device = self.shards[shard], self.context.device
+        for start, stop in row_chunks(0, local.rows, local.width):
+            rows = torch.arange(local.first_row + start, local.first_row + stop, device=device)
+            self.write(shard, start, [initial_rows(local.table, rows, local.columns, self.context.seed)])
+
+    def flush(self) -> None:  # noqa: B027
+        """Writes cached rows back to where the table lives."""
+
+    def close(self) -> None:  # noqa: B027
+        """Releases files and threads."""
+
+
+def row_chunks(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
+    """Cuts a range of rows into ranges that are small enough to copy."""
+    step = max(1, CHUNK_VALUES // width)
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))

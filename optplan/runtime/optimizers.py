@@ -1,0 +1,58 @@
+"""The optimizers' settings, and FBGEMM's update rules for where its kernels cannot apply them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from optplan.models.enums import Optimizer
+
+STATE_NAMES = {
+    Optimizer.SGD: (),
+    Optimizer.ADAGRAD: ("sum",),
+    Optimizer.ROWWISE_ADAGRAD: ("sum",),
+    Optimizer.ADAM: ("exp_avg", "exp_avg_sq"),
+}
+
+
+@dataclass
+class OptimizerSettings:
+    """One object for all of a rank's lookups, which read it at every step. `steps` counts finished backward passes."""
+
+    kind: Optimizer
+    learning_rate: float = 0.01
+    eps: float = 1e-8
+    betas: tuple[float, float] = (0.9, 0.999)
+    steps: int = 0
+
+    @property
+    def is_rowwise(self) -> bool:
+        return self.kind is Optimizer.ROWWISE_ADAGRAD
+
+    def state_widths(self, width: int) -> list[int]:
+        """The columns of each FP32 state that goes with weights of this width."""
+        return [1 if self.is_rowwise else width] * len(STATE_NAMES[self.kind])
+
+    def update(self, values: Sequence[Tensor], gradient: Tensor) -> None:
+        """One step, in place, on the weights and states of some rows."""
+        weights, *states = values
+        if self.kind is Optimizer.SGD:
+            weights.add_(gradient, alpha=-self.learning_rate)
+        elif self.kind is Optimizer.ADAM:
+            mean, square = states
+            mean_bias, square_bias = (1 - beta ** (self.steps + 1) for beta in self.betas)
+            mean.lerp_(gradient, 1 - self.betas[0])
+            square.lerp_(gradient.square(), 1 - self.betas[1])
+            weights.addcdiv_(mean, (square / square_bias).sqrt_().add_(self.eps), value=-self.learning_rate / mean_bias)
+        else:
+            squares = gradient.square()
+            states[0].add_(squares.mean(1, keepdim=True) if self.is_rowwise else squares)
+            weights.addcdiv_(gradient, states[0].sqrt().add_(self.eps), value=-self.learning_rate)
+
+    def update_rows(self, values: Sequence[Tensor], rows: Tensor, gradient: Tensor) -> None:
+        """One step on these distinct rows, with a row of `gradient` for each. The others stay as they are."""
+        selected = [torch.index_select(tensor, 0, rows) for tensor in values]
+        self.update(selected, gradient)
+        for tensor, updated in zip(values, selected, strict=True):
+            tensor.index_copy_(0, rows, updated)
