@@ -1,0 +1,85 @@
+"""The `optplan` command.
+
+Each command is the module of this package that has its name, with `add_arguments(parser)` and `run(args)`. Only the
+chosen command's module is imported, so none pays for another's libraries.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from optplan.models.errors import OptplanError
+from optplan.models.validation import suggestion
+from optplan.text import printable
+
+COMMANDS = {
+    "plan": "find the best sharding plan for a job",
+    "compare": "run every solver on a job, side by side",
+}
+
+EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a table's name need not fit the terminal's encoding
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            exit_code = _run(list(sys.argv[1:] if argv is None else argv))
+            sys.stdout.flush()
+        except OptplanError as error:
+            _complain("error", error)
+            return error.exit_code
+        except KeyboardInterrupt:
+            _complain("error", "interrupted")
+            return EXIT_INTERRUPTED
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+            return EXIT_BROKEN_PIPE
+        except (OSError, MemoryError) as error:
+            _complain("error", str(error) or "out of memory")
+            return 1
+    return exit_code
+
+
+def _run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="optplan", description="Shards a recommendation model's embedding tables over a cluster."
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"optplan.cli.{name}")
+            module.add_arguments(command)
+            return module.run(_parse(command, argv[1:])) or 0
+    if argv and not argv[0].startswith("-"):
+        parser.error(f"unknown command {argv[0]!r}; {suggestion(argv[0], COMMANDS)}")
+    if parser.parse_args(argv).version:
+        from importlib.metadata import version
+
+        print("optplan", version("optplan"))
+        return 0
+    parser.print_help(sys.stderr)
+    return 2
+
+
+def _parse(command: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    args, unknown = command.parse_known_args(argv)
+    for word in unknown:
+        options = [option for option in command._option_string_actions if option.startswith("--")]
+        advice = f"; {suggestion(word.partition('=')[0], options)}" if word.startswith("-") else ""
+        command.error(f"unexpected argument {word!r}{advice}")
+    return args
+
+
+def _complain(kind: str, message: object) -> None:
+    lines = f"optplan: {kind}: {message}".split("\n")
+    print("\n".join(map(printable, lines)), file=sys.stderr)

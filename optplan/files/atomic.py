@@ -1,0 +1,71 @@
+"""Writes a file whole or not at all."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from optplan.models.errors import InvalidInput
+from optplan.models.text_files import FilePath
+
+
+@contextmanager
+def atomic_writer(path: FilePath) -> Iterator[TextIO]:
+    """A UTF-8 file that replaces `path` once the block ends without an error. Until then `path` is untouched."""
+    with _naming_failures(path):
+        if _is_stream(path):
+            with open(path, "w", encoding="utf-8") as stream:
+                yield stream
+            return
+        with _draft(path) as (draft, target):
+            with draft.open("w", encoding="utf-8", newline="\n") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+
+
+def check_writable(path: FilePath) -> None:
+    """Raises `InvalidInput` now if `atomic_writer` would later, so that no work is lost."""
+    with _naming_failures(path):
+        if not _is_stream(path):
+            with _draft(path):
+                pass
+
+
+def _is_stream(path: FilePath) -> bool:
+    """Pipes and devices, such as /dev/stdout, must be written to and never replaced."""
+    return Path(path).is_fifo() or Path(path).is_char_device()
+
+
+@contextmanager
+def _draft(path: FilePath) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(path))
+    if target.is_dir() or os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, "it is a folder")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")
+    draft = target.with_name(f".optplan-{secrets.token_hex(8)}.tmp")
+    draft.touch(exist_ok=False)
+    try:
+        yield draft, target
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming_failures(path: FilePath) -> Iterator[None]:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"expected the path of a file, not {type(path).__name__}")
+    try:
+        yield
+    except OSError as error:
+        raise InvalidInput(f"{path}: cannot write it: {error.strerror or error}") from None
