@@ -1,0 +1,7 @@
+"""optplan inside a TorchRec job: a drop-in planner, and plans that convert both ways."""
+
+from optplan.torchrec.export import to_sharding_plan
+from optplan.torchrec.job_model import JobModel
+from optplan.torchrec.stock import stock_plan
+
+__all__ = ["JobModel", "stock_plan", "to_sharding_plan"]

@@ -1,0 +1,65 @@
+"""Hands an optplan plan to `DistributedModelParallel`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torchrec.distributed.planner import ParameterConstraints, planners
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.sharding_plan import get_default_sharders
+from torchrec.distributed.types import ShardingPlan
+
+from optplan.models.errors import InvalidInput, PlanMismatch
+from optplan.plan import Plan
+from optplan.torchrec.job_model import torchrec_names
+from optplan.torchrec.model_tables import ModelTable, find_tables
+from optplan.torchrec.placements import as_option
+from optplan.torchrec.shapes import placement_fault
+from optplan.torchrec.topologies import to_torchrec_topology
+
+
+def to_sharding_plan(
+    plan: Plan,
+    model: nn.Module,
+    sharders: Sequence[Any] | None = None,
+    *,
+    constraints: Mapping[str, ParameterConstraints] | None = None,
+) -> ShardingPlan:
+    """The plan as TorchRec's `ShardingPlan` for this model. Tables are matched by name, or by `path.name`.
+
+    Args:
+        constraints: Supplies what a plan does not hold, such as cache parameters, bounds checks and output types.
+
+    Raises:
+        PlanMismatch: The model's tables are not the plan's.
+        InvalidInput: TorchRec would crash on a placement, or give wrong numbers.
+    """
+    topology = to_torchrec_topology(plan.job.topology)
+    enumerator = EmbeddingEnumerator(topology, plan.job.batch_size, constraints)
+    tables = find_tables(model, get_default_sharders() if sharders is None else sharders, enumerator, constraints)
+    options = []
+    for name, table in _match(plan, tables).items():
+        if fault := placement_fault(plan.job, plan[name]):
+            raise InvalidInput(f"table {name!r} ({plan[name].sharding_type}) cannot go to TorchRec: {fault}")
+        options.append(as_option(table, plan[name]))
+    return planners.to_sharding_plan(options, topology)
+
+
+def _match(plan: Plan, tables: list[ModelTable]) -> dict[str, ModelTable]:
+    """Each of the model's tables, under its name in the plan."""
+    plan_names = {theirs: ours for ours, theirs in torchrec_names(plan.job).items()}
+    matched, differences = {}, []
+    for table in tables:
+        found, fqn = table.table, table.options[0].fqn
+        name = next((name for name in (fqn, found.name, plan_names.get(found.name)) if name in plan), None)
+        if name is None:
+            differences.append(f"{found.name!r} is not in the plan")
+            continue
+        matched[name], planned = table, plan.job.table(name)
+        if (planned.rows, planned.dim) != (found.rows, found.dim):
+            differences.append(f"{name!r} is {found.rows:,} x {found.dim}, not {planned.rows:,} x {planned.dim}")
+    differences += [f"{name!r} is not in the model" for name in plan.job.table_index if name not in matched]
+    if differences:
+        more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
+        raise PlanMismatch(f"the plan is for other tables than the model's: {'; '.join(differences[:5])}{more}")
+    return matched

@@ -1,0 +1,55 @@
+"""One table's placement, to and from TorchRec's records of it."""
+
+import copy
+from dataclasses import replace
+
+from torchrec.distributed.planner.enumerators import get_partition_by_type
+from torchrec.distributed.planner.types import Shard as TorchRecShard
+from torchrec.distributed.planner.types import ShardingOption
+from torchrec.distributed.types import CacheParams, ParameterSharding
+
+from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR
+from optplan.models.enums import ComputeKernel
+from optplan.models.placement import Placement, Shard
+from optplan.models.table import Table
+from optplan.torchrec.model_tables import ModelTable
+
+
+def nearest_kernel(name: str) -> ComputeKernel:
+    """Our name for a TorchRec kernel. One that we lack goes by the name of ours that keeps its rows in the same place."""
+    if name.endswith("_virtual_table"):
+        return ComputeKernel.KEY_VALUE
+    name = name.replace("quant_", "fused_")
+    return next((kernel for kernel in ComputeKernel if kernel == name), ComputeKernel.FUSED)
+
+
+def cache_load_factor(table: ModelTable, option: ShardingOption) -> float | None:
+    """What the user asked for, in the table's constraints or its sharder's `fused_params`."""
+    return option.cache_load_factor or table.fused_params.get("cache_load_factor")
+
+
+def as_option(table: ModelTable, placement: Placement) -> ShardingOption:
+    """An option with these shards and no costs, which keeps all else that the table's constraints ask for."""
+    option = copy.copy(table.options[0])
+    option.sharding_type, option.compute_kernel = placement.sharding_type.value, placement.compute_kernel.value
+    option.partition_by = get_partition_by_type(option.sharding_type)
+    option.shards = [TorchRecShard(list(shard.size), list(shard.offset), rank=shard.rank) for shard in placement.shards]
+    if placement.cache_load_factor not in (None, cache_load_factor(table, option) or DEFAULT_CACHE_LOAD_FACTOR):
+        option.cache_params = replace(option.cache_params or CacheParams(), load_factor=placement.cache_load_factor)
+    return option
+
+
+def placement_of_option(table: ModelTable, option: ShardingOption) -> Placement:
+    shards = [Shard(shard.rank, shard.offset, shard.size) for shard in option.shards]
+    kernel = nearest_kernel(option.compute_kernel)
+    return Placement(table.table.name, option.sharding_type, kernel, shards, cache_load_factor(table, option))
+
+
+def placement_of_sharding(table: Table, sharding: ParameterSharding, default_load_factor: float | None) -> Placement:
+    if sharding.sharding_spec is None:
+        shards = [Shard(rank, (0, 0), (table.rows, table.dim)) for rank in sharding.ranks]
+    else:
+        rectangles = zip(sharding.ranks, sharding.sharding_spec.shards, strict=True)
+        shards = [Shard(rank, shard.shard_offsets, shard.shard_sizes) for rank, shard in rectangles]
+    load_factor = getattr(sharding.cache_params, "load_factor", None) or default_load_factor
+    return Placement(table.name, sharding.sharding_type, nearest_kernel(sharding.compute_kernel), shards, load_factor)

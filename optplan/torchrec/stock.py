@@ -1,0 +1,43 @@
+"""TorchRec's own planner as one more solver, to compare with."""
+
+import time
+from typing import Any
+
+from torchrec.distributed.planner import EmbeddingShardingPlanner
+from torchrec.distributed.planner.stats import NoopEmbeddingStats
+from torchrec.distributed.planner.types import PlannerError
+
+from optplan.models.checker import check_legal
+from optplan.models.errors import InvalidInput, NoPlanFound
+from optplan.models.job import Job
+from optplan.models.pricing import price
+from optplan.plan import Plan, SolveReport
+from optplan.torchrec.job_model import JobModel, torchrec_names
+from optplan.torchrec.placements import placement_of_sharding
+
+
+def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan:
+    """The plan that `EmbeddingShardingPlanner` makes for a job, priced as ours are. `report.seconds` is its time.
+
+    The plan fits by TorchRec's estimate of memory, which may be lower than ours. `time_limit` stops only its search,
+    and `planner_options` are further arguments for it, such as `proposer`.
+    """
+    model = JobModel(job)
+    arguments = model.planner_arguments() | {"stats": NoopEmbeddingStats(), "timeout_seconds": time_limit}
+    started = time.perf_counter()
+    try:
+        theirs = EmbeddingShardingPlanner(**arguments | planner_options).plan(model, model.sharders())
+    except PlannerError as error:
+        raise NoPlanFound(f"TorchRec's planner found no plan: {error}") from None
+    except RuntimeError as error:
+        raise InvalidInput(f"TorchRec's planner cannot take this job: {error}") from error
+    seconds = time.perf_counter() - started
+    shardings = {name: sharding for module in theirs.plan.values() for name, sharding in module.items()}
+    names = torchrec_names(job)
+    placements = tuple(placement_of_sharding(table, shardings[names[table.name]], None) for table in job.tables)
+    try:
+        check_legal(job, placements)
+    except InvalidInput as error:
+        raise InvalidInput(f"TorchRec's planner cannot honour this job's constraints: {error}") from None
+    report = SolveReport("torchrec", time_limit, 0, seconds, "finished" if seconds < time_limit else "time_limit")
+    return Plan(job, placements, price(job, placements), report=report)
