@@ -1,34 +1,33 @@
 """The result of planning."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from optplan.encoding import decode_perf_model, encode
+from optplan.files.atomic import atomic_writer
+from optplan.files.placements import GivenPlacement, as_placements
+from optplan.fingerprint import fingerprint, require_same_inputs
 from optplan.models.checker import check
 from optplan.models.enums import Memory
 from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.pricing import Phase, Price
 from optplan.models.table import Table
+from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
-from optplan.models.validation import suggestion
-
-OPTIMAL_GAP = 1e-4
+from optplan.models.validation import freeze, suggestion
+from optplan.plan_summary import format_gap, format_ms, plan_summary
+from optplan.solvers.settings import OPTIMAL_GAP, Progress
+from optplan.text import as_html, as_text, counted
 
 
 class Status(StrEnum):
     OPTIMAL = "optimal"
     FEASIBLE = "feasible"
-
-
-class Progress(NamedTuple):
-    """The best plan and bound at one moment of a solve. The critical path is `None` until there is a plan."""
-
-    seconds: float
-    critical_path_ms: float | None
-    lower_bound_ms: float
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class Plan:
     """Where every table goes, what that costs in the model, and how far from the best possible plan it can be.
 
     Plans come from `optimize`, `Plan.load` and `Plan.from_placements`. `placements` is in the order of `job.tables`.
+    Two plans are equal if they have the same inputs and placements, however they were found.
     """
 
     job: Job
@@ -55,16 +55,57 @@ class Plan:
     price: Price
     lower_bound_ms: float = 0.0
     report: SolveReport | None = None
+    replayed: bool = False  # whether it came from a store without solving
 
     @classmethod
     def from_placements(
-        cls, topology: Topology, tables: Iterable[Table], placements: Iterable[Placement], **job_options: Any
+        cls,
+        topology: Topology,
+        tables: Iterable[Table],
+        placements: Iterable[GivenPlacement] | Mapping[str, Any],
+        **job_options: Any,
     ) -> "Plan":
-        """Checks and prices a plan made elsewhere. It takes the keywords of `optimize` that describe the job."""
+        """Checks and prices a plan made elsewhere. It takes the keywords of `optimize` that describe the job.
+
+        A placement is a `Placement`, or a dict as in a plan file. They come in a list, or in a mapping by table name.
+        """
         job = Job(topology, tables, **job_options)
-        placements = list(placements)
+        placements = as_placements(placements)
         price = check(job, placements)
         return cls(job, tuple(sorted(placements, key=lambda placement: job.table_index[placement.table])), price)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Plan":
+        """Reads a file that `save` wrote. One that was edited or damaged raises `InvalidInput`."""
+        from optplan.files.plan_file import read_plan
+
+        return read_plan(path)
+
+    def save(self, path: FilePath) -> None:
+        """Writes the plan and its inputs as JSON. A failure leaves any earlier file as it was."""
+        from optplan.files.plan_file import write_plan
+
+        with atomic_writer(path) as file:
+            write_plan(self, file)
+
+    def validate(self, topology: Topology, tables: Iterable[Table], **job_options: Any) -> None:
+        """Raises `PlanMismatch`, with the differences, unless these are the plan's inputs.
+
+        Other keywords of `optimize` that describe the job, such as `batch_size`, are compared only if given.
+        """
+        # These two decide which tables are valid, and what their pooling factors are.
+        own = {"inference": self.job.inference, "profile": self.job.profile}
+        today = Job(topology, tables, **own | job_options)
+        require_same_inputs(self.job, today, ["topology", "tables", *job_options])
+
+    def describe(self, full: bool = False) -> str:
+        """What `print` shows. With `full`, it lists every rank and table, however many there are."""
+        return as_text(plan_summary(self, full))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the inputs, not the placements. It is the same in every process and release."""
+        return fingerprint(self.job)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -110,3 +151,33 @@ class Plan:
 
     def __contains__(self, table: object) -> bool:
         return table in self.job.table_index
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.job.table_index)
+
+    def __len__(self) -> int:
+        return len(self.placements)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Plan):
+            return NotImplemented
+        return self.fingerprint == other.fingerprint and self.placements == other.placements
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle, like a file, holds only the name of a user's perf model, whose class other ranks may lack."""
+        job = copy.copy(self.job)
+        freeze(job, perf_model=decode_perf_model(encode(job.perf_model)))
+        return Plan, (job, self.placements, self.price, self.lower_bound_ms, self.report, self.replayed)
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    def __repr__(self) -> str:
+        size = f"{counted(len(self), 'table')} on {counted(self.job.topology.world_size, 'rank')}"
+        return f"<Plan: {size}, {format_ms(self.critical_path_ms)} ms, gap {format_gap(self.gap)}, {self.status}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(plan_summary(self))

@@ -19,6 +19,10 @@ from optplan.text import printable
 COMMANDS = {
     "plan": "find the best sharding plan for a job",
     "compare": "run every solver on a job, side by side",
+    "show": "print a saved plan",
+    "validate": "check that a saved plan was made for a job",
+    "diff": "show what changes between two plans, and how many bytes move",
+    "store": "list, show, name, export, roll back and remove stored plans",
 }
 
 EXIT_INTERRUPTED = 130

@@ -36,6 +36,8 @@ def read_job(path: FilePath) -> Job:
     options["tables"] = _tables(top, options.get("tables"))
     if "constraints" in options:
         options["constraints"] = dict(_constraints(top.child("constraints", options["constraints"])))
+    if isinstance(options.get("profile"), str):
+        options["profile"] = top.file("profile", options["profile"])
     return top.make(Job, options)
 
 

@@ -1,0 +1,59 @@
+"""The arguments that several commands share."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from optplan import examples
+from optplan.api import as_job
+from optplan.files.atomic import check_writable
+from optplan.files.job_file import read_job
+from optplan.models.errors import InvalidInput
+from optplan.models.job import Job
+from optplan.solvers.settings import Settings, Solver
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", nargs="?", metavar="JOB.toml", help="a job file")
+    parser.add_argument("--example", metavar="NAME", help=f"in place of a job file: {', '.join(examples.NAMES)}")
+    parser.add_argument("--profile", metavar="FILE", help="measured traffic, from `optplan profile`")
+
+
+def job_from(args: argparse.Namespace) -> Job:
+    if (args.job is None) == (args.example is None):
+        raise InvalidInput("give either a job file or an example, such as --example mlperf-dlrm")
+    return as_job(examples.load(args.example) if args.job is None else read_job(args.job), profile=args.profile)
+
+
+def add_solver_arguments(parser: argparse.ArgumentParser, choose_solver: bool = True) -> None:
+    if choose_solver:
+        parser.add_argument("--solver", default=Settings.solver, help=f"{', '.join(Solver)} (default: %(default)s)")
+    parser.add_argument(
+        "--time-limit", type=float, default=Settings.time_limit, metavar="SECONDS", help="default: %(default)g"
+    )
+    parser.add_argument(
+        "--work-limit",
+        type=float,
+        metavar="UNITS",
+        help="a fixed amount of work in place of the clock, for the same plan on any machine; a unit is about 1 s",
+    )
+    parser.add_argument("--seed", type=int, default=Settings.seed, help="default: %(default)s")
+
+
+def solver_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `optimize`."""
+    return {key: getattr(args, key) for key in ("solver", "time_limit", "work_limit", "seed") if key in args}
+
+
+def add_view_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--full", action="store_true", help="list every rank and table, however many there are")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def check_output(output: str, *inputs: str | None) -> None:
+    """Refuses, before any work is done, a path for a plan that cannot be written or would destroy an input."""
+    check_writable(output)
+    is_input = any(path and os.path.realpath(path) == os.path.realpath(output) for path in inputs)
+    if is_input or (Path(output).suffix.lower() in (".csv", ".tsv", ".toml") and Path(output).exists()):
+        raise InvalidInput(f"{output}: looks like an input, and would be overwritten; choose a name such as plan.json")

@@ -1,0 +1,67 @@
+"""`optplan plan`"""
+
+import argparse
+from functools import partial
+
+from optplan.api import optimize
+from optplan.cli import options
+from optplan.cli.progress import live_progress
+from optplan.cli.show import print_plan
+from optplan.cli.store import existing_store
+from optplan.difference import diff
+from optplan.fingerprint import require_same_inputs
+from optplan.models.errors import InvalidInput
+from optplan.models.job import Job
+from optplan.plan import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_job_arguments(parser)
+    options.add_solver_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="PLAN.json", help="save the plan")
+    options.add_view_arguments(parser)
+    parser.add_argument("--store", metavar="STORE", help="replay the plan stored for this job, or keep the new one")
+    parser.add_argument(
+        "--replay", metavar="PLAN", help="with --store: use this id or name, or fail if the job differs"
+    )
+    parser.add_argument("--previous", metavar="PLAN.json", help="the plan in use; move as little as possible from it")
+    parser.add_argument("--max-moved", metavar="AMOUNT", help="with --previous: the most to move, such as 10GiB")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output == "-":
+        args.output, args.json = None, True
+    if args.output is not None:
+        options.check_output(args.output, args.job, args.store, args.profile)
+    job = options.job_from(args)
+    previous = None if args.previous is None else Plan.load(args.previous)
+    plan = _solve(job, previous, args) if args.replay is None else _replay(job, args)
+    try:
+        if args.output is not None:
+            plan.save(args.output)
+    finally:  # a full disk must not cost the user the result
+        print_plan(plan, args)
+    if previous and not args.json:
+        print(f"\n{diff(previous, plan).describe(args.full)}")
+    if args.output is not None and not args.json:
+        print(f"\nSaved to {args.output}")
+
+
+def _solve(job: Job, previous: Plan | None, args: argparse.Namespace) -> Plan:
+    with live_progress() as show:
+        return optimize(
+            job,
+            **options.solver_options(args),
+            progress=partial(show, args.solver),
+            store=args.store,
+            previous=previous,
+            max_moved=args.max_moved,
+        )
+
+
+def _replay(job: Job, args: argparse.Namespace) -> Plan:
+    if args.store is None:
+        raise InvalidInput("--replay needs --store")
+    plan = existing_store(args.store).get(args.replay)
+    require_same_inputs(plan.job, job, what=f"the stored plan {args.replay!r}")
+    return plan

@@ -1,0 +1,106 @@
+"""`optplan store`"""
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+
+from optplan.cli import options
+from optplan.cli.show import print_plan
+from optplan.models.errors import InvalidInput
+from optplan.plan import Plan
+from optplan.plan_summary import describe_choice, format_ms, ranks_of
+from optplan.store import PlanStore
+from optplan.text import Grid, as_text
+
+_PLAN = "an id, a name, or the start of a fingerprint"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    def action(
+        name: str, handler: Callable[..., None], summary: str, plans: str | None = None
+    ) -> argparse.ArgumentParser:
+        command = actions.add_parser(name, help=summary, description=summary)
+        command.set_defaults(handler=handler)
+        command.add_argument("store", metavar="STORE", help="the store's file")
+        command.add_argument("plan", metavar="PLAN", nargs=plans, help="a plan file" if name == "add" else _PLAN)  # type: ignore[arg-type]
+        return command
+
+    listing = action("list", _list, "list all plans, or the history of one plan's inputs", plans="?")
+    listing.add_argument("--json", action="store_true", help="print JSON")
+    options.add_view_arguments(action("show", _show, "print a plan"))
+    action("add", _add, "store a plan file as the current plan for its inputs").add_argument("--name")
+    action("name", _name, "give a plan a name").add_argument("name", metavar="NAME")
+    action("export", _export, "save a plan file").add_argument("-o", "--output", metavar="PLAN.json", required=True)
+    action("rollback", _rollback, "make an earlier plan the current one for its inputs")
+    action("remove", _remove, "remove plans", plans="+")
+
+
+def run(args: argparse.Namespace) -> None:
+    args.handler(args)
+
+
+def existing_store(path: str) -> PlanStore:
+    """A misspelt path must not make an empty store."""
+    if not os.path.exists(path):
+        raise InvalidInput(f"{path}: there is no such plan store")
+    return PlanStore(path)
+
+
+def _list(args: argparse.Namespace) -> None:
+    records = existing_store(args.store).records(args.plan)
+    if args.json:
+        print(json.dumps([record._asdict() | {"created": record.created.isoformat()} for record in records], indent=2))
+        return
+    rows = [
+        (
+            f"{'*' * record.current}{record.id}",
+            ", ".join(record.names),
+            record.fingerprint[:12],
+            f"{record.created:%Y-%m-%d %H:%M}",
+            f"{record.tables:,}",
+            f"{record.world_size:,}",
+            record.solver or "-",
+            format_ms(record.critical_path_ms),
+            format_ms(record.lower_bound_ms),
+        )
+        for record in records
+    ]
+    titles = ("id", "names", "fingerprint", "stored (UTC)", "tables", "ranks", "solver", "ms", "bound ms")
+    print(as_text([Grid(titles, "><<<>><>>", rows), "* is replayed for its inputs"] if rows else ["No plans"]))
+
+
+def _show(args: argparse.Namespace) -> None:
+    store = existing_store(args.store)
+    entry = store.entry(args.plan)
+    if "inputs" in entry.details or args.json:
+        print_plan(store.get(args.plan), args)
+        return
+    rows = [(placement.table, describe_choice(placement), ranks_of(placement)) for placement in entry.placements]
+    heading = f"Critical path {format_ms(entry.critical_path_ms)} ms, as modelled by TorchRec"
+    print(as_text([heading, Grid(("table", "choice", "ranks"), "<<<", rows)]))
+
+
+def _add(args: argparse.Namespace) -> None:
+    plan = Plan.load(args.plan)
+    print(f"Stored as plan {PlanStore(args.store).put(plan, args.name)}")
+
+
+def _name(args: argparse.Namespace) -> None:
+    print(f"Plan {existing_store(args.store).name(args.plan, args.name)} is now named {args.name}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    options.check_output(args.output, args.store)
+    existing_store(args.store).get(args.plan).save(args.output)
+
+
+def _rollback(args: argparse.Namespace) -> None:
+    print(f"Plan {existing_store(args.store).rollback(args.plan)} is now replayed for its inputs")
+
+
+def _remove(args: argparse.Namespace) -> None:
+    for plan_id in existing_store(args.store).remove(*args.plan):
+        print(f"Removed plan {plan_id}")

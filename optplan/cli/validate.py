@@ -1,0 +1,18 @@
+"""`optplan validate`"""
+
+import argparse
+
+from optplan.cli import options
+from optplan.fingerprint import require_same_inputs
+from optplan.plan import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plan", metavar="PLAN.json")
+    options.add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    plan = Plan.load(args.plan)
+    require_same_inputs(plan.job, options.job_from(args), what=args.plan)
+    print(f"{args.plan} was made for these inputs (fingerprint {plan.fingerprint})")

@@ -1,0 +1,68 @@
+"""Answers a request from the store where it can, and otherwise solves and keeps the result."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+from optplan.encoding import decode
+from optplan.fingerprint import fingerprint
+from optplan.models.checker import check
+from optplan.models.errors import InvalidInput, OptplanError, PlanMismatch
+from optplan.models.job import Job
+from optplan.plan import Plan, SolveReport, Status
+from optplan.store.plan_store import PlanStore
+from optplan.store.records import Entry, Request
+
+_ROUNDING = 1e-9
+
+
+def replay_or_solve(store: PlanStore, job: Job, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:
+    """`solve` takes the plan to start from, if there is one."""
+    entry, searched = store.lookup(fingerprint(job), request)
+    stored = _checked(store, job, entry) if entry else None
+    is_stale = bool(entry and stored and not _same_price(entry, stored))
+    if is_stale:
+        warnings.warn(
+            f"{store.path}: the stored plan no longer costs what it did, so it is only the start of a new search; "
+            "optplan or the perf model has changed",
+            stacklevel=3,
+        )
+    elif stored and (searched or (stored.status is Status.OPTIMAL and not request.move)):
+        return replace(stored, replayed=True)
+
+    plan = solve(stored)
+    if stored:
+        if not request.move and plan.critical_path_ms >= stored.critical_path_ms * (1 - _ROUNDING):
+            plan = replace(plan, placements=stored.placements, price=stored.price)  # a tie is not worth a move
+        plan = replace(plan, lower_bound_ms=min(max(plan.lower_bound_ms, stored.lower_bound_ms), plan.critical_path_ms))
+    return _keep(store, plan, request, force=is_stale or bool(request.move))
+
+
+def _keep(store: PlanStore, plan: Plan, request: Request, force: bool) -> Plan:
+    """Returns the plan that is current afterwards, so that processes that solve at once tend to agree."""
+    entry = Entry.of(plan)
+    is_cut_short = plan.report and plan.report.termination == "interrupted"
+    try:
+        current = store.offer(entry, None if is_cut_short else request, force)
+    except OptplanError as error:
+        warnings.warn(f"the plan was not stored: {error}", stacklevel=4)
+        return plan
+    return plan if current.placements == plan.placements else _checked(store, plan.job, current)
+
+
+def _checked(store: PlanStore, job: Job, entry: Entry) -> Plan:
+    """Stored placements are trusted no more than a solver's. Their bound holds only while their price does."""
+    try:
+        price = check(job, entry.placements)
+    except InvalidInput as error:
+        raise PlanMismatch(
+            f"{store.path}: the plan stored for these inputs no longer fits them: {error}\n"
+            f"  to plan afresh, remove it: optplan store remove STORE {entry.fingerprint[:12]}"
+        ) from None
+    plan = Plan(job, entry.placements, price, report=decode(SolveReport | None, entry.details.get("report")))
+    return replace(plan, lower_bound_ms=entry.lower_bound_ms) if _same_price(entry, plan) else plan
+
+
+def _same_price(entry: Entry, plan: Plan) -> bool:
+    return math.isclose(entry.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING)
