@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
-from optplan.encoding import encode
 from optplan.models.errors import PlanMismatch
 from optplan.models.job import Job
 from optplan.models.placement import Placement
+from optplan.serialization import encode
 
 _MOST_DIFFERENCES = 20
 

@@ -7,7 +7,6 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from optplan.encoding import decode_perf_model, encode
 from optplan.files.atomic import atomic_writer
 from optplan.files.placements import GivenPlacement, as_placements
 from optplan.fingerprint import fingerprint, require_same_inputs
@@ -21,6 +20,7 @@ from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
 from optplan.models.validation import freeze, suggestion
 from optplan.plan_summary import format_gap, format_ms, plan_summary
+from optplan.serialization import decode_perf_model, encode
 from optplan.solvers.settings import OPTIMAL_GAP, Progress
 from optplan.text import as_html, as_text, counted
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from optplan.encoding import decode, encode
 from optplan.files.placements import as_placement, as_placements, placement_json
 from optplan.fingerprint import fingerprint, placements_digest
 from optplan.models.checker import check_legal
@@ -15,6 +14,7 @@ from optplan.models.placement import Placement
 from optplan.models.pricing import Price
 from optplan.models.text_files import FilePath, read_text
 from optplan.plan import Plan, SolveReport
+from optplan.serialization import decode, encode
 
 FORMAT_VERSION = 1
 MAX_PLAN_BYTES = 4 * 2**30

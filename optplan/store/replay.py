@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
-from optplan.encoding import decode
 from optplan.fingerprint import fingerprint
 from optplan.models.checker import check
 from optplan.models.errors import InvalidInput, OptplanError, PlanMismatch
 from optplan.models.job import Job
 from optplan.plan import Plan, SolveReport, Status
+from optplan.serialization import decode
 from optplan.store.plan_store import PlanStore
 from optplan.store.records import Entry, Request
 
