@@ -1,5 +1,6 @@
 """Everything that a plan depends on, checked and in canonical order."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,8 +14,11 @@ from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput
 from optplan.models.limits import MAX_BATCH_SIZE, MAX_TABLES
 from optplan.models.perf_models import PerfModel, as_perf_model
+from optplan.models.profile import Profile
 from optplan.models.table import Table
+from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
+from optplan.models.traffic import Traffic
 from optplan.models.validation import choice, flag, freeze, is_list, suggestion, whole_number
 
 DEFAULT_BATCH_SIZE = 512
@@ -26,7 +30,8 @@ class Job:
     """The inputs of one planning run.
 
     `tables` are sorted by name, so that nothing depends on the order they came in. `constraints` has its globs
-    resolved: it maps the name of each constrained table to all that applies to it.
+    resolved: it maps the name of each constrained table to all that applies to it. `profile` is cut down to these
+    tables, and its pooling factors have replaced theirs.
     """
 
     topology: Topology
@@ -36,6 +41,7 @@ class Job:
     constraints: Mapping[str, Constraints]
     inference: bool
     perf_model: PerfModel
+    profile: Profile | None
 
     def __init__(
         self,
@@ -47,18 +53,22 @@ class Job:
         constraints: Mapping[str, Constraints] | None = None,
         inference: bool = False,
         perf_model: PerfModel | str | None = None,
+        profile: Profile | FilePath | None = None,
     ) -> None:
         if not isinstance(topology, Topology):
             raise InvalidInput(f"topology must be a Topology, not {type(topology).__name__}")
         freeze(
             self,
             topology=topology,
-            tables=_sorted_tables(tables),
+            tables=sorted_tables(tables),
             batch_size=whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE),
             optimizer=choice("optimizer", optimizer, Optimizer),
             inference=flag("inference", inference),
             perf_model=as_perf_model(perf_model),
+            profile=None,
         )
+        if profile is not None:
+            self._apply(Profile.load(profile) if isinstance(profile, str | os.PathLike) else profile)
         freeze(self, constraints=self._resolve({} if constraints is None else constraints))
         for table in self.tables:
             if table.dtype.is_integer and not inference:
@@ -68,6 +78,15 @@ class Job:
     def table_index(self) -> dict[str, int]:
         return {table.name: index for index, table in enumerate(self.tables)}
 
+    @cached_property
+    def traffic(self) -> Traffic | None:
+        if self.profile is None:
+            return None
+        profiles = [self.profile.by_name.get(table.name) for table in self.tables]
+        return Traffic(
+            profiles, [table_ids(table, self.batch_size) * self.topology.world_size for table in self.tables]
+        )
+
     def table(self, name: str) -> Table:
         if name not in self.table_index:
             raise InvalidInput(f"no table is named {name!r}; {suggestion(name, self.table_index)}")
@@ -75,6 +94,15 @@ class Job:
 
     def constraints_of(self, name: str) -> Constraints:
         return self.constraints.get(name, UNCONSTRAINED)
+
+    def _apply(self, profile: Profile) -> None:
+        if not isinstance(profile, Profile):
+            raise InvalidInput(f"profile must be a Profile or the path of one, not {type(profile).__name__}")
+        measured = {name: table for name, table in profile.by_name.items() if name in self.table_index}
+        if not measured:
+            raise InvalidInput(f"the profile is of other tables than these: {list(profile.by_name)[:8]}")
+        tables = [measured[table.name].applied_to(table) if table.name in measured else table for table in self.tables]
+        freeze(self, tables=tuple(tables), profile=Profile(measured.values()))
 
     def _resolve(self, given: Mapping[str, Constraints]) -> dict[str, Constraints]:
         """Later globs override earlier ones field by field, and a table's own name overrides them all."""
@@ -99,7 +127,13 @@ class Job:
         return {name: resolved[name] for name in names if resolved.get(name, UNCONSTRAINED) != UNCONSTRAINED}
 
 
-def _sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
+def table_ids(table: Table, batch_size: int) -> float:
+    """The ids that one rank's batch has for a table."""
+    features = zip(table.pooling_factors, table.num_poolings, table.feature_batch_sizes(batch_size), strict=True)
+    return sum(length * bags * size for length, bags, size in features)
+
+
+def sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
     if not is_list(given):
         raise InvalidInput(f"tables must be a list of Table, not {type(given).__name__}")
     tables = list(islice(given, MAX_TABLES + 1))
@@ -113,8 +147,9 @@ def _sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
     [(name, count)] = Counter(table.name for table in tables).most_common(1)
     if count > 1:
         raise InvalidInput(f"{count} tables are named {name!r}; each needs a name of its own")
-    return tuple(sorted(tables, key=_natural_order))
+    return tuple(sorted(tables, key=lambda table: natural_order(table.name)))
 
 
-def _natural_order(table: Table) -> tuple[str, str]:
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), table.name), table.name
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts "day_2" before "day_10"."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name

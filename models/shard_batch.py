@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from optplan.models.enums import ComputeKernel, ShardingType
-from optplan.models.job import Job
+from optplan.models.job import Job, table_ids
 from optplan.models.splits import span_of
 
 Ints = NDArray[np.int64]
@@ -50,7 +51,7 @@ class TableColumns(Columns):
         for table in job.tables:
             sizes = table.feature_batch_sizes(job.batch_size)
             features = list(zip(table.pooling_factors, table.num_poolings, sizes, strict=True))
-            ids = sum(length * bags * size for length, bags, size in features)
+            ids = table_ids(table, job.batch_size)
             filled_bags = sum(min(1.0, length) * bags * size for length, bags, size in features)
             shape = table.rows, table.dim, table.dtype.bits / 8, table.dtype.width_multiple
             traffic = ids, ids if table.is_sequence else filled_bags, sum(bags * size for _, bags, size in features)
@@ -90,14 +91,19 @@ class ShardBatch:
         """The ranks whose batches a shard serves."""
         return 1 if self.sharding_type is ShardingType.DATA_PARALLEL else self.job.topology.world_size
 
-    @property
+    @cached_property
     def ids(self) -> Floats:
         """The ids that each shard looks up in a step."""
         if not self.sharding_type.splits_rows:
             return self.tables.ids * self.senders
         # Like TorchRec, an even split gives every shard the same share, even an empty one.
         even = self.tables.ids / span_of(self.sharding_type, self.job.topology)
-        return np.where(self.shards.uneven, self.tables.ids * self.shards.rows / self.tables.rows, even) * self.senders
+        shards, traffic = self.shards, self.job.traffic
+        ids = np.where(shards.uneven, self.tables.ids * shards.rows / self.tables.rows, even)
+        if traffic is not None:
+            measured = self.tables.ids * traffic.id_share(shards.table, shards.first_row, shards.rows)
+            ids = np.where(traffic.has_shares[shards.table], measured, ids)
+        return ids * self.senders
 
     @property
     def outputs(self) -> Floats:

@@ -6,15 +6,19 @@ import numpy as np
 
 from optplan.models.enums import ComputeKernel, Device, Memory, Optimizer
 from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+from optplan.models.shard_cache import cache_slots, has_miss_curve, scratch_rows
+
+CACHE_TAG_BYTES = 16
 
 _STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
 _STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
 _SCALE_AND_BIAS_BYTES = 4
 _CUDA_ROW_ALIGNMENT = 16
 _QUANT_TABLE_ALIGNMENT = 128
-_CACHE_WAYS = 32
 _CACHE_INDEX_BYTES_PER_ROW = 4
-_CACHE_TAG_BYTES = 16
+_PIPELINE_LOCK_BYTES = 4
+_ROWS_PER_INDEX_PAGE = 512
+_FILE_OVERHEAD_BYTES = 2**14  # a shard's headers, and the rounding of its files to blocks
 
 
 class ShardMemory(NamedTuple):
@@ -34,14 +38,14 @@ def shard_memory(batch: ShardBatch) -> ShardMemory:
     buffers = _buffer_bytes(batch)
     match batch.kernel:
         case ComputeKernel.DENSE:
-            gradient = rows * padded_width(batch) * _STATE_BYTES
+            gradient = rows * weight_bytes_per_row(batch)
             used = {fast: state + gradient + buffers}
         case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
             # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
-            on_gpu = rows * _row_state_bytes(batch) + (_cache_bytes(batch) if batch.kernel.is_cached else 0)
+            on_gpu = rows * _row_state_bytes(batch) + (_managed_cache_bytes(batch) if batch.kernel.is_cached else 0)
             used = {Memory.HBM: on_gpu + buffers, Memory.DDR: state}
         case ComputeKernel.KEY_VALUE:
-            used = {fast: _cache_bytes(batch) + buffers, Memory.SSD: state}
+            used = _key_value_bytes(batch, state, buffers)
         case _:
             used = {fast: state + buffers}
     return ShardMemory(used, state)
@@ -59,6 +63,12 @@ def optimizer_bytes_per_row(batch: ShardBatch) -> Floats:
     return padded_width(batch) * _STATES_PER_WEIGHT[batch.job.optimizer] * _STATE_BYTES + _row_state_bytes(batch)
 
 
+def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
+    """What a cache miss reads. FBGEMM keeps the row-wise state of a managed table on the GPU."""
+    stays = _row_state_bytes(batch) if batch.kernel.is_managed else 0
+    return weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch) - stays
+
+
 def _row_state_bytes(batch: ShardBatch) -> int:
     """Row-wise Adagrad keeps one float for a row in each of its column shards."""
     return _STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
@@ -70,10 +80,22 @@ def _buffer_bytes(batch: ShardBatch) -> Floats:
     return (np.ceil(batch.ids * ID_BYTES) + np.ceil(outputs)) * (batch.shards.rows > 0)
 
 
-def _cache_bytes(batch: ShardBatch) -> Floats:
-    slots = _round_up(batch.shards.rows * batch.shards.cache_load_factor, _CACHE_WAYS)
-    slot_bytes = weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch) + _CACHE_TAG_BYTES
-    return slots * slot_bytes + batch.shards.rows * _CACHE_INDEX_BYTES_PER_ROW
+def _managed_cache_bytes(batch: ShardBatch) -> Floats:
+    tag_bytes = CACHE_TAG_BYTES + _PIPELINE_LOCK_BYTES * has_miss_curve(batch)
+    slot_bytes = weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch) + tag_bytes
+    return cache_slots(batch) * slot_bytes + batch.shards.rows * _CACHE_INDEX_BYTES_PER_ROW
+
+
+def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[Memory, Floats]:
+    """The cache and its scratch pad are in fast memory, their tags on the host, and the index of rows on the SSD."""
+    rows = batch.shards.rows
+    slots = cache_slots(batch) + scratch_rows(batch)
+    tags = slots * CACHE_TAG_BYTES + np.ceil(rows / _ROWS_PER_INDEX_PAGE)
+    files = state + rows * np.where(rows < 2**32, 4, 8) + _FILE_OVERHEAD_BYTES * (rows > 0)
+    cached = slots * fetched_bytes_per_row(batch) + buffers
+    if batch.job.topology.device is Device.CUDA:
+        return {Memory.HBM: cached, Memory.DDR: tags, Memory.SSD: files}
+    return {Memory.DDR: cached + tags, Memory.SSD: files}
 
 
 def _quantised_bytes(batch: ShardBatch) -> Floats:

@@ -9,6 +9,8 @@ from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
 from optplan.models.perf_models import COMPONENTS, PerfModel, ShardTimes
 from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+from optplan.models.shard_cache import has_miss_curve
+from optplan.models.shard_prefetch import prefetch_seconds
 
 _BACKWARD_OVER_FORWARD = 2.0
 _WEIGHT_GRADIENT_OVER_FORWARD = 1.1
@@ -27,7 +29,7 @@ def shard_times(batch: ShardBatch) -> ShardTimes:
         batch.module,
         batch.sharding_type,
         input_dist=nothing,
-        prefetch=nothing,
+        prefetch=1000 * prefetch_seconds(batch),
         fwd_compute=1000 * forward,
         fwd_comms=1000 * forward_comms,
         bwd_comms=1000 * backward_comms,
@@ -37,7 +39,7 @@ def shard_times(batch: ShardBatch) -> ShardTimes:
 
 
 def fixed_times(job: Job, module: str, sharding_type: ShardingType) -> ShardTimes:
-    """What every rank pays once if any table of this module has this sharding type. TorchRec's model has no such cost."""
+    """What every rank pays once if any table of this module has this sharding type. TorchRec charges nothing."""
     return ShardTimes(module, sharding_type, **{component: np.zeros(1) for component in COMPONENTS})
 
 
@@ -57,7 +59,7 @@ def phase_times(model: PerfModel, times: ShardTimes) -> dict[str, Floats]:
 
 
 def kernel_bandwidth(batch: ShardBatch) -> float | Floats:
-    """Bytes per second."""
+    """Bytes per second. Where a profile prices its misses as `prefetch`, a cached kernel finds every row cached."""
     topology = batch.job.topology
     fast = topology.hbm_bandwidth if topology.device is Device.CUDA else topology.ddr_bandwidth
     match batch.kernel:
@@ -67,9 +69,10 @@ def kernel_bandwidth(batch: ShardBatch) -> float | Floats:
             return topology.host_link_bandwidth / _MANAGED_MEMORY_SLOWDOWN
         case ComputeKernel.FUSED_UVM_CACHING:
             cached = batch.shards.cache_load_factor
-            return (cached * fast + (1 - cached) * topology.host_link_bandwidth) / _MANAGED_MEMORY_SLOWDOWN
+            stock = (cached * fast + (1 - cached) * topology.host_link_bandwidth) / _MANAGED_MEMORY_SLOWDOWN
+            return np.where(has_miss_curve(batch), fast, stock)
         case ComputeKernel.KEY_VALUE:
-            return topology.ssd_bandwidth
+            return np.where(has_miss_curve(batch), fast, topology.ssd_bandwidth)
     return fast
 
 

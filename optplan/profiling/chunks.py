@@ -1,0 +1,67 @@
+"""What every reader of samples hands over."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from optplan.models.errors import InvalidInput
+
+CHUNK_IDS = 2**19  # about as many as are held at once
+
+_EXACT_FLOATS = {2: 2**11, 4: 2**24, 8: 2**53}
+
+
+class Jagged(NamedTuple):
+    """Some bags of one feature: all their ids in a row, and the number in each bag."""
+
+    ids: ArrayLike
+    lengths: ArrayLike
+
+
+Chunk = dict[str, Jagged]
+
+
+def match_columns(titles: Sequence[str], features: Collection[str]) -> dict[str, int]:
+    """The column of each feature that has one. Case and outer spaces matter only where they tell features apart."""
+    alike = defaultdict(list)
+    for feature in features:
+        alike[feature.strip().casefold()].append(feature)
+    columns: dict[str, int] = {}
+    for index, title in enumerate(titles):
+        matches = [title] if title in features else alike.get(title.strip().casefold(), [])
+        if len(matches) == 1 and columns.setdefault(matches[0], index) != index:
+            raise InvalidInput(f"has two columns for feature {matches[0]!r}; keep one")
+    if not columns:
+        found = [title[:40] for title in titles[:8]]
+        raise InvalidInput(f"has no column that is named after a feature, such as {list(features)[:8]}; it has {found}")
+    return columns
+
+
+def whole_numbers(what: str, values: ArrayLike) -> NDArray[Any]:
+    """Floats are welcome where they are exact: a data frame turns to them for a column with gaps."""
+    array = np.asarray(values)
+    if array.dtype.kind in "iu":
+        return array
+    if array.size and array.dtype.kind != "f":
+        raise InvalidInput(f"{what} must be whole numbers, not {array.dtype}")
+    if array.size:
+        inexact = (array != np.floor(array)) | (np.abs(array) > _EXACT_FLOATS.get(array.itemsize, 2**53))
+        if inexact.any():
+            raise InvalidInput(f"{what} must be exact whole numbers, and {array[inexact][0]} as {array.dtype} is not")
+    return array.astype(np.int64)
+
+
+def from_padded(what: str, values: ArrayLike) -> Jagged:
+    """One id for each bag, or a row of ids for each. -1 and NaN are padding."""
+    array = np.asarray(values)
+    if array.ndim not in (1, 2):
+        raise InvalidInput(f"{what} must have one or two dimensions, not the shape {array.shape}")
+    array = array[:, None] if array.ndim == 1 else array
+    if array.dtype.kind == "f":
+        array = np.where(np.isnan(array), -1, array)
+    array = whole_numbers(what, array)
+    present = array != -1
+    return Jagged(array[present], present.sum(axis=1))

@@ -1,0 +1,68 @@
+"""Finds sample files, and picks the reader for each by its first bytes."""
+
+import os
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from optplan.models.errors import InvalidInput
+from optplan.models.job import natural_order
+from optplan.models.text_files import FilePath
+from optplan.profiling.chunks import Chunk
+from optplan.profiling.csv_samples import read_csv
+from optplan.profiling.numpy_samples import read_npy_files, read_npz
+from optplan.profiling.parquet_samples import read_parquet
+
+_SUFFIXES = (".parquet", ".pq", ".csv", ".tsv", ".csv.gz", ".tsv.gz", ".npy", ".npz")
+_READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_npz}
+
+
+def open_samples(paths: Iterable[FilePath], features: Collection[str]) -> list[tuple[Path, Iterator[Chunk]]]:
+    """The name and the unread chunks of each source. The `.npy` files of one folder are one, as an archive's are."""
+    sources = []
+    arrays: dict[Path, list[Path]] = defaultdict(list)
+    for path in (file for given in paths for file in _files(given)):
+        try:
+            start = b"" if path.is_fifo() else _first_bytes(path)
+        except OSError as error:
+            raise InvalidInput(f"{path}: cannot read it: {error.strerror}") from None
+        if start != b"\x93NUM":
+            sources.append((path, _READERS.get(start, read_csv)(path, features)))
+            continue
+        arrays[path.parent].append(path)
+        if len(arrays[path.parent]) == 1:  # the list is complete by the time that the reader starts
+            sources.append((path.parent / "*.npy", read_npy_files(arrays[path.parent], features)))
+    return [(name, _naming_failures(chunks)) for name, chunks in sources]
+
+
+def _files(given: FilePath) -> list[Path]:
+    if not isinstance(given, str | os.PathLike):
+        raise InvalidInput(f"expected the path of a file, not {type(given).__name__}")
+    path = Path(given)
+    if not path.is_dir():
+        return [path]
+    found = [
+        file
+        for file in path.rglob("*")
+        if file.name.lower().endswith(_SUFFIXES) and file.is_file()
+        if not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)  # Spark's work files
+    ]
+    if not found:
+        raise InvalidInput(f"{path}: holds no Parquet, CSV or NumPy file")
+    return sorted(found, key=lambda file: natural_order(str(file)))
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def _naming_failures(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    try:
+        yield from chunks
+    except InvalidInput:
+        raise
+    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
+        raise InvalidInput(f"is damaged or cut short: {error}") from None
