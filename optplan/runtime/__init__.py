@@ -1,1 +1,14 @@
-"""Runs a plan on FBGEMM."""
+"""Runs a plan on FBGEMM's kernels, over `torch.distributed`."""
+
+try:
+    import fbgemm_gpu  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"optplan.runtime needs torch and FBGEMM: pip install 'optplan[cpu]' or 'optplan[cuda]' ({error})"
+    ) from error
+
+from optplan.runtime.agreement import collective_optimize
+from optplan.runtime.batch import Batch
+from optplan.runtime.embeddings import ShardedEmbeddings
+
+__all__ = ["Batch", "ShardedEmbeddings", "collective_optimize"]

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from optplan.models.enums import Optimizer
+from optplan.models.errors import InvalidInput
+from optplan.models.validation import number, one_or_many
 
 STATE_NAMES = {
     Optimizer.SGD: (),
@@ -16,15 +18,30 @@ STATE_NAMES = {
 }
 
 
+def checked_learning_rate(value: object) -> float:
+    return number("learning_rate", value, 0, 1e30)
+
+
 @dataclass
 class OptimizerSettings:
-    """One object for all of a rank's lookups, which read it at every step. `steps` counts finished backward passes."""
+    """One object for all of a rank's lookups, which read it at each forward, as FBGEMM does.
+
+    `steps` counts the finished backward passes.
+    """
 
     kind: Optimizer
     learning_rate: float = 0.01
     eps: float = 1e-8
     betas: tuple[float, float] = (0.9, 0.999)
     steps: int = 0
+
+    @classmethod
+    def checked(cls, kind: Optimizer, learning_rate: float, eps: float, betas: Sequence[float]) -> "OptimizerSettings":
+        checked = [number("betas", beta, 0, 1) for beta in one_or_many("betas", betas)]
+        if len(checked) != 2 or 1 in checked:
+            raise InvalidInput(f"betas must be two numbers below 1, not {betas!r}")
+        eps = number("eps", eps, 1e-30, 1)  # at zero, a row without a gradient would become NaN
+        return cls(kind, checked_learning_rate(learning_rate), eps, (checked[0], checked[1]))
 
     @property
     def is_rowwise(self) -> bool:

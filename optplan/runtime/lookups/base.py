@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optplan.models.enums import DataType
 from optplan.models.table import Table
 from optplan.runtime.initial_weights import initial_rows
 from optplan.runtime.optimizers import OptimizerSettings
@@ -31,7 +32,7 @@ class LocalShard:
 
     @property
     def padded_width(self) -> int:
-        return self.width + -self.width % self.table.dtype.width_multiple
+        return padded(self.width, self.table.dtype)
 
     @property
     def columns(self) -> range:
@@ -66,7 +67,7 @@ class Lookup(ABC):
     """Some of a rank's shards behind one TBE.
 
     They agree in kernel, data type, and whether they are weighted or sequence tables. Sequence tables and cached
-    kernels also agree in padded width.
+    kernels also agree in padded width, and under row-wise Adagrad all agree in the part of it that is padding.
     """
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
@@ -110,6 +111,10 @@ class Lookup(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Releases files and threads."""
+
+
+def padded(width: int, dtype: DataType) -> int:
+    return width + -width % dtype.width_multiple
 
 
 def row_chunks(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:

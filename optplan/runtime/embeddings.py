@@ -1,0 +1,238 @@
+"""The module that runs a plan."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optplan.difference import PlanDiff, diff
+from optplan.models.enums import ComputeKernel, Device
+from optplan.models.errors import InvalidInput, OptplanError
+from optplan.models.text_files import FilePath
+from optplan.models.validation import whole_number
+from optplan.plan import Plan
+from optplan.runtime import state
+from optplan.runtime.agreement import require_agreement
+from optplan.runtime.input_dist import BadBatch
+from optplan.runtime.lookups.base import Context, Lookup
+from optplan.runtime.lookups.kernels import make_lookup
+from optplan.runtime.optimizers import OptimizerSettings, checked_learning_rate
+from optplan.runtime.prefetch import Prefetcher
+from optplan.runtime.ranks import Ranks
+from optplan.runtime.reshard import Move
+from optplan.runtime.routing import LookupKind, Routing
+from optplan.runtime.step import Engine
+from optplan.runtime.timer import PhaseKey, PhaseTimer, Scheduler, Stage
+
+
+class ShardedEmbeddings(torch.nn.Module):
+    """A plan's tables, spread over the ranks of a process group. Every rank must make the same calls.
+
+    Backward applies the plan's optimizer to the mean of the ranks' gradients. So the tables are not among
+    `parameters()`, and neither another optimizer nor `DistributedDataParallel` sees them.
+
+    Args:
+        weights: Whole tables to start from, by name. A rank reads only its shards, so they may be memory-mapped.
+        storage_dir: Where `key_value` tables keep their rows.
+        process_group: By default the default group, or none for one rank.
+        device: By default the current GPU, if the plan is for CUDA and the group can reach one, and else the CPU.
+        seed: Of the default weights, which are the same under every plan.
+        eps: Of Adagrad and Adam.
+        betas: Of Adam.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        learning_rate: float = 0.01,
+        *,
+        weights: Mapping[str, Tensor | np.ndarray] | None = None,
+        storage_dir: FilePath | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        seed: int = 0,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+    ) -> None:
+        super().__init__()
+        ranks = self._ranks = Ranks(process_group)
+        weights = {} if weights is None else weights
+        require_agreement(plan, {"learning_rate": learning_rate, "seed": seed, "eps": eps, "betas": betas}, ranks)
+        self._scheduler = Scheduler()
+        with ExitStack() as on_failure:
+            with ranks.together():
+                state.check_weights(plan, weights)
+                self._context = Context(
+                    OptimizerSettings.checked(plan.job.optimizer, learning_rate, eps, betas),
+                    _choose_device(plan, device, ranks),
+                    ranks.rank,
+                    whole_number("seed", seed, -(2**63), 2**64),
+                    None if storage_dir is None else Path(storage_dir).absolute(),
+                )
+                self._engine = self._build(plan, self._context, {}, on_failure)
+                state.initialize(state.held_shards(self.lookups), weights)
+            on_failure.pop_all()
+        self._prefetcher = Prefetcher(ranks, self.device)
+        state.copy_first_replica(plan, self._held(), set().union(*ranks.gather(set(weights))), ranks)
+
+    @property
+    def plan(self) -> Plan:
+        return self._engine.routing.plan
+
+    @property
+    def device(self) -> torch.device:
+        return self._context.device
+
+    @property
+    def lookups(self) -> tuple[Lookup, ...]:
+        """This rank's groups of shards, each behind one TBE."""
+        return tuple(self._engine.lookups.values())
+
+    @property
+    def learning_rate(self) -> float:
+        """It may be set at any time. A step uses the rate that was set at its forward."""
+        return self._context.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._context.optimizer.learning_rate = checked_learning_rate(value)
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        """Looks up a `Batch` or a `KeyedJaggedTensor`.
+
+        Each feature gets an FP32 tensor of `[bags, dim]`, or of `[ids, dim]` from a sequence table. A feature that
+        several tables read gets one from each, named `feature@table`. A bad batch raises `InvalidInput` on every rank.
+        """
+        engine = self._open_engine()
+        with self._scheduler.phase(PhaseKey(Stage.INPUT_DIST)):
+            inputs = self._prefetcher.take(batch) or engine.input_dist.distribute(batch)
+        if isinstance(inputs, BadBatch):
+            raise self._ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
+        return engine.run(inputs, self._scheduler)
+
+    def prefetch(self, batch: Any) -> None:
+        """Starts to distribute the batch of the next `forward`, which reports any fault in it."""
+        self._prefetcher.start(self._open_engine(), batch)
+
+    def full_weight(self, table: str) -> Tensor:
+        """A copy of a whole table, on every rank. Integer tables come back as FP32."""
+        return self._gather(table, 0)
+
+    def full_optimizer_state(self, table: str) -> dict[str, Tensor]:
+        """Copies of a whole table's state, on every rank. Row-wise Adagrad's has a column for each column shard."""
+        return {name: self._gather(table, part) for part, name in enumerate(state.state_names(self.plan), 1)}
+
+    def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
+        """Writes a checkpoint to a folder that all ranks share. Until it is complete, the last one there stays usable.
+
+        `extra` is any other state that `torch.distributed.checkpoint` can save, such as the dense model's.
+        """
+        from optplan.runtime.checkpoint.save import save_checkpoint  # torch's part takes a second to import
+
+        save_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra)
+
+    def load(self, path: FilePath, extra: dict[str, Any] | None = None, *, weights_only: bool = False) -> None:
+        """Reads a checkpoint that was saved under any plan and world size, and fills `extra` in place.
+
+        With `weights_only`, the optimizer starts anew and keeps its learning rate.
+        """
+        from optplan.runtime.checkpoint.load import load_checkpoint
+
+        self._prefetcher.drop()
+        load_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra, weights_only)
+
+    def reshard(self, plan: Plan) -> PlanDiff:
+        """Switches to another plan for the same ranks, and sends only the transfers of the diff that it returns.
+
+        A lookup that changes is built beside the old one, so a failure leaves the old plan running.
+        """
+        old, old_shards = self._open_engine(), self._held()
+        require_agreement(plan, {}, self._ranks)
+        self._prefetcher.drop()
+        change, context, reusable = diff(self.plan, plan), self._context, old.lookups
+        if plan.job.optimizer is not context.optimizer.kind:
+            context, reusable = (
+                replace(context, optimizer=replace(context.optimizer, kind=plan.job.optimizer, steps=0)),
+                {},
+            )
+        with ExitStack() as on_failure:
+            with self._ranks.together():
+                engine = self._build(plan, context, reusable, on_failure)
+            built = [lookup for lookup in engine.lookups.values() if lookup not in self.lookups]
+            Move(change, old_shards, state.held_shards(built), self._ranks, context).run()
+            on_failure.pop_all()
+        self._engine, self._context = engine, context
+        old.retire(keep=self.lookups)
+        return change
+
+    @contextmanager
+    def timed(self) -> Iterator[PhaseTimer]:
+        """Times each phase of the steps within. They are slower for it, since their phases no longer overlap."""
+        timer = PhaseTimer(self._ranks, self.device)
+        previous, self._scheduler = self._scheduler, timer
+        try:
+            yield timer
+        finally:
+            self._scheduler = previous
+
+    def flush(self) -> None:
+        """Writes cached rows back to where their tables live."""
+        self._prefetcher.wait()
+        for lookup in self.lookups:
+            lookup.flush()
+
+    def close(self) -> None:
+        """Releases the tables' memory and files."""
+        self._prefetcher.close()
+        self._engine.retire(keep=())
+
+    def extra_repr(self) -> str:
+        return f"{len(self.plan.placements)} tables, rank {self._ranks.rank} of {self._ranks.size}, on {self.device}"
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        warnings.warn("state_dict() leaves out sharded embedding tables; save them with save()", stacklevel=1)
+
+    def _build(
+        self, plan: Plan, context: Context, reusable: Mapping[LookupKind, Lookup], on_failure: ExitStack
+    ) -> Engine:
+        for placement in plan.placements:
+            if placement.compute_kernel is ComputeKernel.KEY_VALUE and context.storage_dir is None:
+                raise InvalidInput(f"table {placement.table!r} uses the key_value kernel, which needs storage_dir")
+        routing, lookups = Routing(plan, self._ranks.rank), {}
+        for kind in routing.held:
+            shards = routing.shards_of(kind)
+            if kind in reusable and reusable[kind].shards == shards:
+                lookups[kind] = reusable[kind]
+            else:
+                lookups[kind] = make_lookup(kind.kernel, shards, context)
+                on_failure.callback(lookups[kind].close)
+        return Engine(routing, lookups, self._ranks, context)
+
+    def _open_engine(self) -> Engine:
+        if self._engine.is_retired:
+            raise OptplanError("these embeddings are closed")
+        return self._engine
+
+    def _held(self) -> dict[str, list[state.HeldShard]]:
+        self._prefetcher.wait()
+        return state.held_shards(self._open_engine().lookups.values())
+
+    def _gather(self, table: str, part: int) -> Tensor:
+        return state.gather_table(self.plan, table, part, self._held()[table], self._ranks, self._context)
+
+
+def _choose_device(plan: Plan, given: torch.device | str | None, ranks: Ranks) -> torch.device:
+    can_use_gpu = torch.cuda.is_available() and ranks.reaches_gpus
+    device = torch.device(given or ("cuda" if can_use_gpu and plan.job.topology.device is Device.CUDA else "cpu"))
+    if device.type == "cuda" and can_use_gpu:
+        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    if device.type != "cpu":
+        raise InvalidInput(f"cannot run on {device}: the runtime needs the CPU with gloo, or a CUDA GPU with NCCL")
+    return torch.device("cpu")

@@ -1,0 +1,136 @@
+"""The `fused` kernels: FBGEMM's split TBE, whose backward applies the optimizer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
+from torch import Tensor
+
+from optplan.models.enums import Optimizer
+from optplan.models.errors import InvalidInput
+from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
+from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
+from optplan.runtime.optimizers import OptimizerSettings
+from optplan.runtime.tensors import empty
+
+_MAX_CPU_ROWS = 2**31 - 2  # FBGEMM's backward on CPU holds a row's number in 32 bits
+_FBGEMM_OPTIMIZERS = {
+    Optimizer.SGD: EmbOptimType.EXACT_SGD,
+    Optimizer.ADAGRAD: EmbOptimType.EXACT_ADAGRAD,
+    Optimizer.ROWWISE_ADAGRAD: EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    Optimizer.ADAM: EmbOptimType.ADAM,
+}
+
+
+def fused_lookup(shards: Sequence[LocalShard], context: Context) -> "FusedLookup":
+    """The in-memory lookup for any optimizer on any device."""
+    if context.device.type == "cpu" and context.optimizer.kind is Optimizer.ADAM:
+        return CpuAdamLookup(shards, context)
+    return FusedLookup(shards, context)
+
+
+class FusedLookup(TbeLookup):
+    cuda_location = EmbeddingLocation.DEVICE
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        super().__init__(shards, context)
+        settings, on_cpu = context.optimizer, context.device.type == "cpu"
+        if on_cpu and max(rows for rows, _ in self.shapes) > _MAX_CPU_ROWS:
+            raise InvalidInput(
+                f"table {max(shards, key=lambda shard: shard.rows).table.name!r}: "
+                f"FBGEMM trains at most {_MAX_CPU_ROWS:,} rows of a table on one CPU rank; split it by rows"
+            )
+        place = (EmbeddingLocation.HOST, ComputeDevice.CPU) if on_cpu else (self.cuda_location, ComputeDevice.CUDA)
+        self.tbe = SplitTableBatchedEmbeddingBagsCodegen(
+            [(*shape, *place) for shape in self.shapes],
+            self.feature_table_map,
+            weights_precision=sparse_type(shards[0].table.dtype),
+            eps=settings.eps,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            device=context.device,
+            bounds_check_mode=BoundsCheckMode.NONE,
+            **self._tbe_options(),
+        )
+        weights = self.tbe.split_embedding_weights()
+        self.adopt([[table, *states] for table, states in zip(weights, self._states(), strict=True)])
+        # Row-wise Adagrad averages a row's squared gradient over its padding too. Scaling the gradient up by this
+        # factor gives the average over the true width, and scaling the rate down by it then gives the true step.
+        self._gradient_scale = math.sqrt(shards[0].padded_width / shards[0].width) if settings.is_rowwise else 1.0
+
+    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+        return self._run(self.kernel_input(bags), training)
+
+    def _run(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+        settings = self.context.optimizer
+        self.tbe.set_learning_rate(settings.learning_rate / self._gradient_scale)
+        if settings.kind is Optimizer.ADAM:
+            self.tbe.iter_cpu.fill_(settings.steps)  # FBGEMM would count every forward as a step
+            self.tbe.iter.fill_(settings.steps)
+        with torch.set_grad_enabled(training):
+            output = self.tbe(*bags, None if bags.weights is None else self.no_gradient_for_weights)
+        return output.data, partial(self._backward, output) if training else None
+
+    def _backward(self, output: Tensor, gradient: Tensor) -> None:
+        if self._gradient_scale != 1:
+            gradient.mul_(self._gradient_scale)
+        output.backward(gradient)
+
+    def _tbe_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"optimizer": _FBGEMM_OPTIMIZERS[self.context.optimizer.kind]}
+        if self.context.device.type == "cpu":
+            size = sum(rows * width for rows, width in self.shapes)
+            weights = empty([size], self.context.device, TORCH_TYPES[self.shards[0].table.dtype]).zero_()
+            options["preallocated_host_buffers"] = {"weights": weights}
+        return options
+
+    def _states(self) -> list[list[Tensor]]:
+        return self.tbe.split_optimizer_states() or [[] for _ in self.shapes]
+
+
+class CpuAdamLookup(FusedLookup):
+    """FBGEMM has no Adam on CPU, so the TBE only looks rows up. As on CUDA, a step leaves all other rows alone."""
+
+    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+        bags = self.kernel_input(bags)
+        backward = partial(self._update, replace(self.context.optimizer), bags) if training else None
+        return self._run(bags, training=False)[0], backward
+
+    def _update(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
+        bag_count, first_feature, first_column = len(gradient), 0, 0
+        for table, values in enumerate(self._tables):
+            features, width = self.feature_table_map.count(table), self.shapes[table][1]
+            offsets = bags.offsets[first_feature * bag_count : (first_feature + features) * bag_count + 1]
+            by_bag = gradient.narrow(1, first_column, features * width).unflatten(1, (features, width)).transpose(0, 1)
+            optimizer.update_rows(values, *_row_gradients(bags, offsets, by_bag.reshape(-1, width)))
+            first_feature, first_column = first_feature + features, first_column + features * width
+
+    def _tbe_options(self) -> dict[str, Any]:
+        return super()._tbe_options() | {"optimizer": EmbOptimType.EXACT_SGD}
+
+    def _states(self) -> list[list[Tensor]]:
+        states = [[empty(shape, self.context.device).zero_() for _ in range(2)] for shape in self.shapes]
+        weights = self.tbe.split_embedding_weights()
+        self._tables = [[table.data, *state] for table, state in zip(weights, states, strict=True)]
+        return states
+
+
+def _row_gradients(bags: Bags, offsets: Tensor, bag_gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of these bags, and their gradients: a lookup in which rows and bags swap roles."""
+    span = slice(int(offsets[0]), int(offsets[-1]))
+    ids, order = bags.ids[span].sort(stable=True)
+    rows, counts = ids.unique_consecutive(return_counts=True)
+    bag_of_id = torch.repeat_interleave(offsets.diff().long())
+    return rows.long(), torch.nn.functional.embedding_bag(
+        bag_of_id[order],
+        bag_gradients.contiguous(),
+        counts.cumsum(0) - counts,
+        mode="sum",
+        per_sample_weights=None if bags.weights is None else bags.weights[span][order],
+    )

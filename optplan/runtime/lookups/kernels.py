@@ -1,0 +1,28 @@
+"""Which lookup runs each compute kernel."""
+
+from collections.abc import Sequence
+
+from optplan.models.enums import ComputeKernel
+from optplan.runtime.lookups.base import Context, LocalShard, Lookup
+from optplan.runtime.lookups.dense import DenseLookup
+from optplan.runtime.lookups.fused import fused_lookup
+from optplan.runtime.lookups.managed import CachedManagedLookup, ManagedLookup
+from optplan.runtime.lookups.quant import QuantLookup
+
+
+def make_lookup(kernel: ComputeKernel, shards: Sequence[LocalShard], context: Context) -> Lookup:
+    match kernel:
+        case ComputeKernel.DENSE:
+            return DenseLookup(shards, context)
+        case ComputeKernel.QUANT:
+            return QuantLookup(shards, context)
+        case ComputeKernel.KEY_VALUE:
+            from optplan.runtime.cache import KeyValueLookup  # it loads numba, which the other kernels do without
+
+            return KeyValueLookup(shards, context)
+        case ComputeKernel.FUSED_UVM if context.device.type == "cuda":
+            return ManagedLookup(shards, context)
+        case ComputeKernel.FUSED_UVM_CACHING if context.device.type == "cuda":
+            return CachedManagedLookup(shards, context)
+        case _:  # without a GPU, rows in host memory are ordinary rows; FBGEMM's cache would return garbage
+            return fused_lookup(shards, context)

@@ -1,0 +1,81 @@
+"""The `fused_uvm` kernels: rows in CUDA managed memory on the host, with or without a cache on the GPU."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from torch import Tensor
+
+from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
+from optplan.runtime.lookups.fused import FusedLookup
+
+_CACHE_WAYS = 32
+
+
+class ManagedLookup(FusedLookup):
+    cuda_location = EmbeddingLocation.MANAGED
+
+
+class CachedManagedLookup(FusedLookup):
+    """Uses FBGEMM's prefetch pipeline, which locks a batch's cache lines from its prefetch until its backward."""
+
+    cuda_location = EmbeddingLocation.MANAGED_CACHING
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        super().__init__(shards, context)
+        self._forward_stream = torch.cuda.current_stream(context.device)
+        self._prefetched: tuple[Bags, Bags] | None = None
+
+    def prefetch(self, bags: Bags) -> None:
+        self._drop_prefetched()
+        ready = self.kernel_input(bags)
+        self.tbe.prefetch(ready.ids, ready.offsets, forward_stream=self._forward_stream)
+        self._prefetched = bags, ready
+
+    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+        if self._prefetched is not None and self._prefetched[0] is bags:
+            ready, self._prefetched = self._prefetched[1], None
+        else:
+            self._drop_prefetched()
+            ready = self.kernel_input(bags)
+        output, backward = self._run(ready, training)
+        locations = self.tbe.lxu_cache_locations
+        if backward is None:
+            self._unlock(locations)
+            return output, None
+
+        def backward_of_this_batch(gradient: Tensor) -> None:
+            # FBGEMM's hook unlocks and finds again the rows of the latest forward, which may be another by now.
+            self.tbe._indices, self.tbe._offsets, self.tbe.lxu_cache_locations = ready.ids, ready.offsets, locations
+            backward(gradient)
+
+        return output, backward_of_this_batch
+
+    def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
+        self.flush()
+        return super().read(shard, start, stop)
+
+    def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
+        self._drop_prefetched()
+        self.flush()
+        self.tbe.reset_cache_states()
+        self.tbe.lxu_cache_locking_counter.zero_()
+        super().write(shard, start, values)
+
+    def flush(self) -> None:
+        self.tbe.flush()
+
+    def _drop_prefetched(self) -> None:
+        if self._prefetched is not None:
+            self.tbe.timesteps_prefetched.pop(0)
+            self._unlock(self.tbe.lxu_cache_locations_list.pop(0))
+            self._prefetched = None
+
+    def _unlock(self, locations: Tensor) -> None:
+        torch.ops.fbgemm.lxu_cache_locking_counter_decrement(self.tbe.lxu_cache_locking_counter, locations)
+
+    def _tbe_options(self) -> dict[str, Any]:
+        sets = sum(math.ceil(shard.rows * (shard.cache_load_factor or 0) / _CACHE_WAYS) for shard in self.shards)
+        return super()._tbe_options() | {"cache_sets": sets, "prefetch_pipeline": True}

@@ -1,0 +1,79 @@
+"""What the lookups that keep their rows in one of FBGEMM's TBEs have in common."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+from torch import Tensor
+
+from optplan.models.enums import DataType
+from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup
+
+TORCH_TYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
+
+
+def sparse_type(dtype: DataType) -> SparseType:
+    return SparseType(dtype.value)
+
+
+class TbeLookup(Lookup):
+    """Every TBE pools by sum, the one mode that is right in all of FBGEMM's kernels.
+
+    Sequence shards are stacked into one table, in which each id is a bag of its own.
+
+    Attributes:
+        shapes: The rows and padded width of each of the TBE's tables.
+        feature_table_map: The table of each of the TBE's features.
+        no_gradient_for_weights: FBGEMM's `feature_requires_grad`, or it would differentiate by the ids' weights too.
+    """
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        super().__init__(shards, context)
+        self.is_sequence = shards[0].table.is_sequence
+        self.first_rows = [0, *accumulate(shard.rows for shard in shards)]
+        self.shard_of_slot = [index for index, shard in enumerate(shards) for _ in shard.table.feature_names]
+        self.shapes = [(shard.rows, shard.padded_width) for shard in shards]
+        self.feature_table_map = self.shard_of_slot
+        if self.is_sequence:
+            self.shapes, self.feature_table_map = [(self.first_rows[-1], shards[0].padded_width)], [0]
+        self.no_gradient_for_weights = torch.zeros(
+            len(self.feature_table_map), dtype=torch.int32, device=context.device
+        )
+        self._first_row_of_slot = torch.tensor([self.first_rows[i] for i in self.shard_of_slot], device=context.device)
+        self._tensors: list[list[Tensor]] = []
+
+    def tensors(self, shard: int) -> list[Tensor]:
+        """A shard's weights and then each optimizer state, as writable `[rows, columns]` views with their padding."""
+        return self._tensors[shard]
+
+    def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
+        return [tensor[start:stop, : self.shards[shard].width] for tensor in self.tensors(shard)]
+
+    def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(self.tensors(shard), values, strict=False):
+            tensor[start : start + len(value), : value.shape[1]].copy_(value)
+
+    def adopt(self, tables: Sequence[Sequence[Tensor]]) -> None:
+        """Sets `tensors` from the weights and states of each of the TBE's tables."""
+        # Through `.data`, a write between a forward and its backward does not make autograd raise on some ranks only.
+        views = [[tensor.data.view(len(tensor), -1) for tensor in table] for table in tables]
+        if self.is_sequence:
+            rows = [shard.rows for shard in self.shards]
+            views = [list(parts) for parts in zip(*(tensor.split(rows) for tensor in views[0]), strict=True)]
+        self._tensors = views
+
+    def kernel_input(self, bags: Bags) -> Bags:
+        if self.is_sequence:
+            ids = self.stacked_ids(bags)
+            return Bags(ids, torch.arange(len(ids) + 1, device=ids.device))
+        if bags.ids.is_cpu:
+            return bags
+        return Bags(bags.ids.long(), bags.offsets.long(), bags.weights)  # CUDA numbers all tables' rows in this type
+
+    def stacked_ids(self, bags: Bags) -> Tensor:
+        """Ids that count from the first row of the first shard."""
+        if len(self.shards) == 1 or not len(bags.ids):
+            return bags.ids.long()
+        counts = bags.offsets[:: (len(bags.offsets) - 1) // len(self.shard_of_slot)].diff()
+        return self._first_row_of_slot.repeat_interleave(counts, output_size=len(bags.ids)).add_(bags.ids)
