@@ -48,5 +48,7 @@ def missed_rows(batch: ShardBatch) -> Floats:
     shards, traffic = batch.shards, batch.job.traffic
     if traffic is None:
         return np.zeros(len(shards.rows))
-    misses = traffic.misses(shards.table, shards.first_row, shards.rows, cache_slots(batch), WAYS[batch.kernel])
+    cache = cache_slots(batch), WAYS[batch.kernel]
+    has_pad = batch.kernel is ComputeKernel.KEY_VALUE
+    misses = traffic.misses(shards.table, shards.first_row, shards.rows, *cache, has_scratch_pad=has_pad)
     return np.minimum(misses, distinct_rows(batch))

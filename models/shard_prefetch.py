@@ -24,5 +24,8 @@ def prefetch_seconds(batch: ShardBatch) -> Floats:
     else:
         search, link = topology.hbm_bandwidth, topology.host_link_bandwidth
     searched = batch.ids * ID_BYTES * _PASSES_OVER_IDS + distinct_rows(batch) * WAYS[batch.kernel] * CACHE_TAG_BYTES
-    moved = missed_rows(batch) * fetched_bytes_per_row(batch) * _TRANSFERS_PER_MISS
-    return (searched / search + moved / link) * profiled
+    return (searched / search + moved_bytes(batch) / link) * profiled
+
+
+def moved_bytes(batch: ShardBatch) -> Floats:
+    return missed_rows(batch) * fetched_bytes_per_row(batch) * _TRANSFERS_PER_MISS

@@ -71,16 +71,28 @@ class Traffic:
         """In one step."""
         return self._fetched.over(table, first_row, rows)(0)
 
-    def misses(self, table: Ints, first_row: Ints, rows: Ints, slots: Floats, ways: int) -> Floats:
-        """The rows that a warm cache of this many slots, in sets of `ways`, fetches in one step."""
+    def misses(
+        self, table: Ints, first_row: Ints, rows: Ints, slots: Floats, ways: int, *, has_scratch_pad: bool
+    ) -> Floats:
+        """The rows that a warm cache of this many slots, in sets of `ways`, fetches in one step.
+
+        With a scratch pad it holds at least the whole of the last step.
+        """
         # The shards of a row split mostly repeat their neighbours.
         is_new = np.diff([table, first_row * ~self._held.is_linear[table], rows, slots], prepend=-1).any(axis=0)
         table, first_row, rows, slots = table[is_new], first_row[is_new], rows[is_new], slots[is_new]
         held, fetched = self._held.over(table, first_row, rows), self._fetched.over(table, first_row, rows)
         # Chance gives some sets more than their share of the busy rows, so each acts as a cache of another size.
         spread = np.sqrt(np.maximum(1 - slots / np.maximum(rows, 1), 0) / ways)
-        misses = np.mean([_lru_misses(held, fetched, slots * (1 + spread * z)) for z in _NORMAL_QUARTILE_MEANS], axis=0)
+        sizes = np.maximum(slots * (1 + spread * _NORMAL_QUARTILE_MEANS[:, None]), held(1) * has_scratch_pad)
+        misses = np.mean([_lru_misses(held, fetched, size) for size in sizes], axis=0)
         return (misses * (slots < rows))[np.cumsum(is_new) - 1]
+
+
+def miss_rates(table: TableProfile, load_factors: Sequence[float]) -> Floats:
+    """The part of a table's ids that a fully associative cache of each size misses, one id at a time."""
+    held, fetched = _step_curves(table, ids=1)
+    return np.interp(np.multiply(load_factors, table.rows), held[-1], fetched[-1])
 
 
 def _key(table: Ints | int, row: Ints) -> Ints:
@@ -89,7 +101,7 @@ def _key(table: Ints | int, row: Ints) -> Ints:
 
 def _lru_misses(held: Callable[[Ints], Floats], fetched: Callable[[Ints], Floats], slots: Floats) -> Floats:
     """Interpolates each shard's curve at its own size, after a binary search."""
-    low, high = np.zeros(len(slots), np.int64), np.full(len(slots), len(_STEPS_HELD))
+    low, high = np.zeros(len(slots), np.int64), np.full(len(slots), len(_STEPS_HELD) - 1)
     while (high - low > 1).any():
         middle = (low + high) // 2
         fits = held(middle) <= slots
@@ -100,23 +112,12 @@ def _lru_misses(held: Callable[[Ints], Floats], fetched: Callable[[Ints], Floats
 
 def _step_curves(table: TableProfile, ids: float) -> tuple[Floats, Floats]:
     """The rows held and the rows fetched at each size of cache (columns), added up over the miss curves (rows)."""
-    totals = np.zeros((2, max(len(table.miss_curves), 1) + 1, len(_STEPS_HELD) + 1))
+    totals = np.zeros((2, max(len(table.miss_curves), 1) + 1, len(_STEPS_HELD)))
     for index, (curve, rows) in enumerate(zip(table.miss_curves, np.diff(table.curve_edges), strict=True)):
         held, held_after = _footprint(curve, int(rows), np.stack([_STEPS_HELD, _STEPS_HELD + 1]) * ids)
         points = np.stack([held, np.maximum(held_after - held, 0)])
-        totals[:, index + 1] = totals[:, index] + np.insert(points, 1, _below_one_step(*points[1, :3]), axis=1)
+        totals[:, index + 1] = totals[:, index] + points
     return totals[0], totals[1]
-
-
-def _below_one_step(first: float, second: float, third: float) -> tuple[float, float]:
-    """One more point of the curve, given the new rows in each of three steps.
-
-    A cache that is smaller than a step never evicts a row that the step uses, so the busiest rows stay. At best, some
-    rows are in every step and all of them hit; at worst, all rows are equally busy. This takes the middle.
-    """
-    repeated = max(first - second, 0)
-    always = min(max(first - second**2 / max(third, _TINY), 0), repeated)
-    return always, first - always * (1 + repeated / max(first, _TINY)) / 2
 
 
 def _footprint(curve: MissCurve, rows: int, windows: Floats) -> Floats:

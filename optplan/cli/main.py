@@ -18,6 +18,7 @@ from optplan.text import printable
 
 COMMANDS = {
     "plan": "find the best sharding plan for a job",
+    "profile": "measure sample batches, so that plans size caches and see skewed ids",
     "compare": "run every solver on a job, side by side",
     "show": "print a saved plan",
     "validate": "check that a saved plan was made for a job",

@@ -1,0 +1,72 @@
+"""`optplan profile`"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from optplan.cli.options import check_output
+from optplan.files import read_job, read_tables
+from optplan.models.errors import InvalidInput
+from optplan.models.profile import Profile, TableProfile
+from optplan.models.table import Table
+from optplan.models.traffic import miss_rates
+from optplan.profiling import Profiler, save_profile
+from optplan.text import Grid, as_text, counted
+
+_SHOWN_LOAD_FACTORS = (0.01, 0.1, 0.5)
+_SHOWN_SHARDS = 8
+_MOST_SHOWN_TABLES = 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB.toml", help="a job file, or a tables file")
+    parser.add_argument(
+        "samples",
+        nargs="+",
+        metavar="SAMPLES",
+        help="Parquet, CSV or NumPy files, or folders of them, in training order, with a column for each feature",
+    )
+    parser.add_argument("-o", "--output", default="profile.json", metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--modulo", action="store_true", help="take each id modulo its table's rows")
+
+
+def run(args: argparse.Namespace) -> None:
+    check_output(args.output, args.job, *args.samples)
+    if Path(args.output).suffix.lower() in (".parquet", ".pq", ".npy", ".npz", ".gz"):
+        raise InvalidInput(f"{args.output}: looks like a sample file; choose a name such as profile.json")
+    profiler = Profiler(_tables(args.job), modulo=args.modulo)
+    profiler.read(*args.samples)
+    profile = profiler.profile()
+    save_profile(profile, args.output)
+    print(_describe(profile, args.output))
+
+
+def _tables(path: str) -> list[Table]:
+    if Path(path).suffix.lower() in (".csv", ".tsv"):
+        return read_tables(path)
+    return list(read_job(path, profile=None).tables)  # its profile may be the one to be written
+
+
+def _describe(profile: Profile, output: str) -> str:
+    largest = sorted(profile.tables, key=lambda table: -table.rows)[:_MOST_SHOWN_TABLES]
+    sizes = [f"{factor:.0%} cache" for factor in _SHOWN_LOAD_FACTORS]
+    titles = ["table", "rows", "pooling factors", *sizes, f"busiest 1/{_SHOWN_SHARDS}"]
+    rows = [_summary(table) for table in largest]
+    shown = f" These are the {len(largest)} largest." * (len(largest) < len(profile.tables))
+    return as_text(
+        [
+            f"Wrote the profile of {counted(len(profile.tables), 'table')} to {output}.{shown}",
+            Grid(titles, "<" + ">" * (len(titles) - 1), rows),
+            "The percentages are of a table's ids: those that miss each cache, and those in its busiest row shard.",
+        ]
+    )
+
+
+def _summary(table: TableProfile) -> list[str]:
+    factors = [f"{factor:.4g}" for factor in table.pooling_factors.values()]
+    cells = [table.name, f"{table.rows:,}", "|".join(factors[:4] + ["..."] * (len(factors) > 4))]
+    if not table.miss_curves:
+        return cells + ["-"] * (len(_SHOWN_LOAD_FACTORS) + 1)
+    below = np.interp(np.linspace(0, table.rows, _SHOWN_SHARDS + 1), table.row_edges, table.id_shares)
+    return cells + [f"{share:.1%}" for share in (*miss_rates(table, _SHOWN_LOAD_FACTORS), np.diff(below).max())]
