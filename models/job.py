@@ -14,7 +14,7 @@ from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput
 from optplan.models.limits import MAX_BATCH_SIZE, MAX_TABLES
 from optplan.models.perf_models import PerfModel, as_perf_model
-from optplan.models.profile import Profile
+from optplan.models.profile import Profile, TableProfile
 from optplan.models.table import Table
 from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
@@ -82,7 +82,7 @@ class Job:
     def traffic(self) -> Traffic | None:
         if self.profile is None:
             return None
-        profiles = [self.profile.by_name.get(table.name) for table in self.tables]
+        profiles = [self.profile_of(table.name) for table in self.tables]
         return Traffic(
             profiles, [table_ids(table, self.batch_size) * self.topology.world_size for table in self.tables]
         )
@@ -94,6 +94,9 @@ class Job:
 
     def constraints_of(self, name: str) -> Constraints:
         return self.constraints.get(name, UNCONSTRAINED)
+
+    def profile_of(self, name: str) -> TableProfile | None:
+        return None if self.profile is None else self.profile.by_name.get(name)
 
     def _apply(self, profile: Profile) -> None:
         if not isinstance(profile, Profile):

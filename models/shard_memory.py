@@ -10,6 +10,7 @@ from optplan.models.shard_cache import cache_slots, has_miss_curve, scratch_rows
 
 CACHE_TAG_BYTES = 16
 
+DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime averages a larger gradient in blocks of rows
 _STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
 _STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
 _SCALE_AND_BIAS_BYTES = 4
@@ -38,7 +39,8 @@ def shard_memory(batch: ShardBatch) -> ShardMemory:
     buffers = _buffer_bytes(batch)
     match batch.kernel:
         case ComputeKernel.DENSE:
-            gradient = rows * weight_bytes_per_row(batch)
+            copies = np.where(batch.tables.element_bytes < 4, 2, 1)  # FP16 rows are looked up through an FP32 copy
+            gradient = np.minimum(rows * padded_width(batch) * _STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
             used = {fast: state + gradient + buffers}
         case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
             # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
@@ -91,7 +93,9 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
     rows = batch.shards.rows
     slots = cache_slots(batch) + scratch_rows(batch)
     tags = slots * CACHE_TAG_BYTES + np.ceil(rows / _ROWS_PER_INDEX_PAGE)
-    files = state + rows * np.where(rows < 2**32, 4, 8) + _FILE_OVERHEAD_BYTES * (rows > 0)
+    # TorchRec counts the tags on the SSD, so they are counted there too.
+    index = rows * (np.where(rows < 2**32, 4, 8) + CACHE_TAG_BYTES * batch.shards.cache_load_factor)
+    files = state + np.ceil(index) + _FILE_OVERHEAD_BYTES * (rows > 0)
     cached = slots * fetched_bytes_per_row(batch) + buffers
     if batch.job.topology.device is Device.CUDA:
         return {Memory.HBM: cached, Memory.DDR: tags, Memory.SSD: files}
@@ -99,7 +103,7 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
 
 
 def _quantised_bytes(batch: ShardBatch) -> Floats:
-    row_bytes = weight_bytes_per_row(batch) + _SCALE_AND_BIAS_BYTES * (batch.tables.element_bytes <= 1)
+    row_bytes = weight_bytes_per_row(batch) + _SCALE_AND_BIAS_BYTES  # TorchRec counts them for FP16 too
     if batch.job.topology.device is Device.CUDA:
         row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
     return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)

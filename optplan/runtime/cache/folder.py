@@ -22,6 +22,7 @@ PAGE_BYTES = 4096
 _SIGNATURE = b"optplan rows, format "
 _HEADER = _SIGNATURE + b"1\n"
 _SUFFIX = ".rows"
+_HELD: "weakref.WeakValueDictionary[tuple[int, int], Folder]" = weakref.WeakValueDictionary()
 
 
 class StorageError(OptplanError):
@@ -31,14 +32,12 @@ class StorageError(OptplanError):
 class Folder:
     """Holds the lock for as long as it lives. The system drops the lock of a run that is killed."""
 
-    _held: "weakref.WeakValueDictionary[tuple[int, int], Folder]" = weakref.WeakValueDictionary()
-
     @classmethod
     def of(cls, storage_dir: Path, rank: int) -> "Folder":
         """A run's lookups share one `storage_dir` object, and get one folder. An equal path is another run's."""
-        folder = cls._held.get((id(storage_dir), rank))
+        folder = _HELD.get((id(storage_dir), rank))
         if folder is None:
-            folder = cls._held[id(storage_dir), rank] = cls(storage_dir, rank)
+            folder = _HELD[id(storage_dir), rank] = cls(storage_dir, rank)
         return folder
 
     def __init__(self, storage_dir: Path, rank: int) -> None:
