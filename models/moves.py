@@ -1,0 +1,44 @@
+"""What changing from an earlier plan costs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from optplan.models.problem import Assignment, Problem, expand
+from optplan.models.shard_batch import Columns, Flags, Floats, Ints
+
+
+@dataclass(frozen=True)
+class Stays(Columns):
+    """Sorted by candidate: `kept` bytes are already in place if this piece of this candidate starts at this rank."""
+
+    candidate: Ints
+    piece: Ints
+    start: Ints
+    kept: Floats
+
+
+@dataclass(frozen=True)
+class Moves:
+    """An assignment moves the `total` bytes of each chosen candidate, less what stays. Each item needs its own kind.
+
+    With a `budget`, the goal is the best objective that moves no more. Without one, it is to move least while the
+    objective stays within `Settings.tolerance` of the best found.
+    """
+
+    total: Floats
+    stays: Stays
+    budget: float | None = None
+
+    def only(self, keep: Flags) -> "Moves":
+        """To go with `Problem.only`."""
+        stays = self.stays.take(keep[self.stays.candidate])
+        candidate = (np.cumsum(keep) - 1)[stays.candidate]
+        return Moves(self.total[keep], Stays(candidate, stays.piece, stays.start, stays.kept), self.budget)
+
+    def moved(self, problem: Problem, assignment: Assignment) -> float:
+        first = np.searchsorted(self.stays.candidate, assignment.choice)
+        item, index = expand(np.searchsorted(self.stays.candidate, assignment.choice, side="right") - first)
+        stays = self.stays.take(first[item] + index)
+        in_place = assignment.starts[problem.first_slot[item] + stays.piece] == stays.start
+        return float(self.total[assignment.choice].sum() - stays.kept[in_place].sum())

@@ -1,0 +1,36 @@
+"""When to stop."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Budget:
+    """`work` is the size of the whole run, in units that take about a second. Every step is sized from it.
+
+    The clock decides nothing but when to stop, so a run that ends early does not depend on the machine's speed.
+    Without a `deadline`, the run stops once it has `spent` its work.
+    """
+
+    work: float
+    deadline: float = math.inf
+    spent: float = 0.0
+    stop: threading.Event = field(default_factory=threading.Event)
+    clock: Callable[[], float] = time.perf_counter
+
+    @property
+    def timed(self) -> bool:
+        return self.deadline < math.inf
+
+    def left(self) -> float:
+        return self.deadline - self.clock() if self.timed else self.work - self.spent
+
+    def halted(self) -> bool:
+        """Whether even a step that is under way must end."""
+        return self.stop.is_set() or self.clock() >= self.deadline
+
+    def over(self) -> bool:
+        return self.stop.is_set() or self.left() <= 0

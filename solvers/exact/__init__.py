@@ -1,0 +1,1 @@
+"""The integer program, its relaxations, and the two engines that solve them."""

@@ -1,0 +1,119 @@
+"""What each candidate costs before any rank is chosen, and the quick bound that follows from that."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from optplan.models.fit import stacking
+from optplan.models.problem import Problem
+from optplan.models.shard_batch import Floats, Ints
+
+_BISECTIONS = 40
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A candidate's load on each resource that it touches: one element for each such pair, sorted by candidate."""
+
+    problem: Problem
+    candidate: Ints
+    resource: Ints
+    total: Floats  # over all its pieces and ranks
+    piece: Floats  # the most that one piece adds to one rank
+    least: Floats  # the least that one piece adds to a rank of its span
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Footprint":
+        loads, candidates = problem.loads, problem.candidates
+        first = np.flatnonzero(np.diff(loads.candidate * problem.resources + loads.resource, prepend=-1))
+        candidate, ranks = loads.candidate[first], loads.stop - loads.start
+        total = np.add.reduceat(loads.amount * ranks, first) * candidates.pieces[candidate]
+        covers_span = np.add.reduceat(ranks, first) == candidates.span[candidate]
+        least = np.minimum.reduceat(loads.amount, first) * covers_span
+        return cls(problem, candidate, loads.resource[first], total, np.maximum.reduceat(loads.amount, first), least)
+
+    @cached_property
+    def peak(self) -> Floats:
+        """What the fullest rank is sure to get."""
+        return self.piece * stacking(self.problem)[self.candidate]
+
+    @cached_property
+    def weight(self) -> Floats:
+        """Of the phase; zero for a memory."""
+        return np.append(self.problem.weight, np.zeros(len(self.problem.capacity)))[self.resource]
+
+    def by_candidate(self, values: Floats) -> Floats:
+        return np.bincount(self.candidate, values, len(self.problem.candidates.kind)).astype(np.float64)
+
+    @cached_property
+    def mean_cost(self) -> Floats:
+        """What each candidate adds to the objective if all loads balance perfectly."""
+        return self.by_candidate(self.weight * self.total) / self.problem.ranks + self.problem.candidates.cost
+
+    @cached_property
+    def solo_cost(self) -> Floats:
+        """No assignment that uses the candidate costs less."""
+        setups = np.append(self.problem.setup_cost, 0)[self.problem.candidates.setups].sum(axis=1)
+        return self.by_candidate(self.weight * self.peak) + self.problem.candidates.cost + setups
+
+    @cached_property
+    def memory_share(self) -> Floats:
+        """Memories x candidates: the part of the whole cluster's memory that a candidate takes."""
+        pooled = np.maximum(self.problem.capacity.sum(axis=1), 1)
+        shares = np.zeros((len(pooled), len(self.problem.candidates.kind)))
+        stored = self.resource >= self.problem.phases
+        shares[self.resource[stored] - self.problem.phases, self.candidate[stored]] = self.total[stored]
+        return shares / pooled[:, None]
+
+
+@dataclass(frozen=True)
+class Prices:
+    """A Lagrangian relaxation in which loads balance perfectly, and memory is pooled and paid for."""
+
+    priced_cost: Floats  # of each candidate
+    cheapest: Ints  # for each kind
+    reduced_cost: Floats  # what using a candidate once adds to `bound`
+    bound: float
+
+
+def cheapest_of_kinds(problem: Problem, cost: Floats) -> Ints:
+    first = problem.first_candidate[:-1]
+    lowest = np.minimum.reduceat(cost, first)[problem.candidates.kind]
+    return np.minimum.reduceat(np.where(cost <= lowest, np.arange(len(cost)), len(cost)), first)
+
+
+def price_memory(footprint: Footprint, cost: Floats, fill: float = 1.0) -> Prices:
+    """Raises the price of each memory until the cheapest candidates take at most `fill` of it.
+
+    Any prices give a true bound, provided that `cost` is the mean cost and `fill` is one.
+    """
+    problem, shares = footprint.problem, footprint.memory_share
+    price = np.zeros(len(shares))
+
+    def overfills(memory: int) -> bool:
+        return bool(shares[memory, cheapest_of_kinds(problem, cost + price @ shares)] @ problem.kind_count > fill)
+
+    scale = cost[cheapest_of_kinds(problem, cost)] @ problem.kind_count or 1.0
+    for memory in [*range(len(shares))] * 2:  # twice, as one price pushes tables into another memory
+        if overfills(memory):
+            low, high = max(price[memory], 1e-9 * scale), 1e6 * scale
+            for _ in range(_BISECTIONS):
+                price[memory] = np.sqrt(low * high)
+                low, high = (price[memory], high) if overfills(memory) else (low, price[memory])
+            price[memory] = high
+    priced = cost + price @ shares
+    cheapest = cheapest_of_kinds(problem, priced)
+    bound = priced[cheapest] @ problem.kind_count - price.sum() * (1 + 1e-12)
+    return Prices(priced, cheapest, priced - priced[cheapest][problem.candidates.kind], float(bound))
+
+
+def quick_bound(footprint: Footprint) -> float:
+    """The best of three proofs that need no engine. It is infinite if the items cannot fit."""
+    problem = footprint.problem
+    first = problem.first_candidate[:-1]
+    if (np.minimum.reduceat(footprint.memory_share, first, axis=1) @ problem.kind_count > 1 + 1e-12).any():
+        return np.inf
+    balanced = np.minimum.reduceat(footprint.mean_cost, first) @ problem.kind_count
+    hardest_item = np.minimum.reduceat(footprint.solo_cost, first).max()
+    return float(max(balanced, hardest_item, price_memory(footprint, footprint.mean_cost).bound))

@@ -1,0 +1,1 @@
+"""The compiled placement and local search that every solver shares."""

@@ -1,0 +1,87 @@
+"""Cools the compiled search from a soft objective to the true one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from optplan.models.problem import Assignment, Problem
+from optplan.solvers.search import kernel
+from optplan.solvers.search.arrays import COST, MOVED, Best, Knobs
+from optplan.solvers.search.space import Space, assignment_of
+
+_FEWEST_STAGES = 50
+_STAGE_WORK = 0.01  # between two looks at the clock
+_CHANGE_ODDS = 0.3
+_FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part of the objective
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Ranks within `first` of a phase's peak count towards it at the start, and within `last` at the end.
+
+    Both are parts of the objective. `heat` scales the temperature. A `rigid` search never overflows a memory.
+    """
+
+    first: float
+    last: float = 1e-5
+    heat: float = 0.1
+    rigid: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that the result may cost and move. With a limit on the objective, the result is what moves least."""
+
+    objective: float = np.inf
+    moved: float = np.inf
+    move_price: float = 0.0  # of one byte, to begin with
+
+
+def work_per_step(problem: Problem) -> float:
+    """Fitted to timings. A step scans the ranks a few times."""
+    return 1e-6 * (1.2 + 0.04 * problem.ranks)
+
+
+def anneal(
+    space: Space,
+    start: Assignment,
+    schedule: Schedule,
+    work: float,
+    seed: int,
+    stop: Callable[[float], bool],
+    limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+    hurry: Callable[[], float] = lambda: 0.0,
+) -> Assignment:
+    """Returns the best assignment seen that fits and is within the limits, or else the last one.
+
+    `stop` is asked between stages, with the best objective so far. `hurry` says how far along the cooling must be by now.
+    """
+    problem, scratch = space.problem, space.scratch()
+    state = space.place(start.choice, seed, start.starts)
+    best = Best(
+        state.choice.copy(), state.starts.copy(), np.full(2, np.inf), np.array([limits.objective, limits.moved])
+    )
+    stages = max(_FEWEST_STAGES, round(work / _STAGE_WORK))
+    steps = max(1, round(work / work_per_step(problem) / stages))
+    memory_price = (1e12 if schedule.rigid else _FIRST_MEMORY_PRICE) * space.scale / space.rank_capacity
+    move_price, pace = limits.move_price, _FEWEST_STAGES / stages
+    # Short phases sharpen sooner, as their pieces are smaller.
+    shares = np.sqrt(np.clip(space.expected_loads(state.choice) / space.scale, 0.01, 1))
+    for stage in range(stages):
+        progress = min(max(stage / (stages - 1), hurry()), 1)
+        band = space.scale * schedule.first * (schedule.last / schedule.first) ** progress
+        softness = np.append(band * problem.ranks * shares, space.memory_softness)
+        slope = np.append(np.ones(problem.phases), memory_price)
+        knobs = Knobs(softness, slope, schedule.heat * band / problem.ranks, move_price, _CHANGE_ODDS)
+        fitted = kernel.anneal(space.model, state, knobs, scratch, best, steps) / steps
+        if progress == 1 or stop(best.score[0]):
+            break
+        if not schedule.rigid:  # aim to spend about half of the time over the limit, where the short cuts are
+            overflows = state.top[problem.phases :] > 0
+            factor = np.where(overflows, 1.5 if fitted < 0.3 else 1.0, 0.85 if fitted > 0.7 else 1.0)
+            memory_price *= factor**pace
+        too_slow = state.totals[COST] + state.top[: problem.phases].sum() > limits.objective
+        needs_moves = too_slow or (limits.objective == np.inf and state.totals[MOVED] <= limits.moved)
+        move_price *= (0.75 if needs_moves else 1.25) ** pace
+    return Assignment(best.choice, best.starts) if best.score[0] < np.inf else assignment_of(state)

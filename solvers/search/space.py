@@ -1,0 +1,108 @@
+"""A problem laid out for the compiled code."""
+
+import numpy as np
+
+from optplan.models.moves import Moves, Stays
+from optplan.models.problem import Assignment, Problem, expand
+from optplan.models.shard_batch import Floats, Ints
+from optplan.solvers.prices import Footprint, price_memory
+from optplan.solvers.search import kernel
+from optplan.solvers.search.arrays import MOST_REMOVED, Knobs, Model, Scratch, State
+
+_NONE = np.zeros(0, np.int64)
+_OVERFLOW_SLOPE = 1e3  # while placing, overflowing by a whole rank's memory outweighs the objective this many times
+
+
+class Space:
+    """What all searches on one problem share. It is read-only, so threads can share it too."""
+
+    def __init__(self, problem: Problem, moves: Moves | None = None) -> None:
+        self.problem = problem
+        self.footprint = footprint = Footprint.of(problem)
+        self.prices = price_memory(footprint, footprint.mean_cost)
+        self.scale = float(footprint.mean_cost[self.prices.cheapest] @ problem.kind_count) or 1.0
+        self.rank_capacity = np.maximum(problem.capacity.mean(axis=1), 1e-9)
+        self.memory_softness = 1e-12 * self.rank_capacity
+        self.weight = np.append(problem.weight, np.ones(len(problem.capacity)))
+        candidates, loads = problem.candidates, problem.loads
+        moves = moves or Moves(np.zeros(len(candidates.kind)), Stays(_NONE, _NONE, _NONE, np.zeros(0)))
+        share = self.weight / np.append(np.full(problem.phases, self.scale), self.rank_capacity)
+        size = footprint.by_candidate(footprint.total * share[footprint.resource]) / candidates.pieces
+        arrays = (
+            *(problem.item_kind, problem.first_candidate, problem.first_slot, expand(np.diff(problem.first_slot))[0]),
+            *(candidates.pieces, candidates.span, candidates.one_host, candidates.mask, candidates.cost),
+            *(footprint.mean_cost, size, self._odds(), candidates.setups),
+            *(problem.first_load, loads.resource, loads.start, loads.stop, loads.amount * self.weight[loads.resource]),
+            *(problem.masks, problem.setup_cost, moves.total),
+            np.searchsorted(moves.stays.candidate, np.arange(len(candidates.kind) + 1)),
+            *(moves.stays.piece, moves.stays.start, moves.stays.kept),
+        )
+        # One layout for every array, so that the code is compiled once.
+        self.model = Model(problem.phases, int(problem.ranks_per_host), *(np.require(a, None, "CW") for a in arrays))
+
+    def place(self, choice: Ints, seed: int, starts: Ints | None = None, fallbacks: bool = False) -> State:
+        """Places these candidates largest first. Pieces with a start other than -1 in `starts` go there, first of all."""
+        problem, model = self.problem, self.model
+        state = self._empty_state(choice, seed)
+        given = np.full(len(state.starts), -1) if starts is None else np.require(starts, np.int64, "CW")
+        order = np.lexsort((-model.size[choice], model.span[choice] < problem.ranks, given[model.first_slot[:-1]] < 0))
+        # With levels at zero and a wide parabola, a piece goes where the resources that it needs most are least used.
+        expected = self.expected_loads(choice)
+        softness = np.append(100 * expected, self.memory_softness)
+        slope = np.append(np.ones(problem.phases), _OVERFLOW_SLOPE * self.scale / self.rank_capacity)
+        ranking = np.lexsort((self.prices.priced_cost, problem.candidates.kind)) if fallbacks else _NONE
+        knobs = Knobs(softness, slope, 0.0, 0.0, 0.0)
+        kernel.place(model, state, knobs, self.scratch(), order, given, ranking)
+        return state
+
+    def expected_loads(self, choice: Ints) -> Floats:
+        """For each phase, roughly what these candidates will make it add to the objective. Never zero."""
+        footprint, problem = self.footprint, self.problem
+        uses = np.bincount(choice, minlength=len(problem.candidates.kind))[footprint.candidate]
+        loads = np.bincount(footprint.resource, footprint.total * uses, problem.resources) / problem.ranks
+        np.maximum.at(loads, footprint.resource, footprint.peak * (uses > 0))
+        return np.maximum(loads[: problem.phases] * problem.weight, 1e-6 * self.scale)
+
+    def scratch(self) -> Scratch:
+        resources, ranks = self.problem.resources, self.problem.ranks
+        most_pieces = int(self.problem.candidates.pieces.max())
+        return Scratch(
+            score=np.zeros(ranks),
+            touched=np.zeros(resources, bool),
+            saved_load=np.zeros((resources, ranks)),
+            saved_stats=np.zeros((resources, 3)),
+            saved_totals=np.zeros(3),
+            items=np.zeros(MOST_REMOVED, np.int64),
+            saved_choice=np.zeros(MOST_REMOVED, np.int64),
+            saved_slots=np.zeros((MOST_REMOVED, most_pieces), np.int64),
+            loose=np.zeros(MOST_REMOVED * most_pieces, np.int64),
+            loose_size=np.zeros(MOST_REMOVED * most_pieces),
+        )
+
+    def _empty_state(self, choice: Ints, seed: int) -> State:
+        problem = self.problem
+        return State(
+            choice=np.array(choice, np.int64),
+            starts=np.full(problem.first_slot[-1], -1),
+            stops=np.full(problem.first_slot[-1], -1),
+            load=np.vstack([np.zeros((problem.phases, problem.ranks)), -problem.capacity]),
+            level=np.zeros(problem.resources),
+            energy=np.zeros(problem.resources),
+            top=np.zeros(problem.resources),
+            setup_uses=np.zeros(len(problem.setup_cost), np.int64),
+            totals=np.zeros(3),
+            random=np.array([seed], np.uint64),
+        )
+
+    def _odds(self) -> Floats:
+        """A candidate that costs twice its kind's cheapest is tried a quarter as often."""
+        problem, cost = self.problem, self.prices.priced_cost + 1e-12 * self.scale
+        kind, first = problem.candidates.kind, problem.first_candidate
+        odds = np.maximum((cost[self.prices.cheapest][kind] / cost) ** 2, 0.01)
+        running = np.cumsum(odds / np.add.reduceat(odds, first[:-1])[kind]) - kind
+        running[first[1:] - 1] = 1.0
+        return running
+
+
+def assignment_of(state: State) -> Assignment:
+    return Assignment(state.choice.copy(), state.starts.copy())

@@ -1,0 +1,123 @@
+"""The one entry to the solvers."""
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from optplan.models.problem import Assignment, Problem
+from optplan.solvers.budget import Budget
+from optplan.solvers.exact import worker as workers
+from optplan.solvers.greedy import proposals, solve_greedily
+from optplan.solvers.lane import Lane
+from optplan.solvers.presolve import fitting
+from optplan.solvers.prices import Footprint, quick_bound
+from optplan.solvers.record import Record
+from optplan.solvers.restarts import scout
+from optplan.solvers.result import Result, Termination
+from optplan.solvers.settings import Progress, Settings, Solver
+from optplan.solvers.strategies import lead
+from optplan.solvers.supervisor import supervise
+from optplan.solvers.tidy import tidy
+from optplan.solvers.warm_up import first_engine, warm_up
+
+_TIDY_SHARE = 0.015
+_PROGRESS_SECONDS = 0.2
+
+
+def solve(problem: Problem, settings: Settings, *, start: Assignment | None = None, spent: float = 0.0) -> Result:
+    """`spent` is the seconds of the time limit that the caller has used, or keeps for afterwards."""
+    warm_up(settings.solver)
+    return _Solve(problem, settings, spent).run(start)
+
+
+class _Solve:
+    """Two lanes share the work. The leading one is deterministic, and only it can end the run early."""
+
+    def __init__(self, problem: Problem, settings: Settings, spent: float) -> None:
+        self.problem, self.settings = problem, settings
+        self.started = time.perf_counter()
+        self.work = settings.work_limit or settings.time_limit
+        self.deadline = math.inf if settings.work_limit else self.started + settings.time_limit - spent
+        self.budget = Budget(self.work, self.deadline - 2 * _TIDY_SHARE * min(self.work, 30))
+        self.shared = Record(problem)
+        self.leading = Record(problem, parent=self.shared)
+        self.history: list[Progress] = []
+        self.reported = -math.inf
+        self.balanced: Assignment | None = None
+
+    def run(self, start: Assignment | None) -> Result:
+        fits = fitting(self.problem)
+        placeable = np.logical_or.reduceat(fits, self.problem.first_candidate[:-1]).all()
+        self.leading.prove(quick_bound(Footprint.of(self.problem.only(fits))) if placeable else math.inf)
+        if self.leading.proved:
+            return self._result(None, Termination.PROOF)
+        if start:
+            self.leading.offer(start)
+        if self.settings.solver is Solver.GREEDY:
+            interrupted = supervise([self._greedy], self.budget, self._watch)
+            finished = Termination.TIME_LIMIT if self.budget.left() <= 0 and self.budget.timed else Termination.FINISHED
+            assignment = self.balanced or self.shared.assignment
+            return self._result(assignment, Termination.INTERRUPTED if interrupted else finished)
+
+        tasks = [self._lead, self._scout] if self.budget.timed else [self._lead]
+        if supervise(tasks, self.budget, self._watch):
+            return self._result(self.shared.assignment, Termination.INTERRUPTED)
+        if self.leading.proved:
+            self.shared.bound = self.leading.bound
+            return self._result(self._tidied(self.leading.assignment), Termination.PROOF)
+        limit = Termination.TIME_LIMIT if self.budget.timed else Termination.WORK_LIMIT
+        return self._result(self._tidied(self.shared.assignment), limit)
+
+    def _lane(self, record: Record, number: int) -> Lane:
+        return Lane(record, self.budget if number == 0 else replace(self.budget), [self.settings.seed, number])
+
+    def _greedy(self) -> None:
+        self.balanced = solve_greedily(self._lane(self.leading, 0), self.settings.tolerance, self.settings.rating)
+
+    def _lead(self) -> None:
+        lane = self._lane(self.leading, 0)
+        for assignment in proposals(lane):
+            self.leading.offer(assignment)
+        worker = workers.borrow(first_engine(self.settings.solver))
+        try:
+            lead(self.settings.solver, lane, worker)
+        except BaseException:
+            worker.close()
+            raise
+        workers.give_back(worker)
+
+    def _scout(self) -> None:
+        while not (self.shared.assignment or self.shared.closest or self.budget.stop.wait(0.005)):
+            pass
+        scout(self._lane(self.shared, 1))
+        self.budget.stop.wait()
+
+    def _tidied(self, assignment: Assignment | None) -> Assignment | None:
+        if assignment is None:
+            return None
+        work = min(_TIDY_SHARE * min(self.work, 30), self._lane(self.leading, 0).short_work / 2)
+        try:
+            return tidy(self.problem, assignment, work, Budget(work, self.deadline))
+        except KeyboardInterrupt:
+            return assignment
+
+    def _watch(self) -> None:
+        objective = self.shared.objective
+        self._note(objective, min(self.shared.bound, objective))
+
+    def _note(self, objective: float, bound: float, last: bool = False) -> None:
+        now = Progress(time.perf_counter() - self.started, objective if objective < math.inf else None, bound)
+        if last or not self.history or self.history[-1][1:] != now[1:]:
+            self.history.append(now)
+        if self.settings.progress and (last or now.seconds >= self.reported + _PROGRESS_SECONDS):
+            self.reported = now.seconds
+            self.settings.progress(now)
+
+    def _result(self, assignment: Assignment | None, termination: Termination) -> Result:
+        objective = self.problem.objective(assignment) if assignment else math.inf
+        bound = float(min(self.shared.bound, objective))
+        self._note(objective, bound, last=True)
+        seconds = self.history[-1].seconds
+        return Result(assignment, objective, bound, termination, seconds, tuple(self.history), self.shared.closest)

@@ -1,0 +1,34 @@
+"""Gets slow starts out of the way before the clock runs."""
+
+from functools import cache
+
+import numpy as np
+
+from optplan.models.problem import Assignment, Candidates, Loads, Problem
+from optplan.solvers.exact import worker as workers
+from optplan.solvers.settings import Solver
+
+
+def first_engine(solver: Solver | str) -> workers.Engine:
+    return workers.Engine.CPSAT if solver == Solver.CPSAT else workers.Engine.HIGHS
+
+
+def warm_up(solver: Solver | str) -> None:
+    """Starts the engine's process, and meanwhile compiles the search or loads it from numba's cache."""
+    if solver != Solver.GREEDY:
+        workers.give_back(workers.borrow(first_engine(solver)))
+    _compile()
+
+
+@cache
+def _compile() -> None:
+    from optplan.solvers.search.annealing import Schedule, anneal
+    from optplan.solvers.search.space import Space
+
+    zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
+    candidates = Candidates(zero, one, one, zero > 0, zero, np.zeros(1), zero[:, None])
+    loads = Loads(zero, zero, zero, one, np.ones(1))
+    problem = Problem(
+        1, np.ones(1), np.ones((1, 1)), zero, np.arange(2), candidates, loads, one[:, None] > 0, np.zeros(1)
+    )
+    anneal(Space(problem), Assignment(zero, zero), Schedule(first=0.1), work=0, seed=0, stop=lambda _: True)
