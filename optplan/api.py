@@ -98,7 +98,8 @@ def optimize(
 
 def as_job(topology: Topology | Job, tables: Iterable[Table] | None = None, **options: Any) -> Job:
     """A job from `optimize`'s arguments, of which those that are `None` were not given."""
-    given = {key: value for key, value in (options | {"tables": tables}).items() if value is not None}
+    options["tables"] = tables
+    given = {key: value for key, value in options.items() if value is not None}
     if isinstance(topology, Job):
         return replace(topology, **given) if given else topology
-    return Job(topology, **{"tables": ()} | given)
+    return Job(topology, given.pop("tables", ()), **given)

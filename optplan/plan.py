@@ -94,7 +94,7 @@ class Plan:
         Other keywords of `optimize` that describe the job, such as `batch_size`, are compared only if given.
         """
         # These two decide which tables are valid, and what their pooling factors are.
-        own = {"inference": self.job.inference, "profile": self.job.profile}
+        own: dict[str, Any] = {"inference": self.job.inference, "profile": self.job.profile}
         today = Job(topology, tables, **own | job_options)
         require_same_inputs(self.job, today, ["topology", "tables", *job_options])
 

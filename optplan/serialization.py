@@ -44,9 +44,10 @@ def encode(value: Any, keep_defaults: bool = True) -> Any:
     if hasattr(value, "to_dict"):
         return value.to_dict()
     if is_dataclass(value):
+        kind: type = type(value)
         return {
             name: encode(item, keep_defaults)
-            for name, default in _defaults(type(value)).items()
+            for name, default in _defaults(kind).items()
             if not _is_default(item := getattr(value, name), default) or (keep_defaults and item is not None)
         }
     if isinstance(value, Mapping):
@@ -131,7 +132,8 @@ def _dataclass_decoder(kind: Any) -> Callable[[Any], Any]:
         try:
             return kind(**values)
         except TypeError:
-            raise InvalidInput(f"needs the keys {', '.join(name for name in names if name not in values)}") from None
+            missing = [name for name, default in names.items() if default is MISSING and name not in values]
+            raise InvalidInput(f"needs the keys {missing}") from None
 
     return decode_fields
 

@@ -23,7 +23,8 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 def job_from(args: argparse.Namespace) -> Job:
     if (args.job is None) == (args.example is None):
         raise InvalidInput("give either a job file or an example, such as --example mlperf-dlrm")
-    return as_job(examples.load(args.example) if args.job is None else read_job(args.job), profile=args.profile)
+    overrides = {} if args.profile is None else {"profile": args.profile}
+    return as_job(examples.load(args.example), **overrides) if args.job is None else read_job(args.job, **overrides)
 
 
 def add_solver_arguments(parser: argparse.ArgumentParser, choose_solver: bool = True) -> None:

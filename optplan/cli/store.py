@@ -9,7 +9,7 @@ from optplan.cli import options
 from optplan.cli.show import print_plan
 from optplan.models.errors import InvalidInput
 from optplan.plan import Plan
-from optplan.plan_summary import describe_choice, format_ms, ranks_of
+from optplan.plan_summary import format_ms
 from optplan.store import PlanStore
 from optplan.text import Grid, as_text
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command = actions.add_parser(name, help=summary, description=summary)
         command.set_defaults(handler=handler)
         command.add_argument("store", metavar="STORE", help="the store's file")
-        command.add_argument("plan", metavar="PLAN", nargs=plans, help="a plan file" if name == "add" else _PLAN)  # type: ignore[arg-type]
+        command.add_argument("plan", metavar="PLAN", nargs=plans, help="a plan file" if name == "add" else _PLAN)
         return command
 
     listing = action("list", _list, "list all plans, or the history of one plan's inputs", plans="?")
@@ -73,14 +73,7 @@ def _list(args: argparse.Namespace) -> None:
 
 
 def _show(args: argparse.Namespace) -> None:
-    store = existing_store(args.store)
-    entry = store.entry(args.plan)
-    if "inputs" in entry.details or args.json:
-        print_plan(store.get(args.plan), args)
-        return
-    rows = [(placement.table, describe_choice(placement), ranks_of(placement)) for placement in entry.placements]
-    heading = f"Critical path {format_ms(entry.critical_path_ms)} ms, as modelled by TorchRec"
-    print(as_text([heading, Grid(("table", "choice", "ranks"), "<<<", rows)]))
+    print_plan(existing_store(args.store).get(args.plan), args)
 
 
 def _add(args: argparse.Namespace) -> None:

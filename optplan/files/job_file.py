@@ -1,6 +1,7 @@
 """Reads a job from a TOML file."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -23,8 +24,11 @@ _TOPOLOGY_KEYS = ["preset", *(field.name for field in fields(Topology))]
 _COMMAND_LINE_KEYS = ("solver", "time_limit", "seed", "store", "previous", "max_moved")
 
 
-def read_job(path: FilePath) -> Job:
-    """Reads a job file and the files that it names, which are relative to its own folder."""
+def read_job(path: FilePath, **overrides: Any) -> Job:
+    """Reads a job file and the files that it names, which are relative to its own folder.
+
+    Keywords of `optimize` that describe the job, such as `batch_size`, replace what the file says.
+    """
     if Path(path).suffix.lower() in (".csv", ".tsv"):
         raise InvalidInput(
             f'{path}: is a tables file; plan a job file that has tables = "{Path(path).name}" '
@@ -36,9 +40,9 @@ def read_job(path: FilePath) -> Job:
     options["tables"] = _tables(top, options.get("tables"))
     if "constraints" in options:
         options["constraints"] = dict(_constraints(top.child("constraints", options["constraints"])))
-    if isinstance(options.get("profile"), str):
+    if isinstance(options.get("profile"), str) and "profile" not in overrides:
         options["profile"] = top.file("profile", options["profile"])
-    return top.make(Job, options)
+    return top.make(Job, options | overrides)
 
 
 @dataclass(frozen=True)
@@ -155,4 +159,5 @@ def _constraints(parent: _Section) -> Iterator[tuple[str, Constraints]]:
         if values and all(isinstance(value, dict) for value in values.values()):
             yield from _constraints(section)  # TOML splits [constraints.ebc.user] at the dot in the table's name
         else:
-            yield ".".join(section.name[1:]), section.make(Constraints, section.checked(keys))
+            pattern = unicodedata.normalize("NFC", ".".join(section.name[1:]))  # as in a tables file
+            yield pattern, section.make(Constraints, section.checked(keys))

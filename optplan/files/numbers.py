@@ -47,15 +47,22 @@ class NumberStyle:
         readings = _readings(text)
         if not readings:
             raise InvalidInput(f"{field} must be a {'whole ' * whole}number, not {text[:80]!r}")
-        if len(set(readings.values())) == 1:
-            return next(iter(readings.values()))
+        if len(set(readings.values())) > 1:
+            return self._choose(field, text, readings, whole)
+        value = next(iter(readings.values()))
+        if len(self.shown) > 1 and self.usual not in readings and not whole:
+            raise InvalidInput(f"{field} is {text!r}, but other numbers here have {self.usual!r} as their decimal mark")
+        return value
+
+    def _choose(self, field: str, text: str, readings: dict[str, float], whole: bool) -> float:
         if len(self.shown) == 1:
             return readings[next(iter(self.shown))]
-        # With no proof either way, take only the reading that both the separator and the column make likely.
-        is_decimal = self.usual in text
-        if not self.shown and is_decimal != whole:
-            return readings[self.usual]
         small, large = sorted(readings.values())
+        if whole and not small.is_integer():
+            return large
+        # With no proof either way, take only the reading that both the separator and the column make likely.
+        if not self.shown and readings[self.usual] == (large if whole else small):
+            return readings[self.usual]
         raise InvalidInput(f"{field} {text!r} could be {small:g} or {large:.0f}; write {small:.4f} or {large:.0f}")
 
 
@@ -65,7 +72,8 @@ def _readings(text: str) -> dict[str, float]:
         return {}
     if text.isascii() and text.isdigit():
         return dict.fromkeys(_OTHER_MARK, float(text))
-    text = unicodedata.normalize("NFKC", text) if not re.search("[\u00b2\u00b3\u00b9\u2070-\u209f]", text) else ""
+    if not any(char.isdigit() and not char.isdecimal() for char in text):  # a superscript is not one more digit
+        text = unicodedata.normalize("NFKC", text)
     readings = {}
     for mark, notation in _NOTATIONS.items():
         if (match := notation.fullmatch(text)) and re.match(r"[+-]?[.,]?[0-9]", text):

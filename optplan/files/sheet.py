@@ -40,7 +40,7 @@ class Sheet:
 
 def read_sheet(path: FilePath, columns: Mapping[str, str], required: Sequence[str], max_rows: int) -> Sheet:
     """Reads at most `max_rows` rows. `columns` maps each accepted title to the name of its column."""
-    text = io.StringIO(read_text(path))
+    text = io.StringIO(unicodedata.normalize("NFC", read_text(path)))
     header = _find_header(path, list(islice(text, _HEADER_SEARCH_LINES)), columns, required)
     names = _column_names(f"{path}, line {header.line}", header.titles, columns, required)
     text.seek(0)
@@ -108,6 +108,8 @@ def _rows(path: FilePath, lines: Iterator[str], header: _Header, names: list[str
             return
         except csv.Error as error:
             raise InvalidInput(f"{path}, line {line}: {error}; is a quote left open?") from None
+        if any("\n" in cell for name, cell in zip(names, cells, strict=False) if name):
+            raise InvalidInput(f"{path}, line {line}: a value runs on into the next line; is a quote left open?")
         if _RULE.fullmatch("".join(cells)) or cells == titles:
             continue
         if any(cells[width:]):

@@ -1,6 +1,8 @@
 """Reads tables from a CSV file, as people and spreadsheets save them."""
 
 import re
+import unicodedata
+import warnings
 from dataclasses import fields
 from typing import Any
 
@@ -44,7 +46,10 @@ def read_tables(path: FilePath) -> list[Table]:
     if len(sheet.rows) - _is_named_total(sheet.rows[-1]) > MAX_TABLES:
         raise InvalidInput(f"{path}: has more than {MAX_TABLES:,} tables, which is the limit")
     style = NumberStyle.of(_numbers(sheet.rows, _WHOLE), _numbers(sheet.rows, _FRACTIONAL), sheet.separator)
+    if sheet.separator == "," and style.shown == {","} and any("," in n for n in _numbers(sheet.rows, _FRACTIONAL)):
+        warnings.warn(f"{path}: a comma in a number was read as a decimal mark; separate features with |", stacklevel=2)
     tables: list[Table] = []
+    modules: dict[str, str] = {}
     first_lines: dict[str, int] = {}
     for row in sheet.rows:
         try:
@@ -53,6 +58,7 @@ def read_tables(path: FilePath) -> list[Table]:
             tables.append(_table(row, style))
             if (first := first_lines.setdefault(tables[-1].name, row.line)) != row.line:
                 raise InvalidInput(f"the name {tables[-1].name!r} is already on line {first}")
+            _check_spelling(tables[-1].module, modules)
         except InvalidInput as error:
             raise InvalidInput(f"{path}, line {row.line}: {error}") from None
     return tables
@@ -73,6 +79,13 @@ def _is_total(row: Row, tables: list[Table], style: NumberStyle) -> bool:
     if "rows" not in row.cells or "dim" not in row.cells:
         return True
     return style.parse("rows", row.cells["rows"], whole=True) == sum(table.rows for table in tables)
+
+
+def _check_spelling(module: str, seen: dict[str, str]) -> None:
+    """A slip in a module's name would silently add a collective to every step."""
+    earlier = seen.setdefault(unicodedata.normalize("NFKC", module).casefold().rstrip("."), module)
+    if earlier != module:
+        raise InvalidInput(f"module {module!r} is nearly the earlier {earlier!r}; spell them alike, or clearly apart")
 
 
 def _table(row: Row, style: NumberStyle) -> Table:

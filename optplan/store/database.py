@@ -18,7 +18,7 @@ _SCHEMA = (
     """CREATE TABLE plans (
         id INTEGER PRIMARY KEY AUTOINCREMENT, fingerprint TEXT NOT NULL, precedence INTEGER NOT NULL,
         created TEXT NOT NULL, tables INTEGER NOT NULL, world_size INTEGER NOT NULL, solver TEXT,
-        critical_path_ms REAL NOT NULL, lower_bound_ms REAL NOT NULL, checksum TEXT NOT NULL, details BLOB NOT NULL)""",
+        critical_path_ms REAL NOT NULL, lower_bound_ms REAL NOT NULL, checksum TEXT NOT NULL, header BLOB NOT NULL)""",
     "CREATE INDEX plans_by_fingerprint ON plans (fingerprint, precedence)",
     """CREATE TABLE placements (
         plan INTEGER NOT NULL REFERENCES plans ON DELETE CASCADE, hash INTEGER NOT NULL, name TEXT NOT NULL,

@@ -17,7 +17,7 @@ from optplan.store.records import Entry, Record, Request
 Reference = int | str
 
 _SHORTEST_PREFIX = 6
-_ROUNDING = 1e-9
+ROUNDING = 1e-9  # the relative difference below which two times are the same
 
 
 class PlanStore:
@@ -48,11 +48,10 @@ class PlanStore:
 
     def get(self, reference: Reference) -> Plan:
         """A stored plan with its stored figures. `validate` says whether it fits today's inputs."""
-        entry = self.entry(reference)
-        if "inputs" not in entry.details:
-            raise InvalidInput(f"plan {reference!r} was priced by TorchRec, and only the drop-in planner can replay it")
+        with reading(self.path) as database:
+            entry = records.select(database, self._find(database, reference))
         try:
-            return plan_from(entry.details, entry.placements)
+            return plan_from(entry.header, entry.placements)
         except InvalidInput as error:
             raise InvalidInput(f"{self.path}: plan {reference!r}: {error}") from None
 
@@ -90,10 +89,6 @@ class PlanStore:
                     database.execute("DELETE FROM searches WHERE fingerprint = ?", (fingerprint,))
                 database.execute("DELETE FROM plans WHERE id = ?", (plan_id,))
         return ids
-
-    def entry(self, reference: Reference) -> Entry:
-        with reading(self.path) as database:
-            return records.select(database, self._find(database, reference))
 
     def lookup(self, fingerprint: str, request: Request) -> tuple[Entry | None, bool]:
         """The current entry for a fingerprint, and whether a search as thorough as `request` was already run."""
@@ -149,8 +144,8 @@ class PlanStore:
 def _is_better(new: Entry, old: Entry) -> bool:
     """A faster plan is better, and so is the same plan with a higher bound."""
     if new.placements == old.placements:
-        return new.lower_bound_ms > old.lower_bound_ms * (1 + _ROUNDING)
-    return new.critical_path_ms < old.critical_path_ms * (1 - _ROUNDING)
+        return new.lower_bound_ms > old.lower_bound_ms * (1 + ROUNDING)
+    return new.critical_path_ms < old.critical_path_ms * (1 - ROUNDING)
 
 
 def _name(database: sqlite3.Connection, plan_id: int, name: str) -> None:

@@ -48,18 +48,15 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """Placements and their figures. It need not be a `Plan`: TorchRec's own options may have priced it.
-
-    `details` is any JSON. For a `Plan`, it is all of the plan file but the placements.
-    """
+    """A plan as it is stored. `header` is the rest of its plan file, left as JSON because replay needs little of it."""
 
     fingerprint: str
     placements: tuple[Placement, ...]
     world_size: int
     critical_path_ms: float
-    lower_bound_ms: float = 0.0
-    solver: str | None = None
-    details: dict[str, Any] = field(default_factory=dict, repr=False)
+    lower_bound_ms: float
+    solver: str | None
+    header: dict[str, Any] = field(repr=False)
 
     @classmethod
     def of(cls, plan: Plan) -> "Entry":
@@ -70,12 +67,12 @@ class Entry:
 
 def insert(database: sqlite3.Connection, entry: Entry) -> int:
     """Adds an entry as the current one for its fingerprint, and returns its id."""
-    details = zlib.compress(json.dumps(entry.details).encode())
+    header = zlib.compress(json.dumps(entry.header).encode())
     created = datetime.now(UTC).isoformat(timespec="seconds")
     summary = len(entry.placements), entry.world_size, entry.solver, entry.critical_path_ms, entry.lower_bound_ms
     plan_id = database.execute(
         "INSERT INTO plans VALUES (NULL, ?, 0, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (entry.fingerprint, created, *summary, _checksum(entry), details),
+        (entry.fingerprint, created, *summary, _checksum(entry), header),
     ).lastrowid
     database.executemany(
         "INSERT INTO placements VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -103,8 +100,8 @@ def current_id(database: sqlite3.Connection, fingerprint: str) -> int | None:
 
 
 def select(database: sqlite3.Connection, plan_id: int) -> Entry:
-    fingerprint, *figures, checksum, details = database.execute(
-        "SELECT fingerprint, world_size, critical_path_ms, lower_bound_ms, solver, checksum, details "
+    fingerprint, world_size, ms, bound, solver, checksum, header = database.execute(
+        "SELECT fingerprint, world_size, critical_path_ms, lower_bound_ms, solver, checksum, header "
         "FROM plans WHERE id = ?",
         (plan_id,),
     ).fetchone()
@@ -114,8 +111,10 @@ def select(database: sqlite3.Connection, plan_id: int) -> Entry:
         (plan_id,),
     )
     try:
-        placements = tuple(Placement(*row[:3], _unpacked(row[3]), row[4]) for row in rows)  # type: ignore[call-arg]
-        entry = Entry(fingerprint, placements, *figures, json.loads(zlib.decompress(details)))  # type: ignore[call-arg]
+        placements = tuple(
+            Placement(name, kind, kernel, _unpacked(shards), factor) for name, kind, kernel, shards, factor in rows
+        )
+        entry = Entry(fingerprint, placements, world_size, ms, bound, solver, json.loads(zlib.decompress(header)))
         if _checksum(entry) != checksum:
             raise ValueError("its checksum is wrong")
     except (ValueError, TypeError, zlib.error) as error:

@@ -2,25 +2,29 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from optplan.fingerprint import fingerprint
 from optplan.models.checker import check
 from optplan.models.errors import InvalidInput, OptplanError, PlanMismatch
 from optplan.models.job import Job
+from optplan.models.placement import Placement
+from optplan.models.pricing import Price
 from optplan.plan import Plan, SolveReport, Status
 from optplan.serialization import decode
-from optplan.store.plan_store import PlanStore
+from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
 
-_ROUNDING = 1e-9
+Checker = Callable[[Job, Sequence[Placement]], Price]
 
 
-def replay_or_solve(store: PlanStore, job: Job, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:
-    """`solve` takes the plan to start from, if there is one."""
+def replay_or_solve(
+    store: PlanStore, job: Job, request: Request, solve: Callable[[Plan | None], Plan], check: Checker = check
+) -> Plan:
+    """`solve` takes the plan to start from, if there is one. `check` verifies and prices stored placements."""
     entry, searched = store.lookup(fingerprint(job), request)
-    stored = _checked(store, job, entry) if entry else None
+    stored = _checked(store, job, entry, check) if entry else None
     is_stale = bool(entry and stored and not _same_price(entry, stored))
     if is_stale:
         warnings.warn(
@@ -33,13 +37,13 @@ def replay_or_solve(store: PlanStore, job: Job, request: Request, solve: Callabl
 
     plan = solve(stored)
     if stored:
-        if not request.move and plan.critical_path_ms >= stored.critical_path_ms * (1 - _ROUNDING):
+        if not request.move and plan.critical_path_ms >= stored.critical_path_ms * (1 - ROUNDING):
             plan = replace(plan, placements=stored.placements, price=stored.price)  # a tie is not worth a move
         plan = replace(plan, lower_bound_ms=min(max(plan.lower_bound_ms, stored.lower_bound_ms), plan.critical_path_ms))
-    return _keep(store, plan, request, force=is_stale or bool(request.move))
+    return _keep(store, plan, request, check, force=is_stale or bool(request.move))
 
 
-def _keep(store: PlanStore, plan: Plan, request: Request, force: bool) -> Plan:
+def _keep(store: PlanStore, plan: Plan, request: Request, check: Checker, force: bool) -> Plan:
     """Returns the plan that is current afterwards, so that processes that solve at once tend to agree."""
     entry = Entry.of(plan)
     is_cut_short = plan.report and plan.report.termination == "interrupted"
@@ -48,10 +52,10 @@ def _keep(store: PlanStore, plan: Plan, request: Request, force: bool) -> Plan:
     except OptplanError as error:
         warnings.warn(f"the plan was not stored: {error}", stacklevel=4)
         return plan
-    return plan if current.placements == plan.placements else _checked(store, plan.job, current)
+    return plan if current.placements == plan.placements else _checked(store, plan.job, current, check)
 
 
-def _checked(store: PlanStore, job: Job, entry: Entry) -> Plan:
+def _checked(store: PlanStore, job: Job, entry: Entry, check: Checker) -> Plan:
     """Stored placements are trusted no more than a solver's. Their bound holds only while their price does."""
     try:
         price = check(job, entry.placements)
@@ -60,9 +64,9 @@ def _checked(store: PlanStore, job: Job, entry: Entry) -> Plan:
             f"{store.path}: the plan stored for these inputs no longer fits them: {error}\n"
             f"  to plan afresh, remove it: optplan store remove STORE {entry.fingerprint[:12]}"
         ) from None
-    plan = Plan(job, entry.placements, price, report=decode(SolveReport | None, entry.details.get("report")))
+    plan = Plan(job, entry.placements, price, report=decode(SolveReport | None, entry.header.get("report")))
     return replace(plan, lower_bound_ms=entry.lower_bound_ms) if _same_price(entry, plan) else plan
 
 
 def _same_price(entry: Entry, plan: Plan) -> bool:
-    return math.isclose(entry.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING)
+    return math.isclose(entry.critical_path_ms, plan.critical_path_ms, rel_tol=ROUNDING)
