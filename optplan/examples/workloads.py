@@ -23,7 +23,8 @@ def tables_of(workload: Workload) -> list[Table]:
 
 
 # The 26 categorical features of Criteo's 1 TB click logs: distinct values, and ids in a sample in MLPerf's multi-hot
-# version. MLPerf's DLRM-DCNv2 caps each table at 40 million rows. Source: facebookresearch/dlrm, torchrec_dlrm (MIT).
+# version. MLPerf's DLRM-DCNv2 caps each table at 40 million rows. Sources: facebookresearch/dlrm, torchrec_dlrm
+# (MIT), and the dcnv2 set of the HugeCTR benchmark below.
 _CRITEO = (
     (227_605_432, 3), (39_060, 2), (17_295, 1), (7_424, 2), (20_265, 6), (3, 1), (7_122, 1), (1_543, 1), (63, 1),
     (130_229_467, 7), (3_067_956, 3), (405_282, 8), (10, 1), (2_209, 6), (11_938, 9), (155, 5), (4, 1), (976, 1),

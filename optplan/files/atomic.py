@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +52,7 @@ def _draft(path: FilePath) -> Iterator[tuple[Path, Path]]:
         raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "it is read-only")
-    draft = target.with_name(f".optplan-{secrets.token_hex(8)}.tmp")
+    draft = target.with_name(f".optplan-{os.urandom(8).hex()}.tmp")
     draft.touch(exist_ok=False)
     try:
         yield draft, target

@@ -12,6 +12,7 @@ from optplan.files.tables_file import REQUIRED, read_tables
 from optplan.models.constraints import Constraints
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
+from optplan.models.limits import MAX_TABLES
 from optplan.models.table import Table
 from optplan.models.text_files import MAX_TOML_BYTES, FilePath, parse_toml, read_text
 from optplan.models.topology import Topology
@@ -29,7 +30,7 @@ def read_job(path: FilePath, **overrides: Any) -> Job:
 
     Keywords of `optimize` that describe the job, such as `batch_size`, replace what the file says.
     """
-    if Path(path).suffix.lower() in (".csv", ".tsv"):
+    if str(path).lower().endswith((".csv", ".tsv")):
         raise InvalidInput(
             f'{path}: is a tables file; plan a job file that has tables = "{Path(path).name}" '
             "and a [topology] section with a world_size"
@@ -145,6 +146,8 @@ def _tables(top: _Section, given: object) -> list[Table]:
         return read_tables(top.file("tables", given))
     if not isinstance(given, list) or not all(isinstance(values, dict) for values in given):
         raise top.error("tables", 'needs tables = "FILE.csv" before any section, or a [[tables]] section for each')
+    if len(given) > MAX_TABLES:
+        raise top.error(None, f"has more than {MAX_TABLES:,} tables, which is the limit")
     keys = [field.name for field in fields(Table)]
     sections = (top.child("tables", values, index) for index, values in enumerate(given))
     return [section.make(Table, section.checked(keys, REQUIRED)) for section in sections]

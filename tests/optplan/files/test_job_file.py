@@ -76,6 +76,7 @@ def test_paths_are_relative_to_the_job_file_even_with_backslashes(read, tmp_path
         (f"{TOP}{TOPOLOGY}[constraints.user_a]\nrank = 1", "line 6: .*did you mean 'ranks'"),
         (f"{TOP}{TOPOLOGY}[constraints]\nranks = 1", "line 6: .*needs a section that names its tables"),
         (f"{TOPOLOGY}[[tables]]\nname='a'\nrows=1\ndim=4\n[[tables]]\nname='b'\nrows=0\ndim=4", "line 10: .*rows must"),
+        (f"tables = [{'{},' * 100_001}]\n{TOPOLOGY}", "more than 100,000 tables"),
         ("a = " + "[" * 5000, "nested too deeply"),
     ],
     ids=lambda value: value[-30:],
