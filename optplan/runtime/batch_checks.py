@@ -21,7 +21,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 class CheckedBatch(NamedTuple):
     """A sound batch on the runtime's device. It may hold features that no table reads.
 
-    `bags` and `counts` (of ids) are in the batch's order; `positions` has the place in it of each of the plan's features.
+    `bags` and `counts` (of ids) are in the batch's order, and `positions` has each planned feature's place in that.
     """
 
     ids: Tensor

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ from optplan.runtime.reshard import Move
 from optplan.runtime.routing import LookupKind, Routing
 from optplan.runtime.step import Engine
 from optplan.runtime.timer import PhaseKey, PhaseTimer, Scheduler, Stage
+
+if TYPE_CHECKING:
+    from optplan.runtime.cache import Counters
 
 
 class ShardedEmbeddings(torch.nn.Module):
@@ -181,6 +184,13 @@ class ShardedEmbeddings(torch.nn.Module):
             yield timer
         finally:
             self._scheduler = previous
+
+    def cache_counters(self) -> "dict[str, Counters]":
+        """The hits, misses and bytes moved so far by this rank's shards of each `key_value` table."""
+        from optplan.runtime.cache import cache_counters
+
+        self._prefetcher.wait()
+        return cache_counters(self.lookups)
 
     def flush(self) -> None:
         """Writes cached rows back to where their tables live."""

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from optplan.runtime import panels
+from optplan.runtime.buffers import Buffers
 from optplan.runtime.input_dist import Inputs
 from optplan.runtime.panels import Panels
 from optplan.runtime.ranks import Channel, Exchange, Ranks
 from optplan.runtime.routing import Lane
-from optplan.runtime.tensors import empty
 from optplan.runtime.timer import Task
 
 Held = dict[tuple[Lane, int], Panels]
@@ -26,8 +26,8 @@ class OutputDist:
     Ranks start the messages of an exchange by lane and then by consumer, so that they match.
     """
 
-    def __init__(self, lanes: Sequence[Lane], ranks: Ranks, device: torch.device) -> None:
-        self._lanes, self._ranks, self._device = lanes, ranks, device
+    def __init__(self, lanes: Sequence[Lane], ranks: Ranks, buffers: Buffers) -> None:
+        self._lanes, self._ranks, self._buffers = lanes, ranks, buffers
         rank = ranks.rank
         routes = [
             (lane, consumer, lane.relay(consumer))
@@ -43,7 +43,7 @@ class OutputDist:
         rank = self._ranks.rank
         to_relays, to_consumers = self._exchange(), self._exchange()
         for lane, consumer, relay in self._to_relays:
-            to_relays.send(relay, panels.pack(held[lane, consumer]))
+            to_relays.send(relay, panels.pack(held[lane, consumer], self._buffers))
         parts = {route: self._receive_parts(to_relays, *route, inputs, held) for route in self._relayed}
         to_relays.start()
         yield
@@ -54,7 +54,7 @@ class OutputDist:
             if consumer == rank:
                 arrived[lane] = combined
             else:
-                to_consumers.send(consumer, panels.pack(combined))
+                to_consumers.send(consumer, panels.pack(combined, self._buffers))
         for lane, relay in self._from_relays:
             arrived[lane] = self._receive(to_consumers, relay, panels.message_shapes(lane, rank, inputs))
         to_consumers.start()
@@ -72,7 +72,7 @@ class OutputDist:
         rank = self._ranks.rank
         to_relays, to_holders = self._exchange(), self._exchange()
         for lane, relay in self._from_relays:
-            message, gradient = panels.new_message(panels.message_shapes(lane, rank, inputs), self._device)
+            message, gradient = panels.new_message(panels.message_shapes(lane, rank, inputs), self._buffers)
             self._join(lane, pieces, gradient)
             to_relays.send(relay, message)
         gradients = {
@@ -106,7 +106,7 @@ class OutputDist:
         return Exchange(self._ranks, Channel.VECTORS)
 
     def _receive(self, exchange: Exchange, peer: int, shapes: Sequence[panels.Shape]) -> Panels:
-        message, views = panels.new_message(shapes, self._device)
+        message, views = panels.new_message(shapes, self._buffers)
         exchange.receive(peer, message)
         return views
 
@@ -149,13 +149,13 @@ class OutputDist:
             self._join(lane, pieces, own)
             self._send_to_holders(exchange, lane, own, None)
             return
-        message, gradient = panels.new_message(panels.message_shapes(lane, self._ranks.rank, inputs), self._device)
+        message, gradient = panels.new_message(panels.message_shapes(lane, self._ranks.rank, inputs), self._buffers)
         self._join(lane, pieces, gradient)
         if lane not in inputs.places:
             self._send_to_holders(exchange, lane, [message], None)
             return
         in_order = message.view(-1, lane.widths[0])
-        as_sent = empty(in_order.shape, self._device).index_copy_(0, inputs.places[lane], in_order)
+        as_sent = self._buffers.take(in_order.shape).index_copy_(0, inputs.places[lane], in_order)
         for holder, part in zip(lane.holders, as_sent.split(inputs.sent_ids[lane].sum(1).tolist()), strict=True):
             if own is not None and holder == self._ranks.rank:
                 panels.copy_panels(own, panels.unpack(part, panels.shapes_of(own)))
@@ -166,6 +166,6 @@ class OutputDist:
         if own is not None:
             panels.copy_panels(own, gradient)
         others = [holder for holder in lane.holders if holder != self._ranks.rank]
-        message = panels.pack(gradient) if others else gradient[0]
+        message = panels.pack(gradient, self._buffers) if others else gradient[0]
         for holder in others:
             exchange.send(holder, message)

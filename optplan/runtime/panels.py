@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from optplan.runtime.buffers import Buffers
 from optplan.runtime.input_dist import Inputs
 from optplan.runtime.routing import Lane
-from optplan.runtime.tensors import empty
 
 Panels = list[Tensor]
 Shape = tuple[int, int]
@@ -51,12 +51,12 @@ def lookup_panels(matrix: Tensor, lanes: Sequence[Lane], inputs: Inputs) -> dict
     return panels
 
 
-def new_message(shapes: Sequence[Shape], device: torch.device) -> tuple[Tensor, Panels]:
+def new_message(shapes: Sequence[Shape], buffers: Buffers) -> tuple[Tensor, Panels]:
     """An unfilled message, and its panels."""
     if len(shapes) == 1:
-        message = empty(shapes[0], device)
+        message = buffers.take(shapes[0])
         return message, [message]
-    message = empty([sum(rows * width for rows, width in shapes)], device)
+    message = buffers.take([sum(rows * width for rows, width in shapes)])
     return message, unpack(message, shapes)
 
 
@@ -65,11 +65,11 @@ def unpack(message: Tensor, shapes: Sequence[Shape]) -> Panels:
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def pack(panels: Panels) -> Tensor:
+def pack(panels: Panels, buffers: Buffers) -> Tensor:
     """The message of these panels, copied only if they are not one already."""
     if is_message(panels):
         return panels[0]
-    message, targets = new_message(shapes_of(panels), panels[0].device)
+    message, targets = new_message(shapes_of(panels), buffers)
     copy_panels(targets, panels)
     return message
 

@@ -7,7 +7,7 @@ import torch
 
 from optplan.runtime.batch import as_batch
 from optplan.runtime.input_dist import BadBatch, Inputs
-from optplan.runtime.ranks import Channel, Ranks
+from optplan.runtime.ranks import Ranks
 from optplan.runtime.step import Engine
 
 
@@ -42,7 +42,7 @@ class Prefetcher:
         self.wait()
         (prefetched, versions, future), self._pending = self._pending, None
         is_same = batch is prefetched and _versions(batch) == versions
-        return future.result() if self._ranks.all(is_same, Channel.IDS, self._device) else None
+        return future.result() if self._ranks.all(is_same) else None
 
     def wait(self) -> None:
         """Returns once the lookups are free for other calls."""

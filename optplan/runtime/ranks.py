@@ -1,8 +1,11 @@
 """Talking to the other ranks."""
 
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +23,7 @@ class Channel(IntEnum):
     IDS = 0x0B71
     VECTORS = 0x0B72
     STATE = 0x0B73
+    VOTES = 0x0B74
 
 
 class Ranks:
@@ -29,6 +33,8 @@ class Ranks:
         self.group = group if group is not None or not dist.is_initialized() else dist.group.WORLD
         self.rank = 0 if self.group is None else dist.get_rank(self.group)
         self.size = 1 if self.group is None else dist.get_world_size(self.group)
+        if not self.reaches_gpus:
+            calm_gloo()
 
     @property
     def reaches_gpus(self) -> bool:
@@ -48,10 +54,13 @@ class Ranks:
             dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
-    def all(self, value: bool, channel: Channel, device: torch.device) -> bool:
+    def all(self, value: bool) -> bool:
         """Whether the value is true on every rank, in a single exchange."""
+        if self.size == 1:
+            return value
+        device = "cuda" if self.reaches_gpus else "cpu"
         values = torch.full([self.size, 1], value, dtype=torch.uint8, device=device)
-        exchange = Exchange(self, channel)
+        exchange = Exchange(self, Channel.VOTES)
         for peer in range(self.size):
             if peer != self.rank:
                 exchange.receive(peer, values[peer])
@@ -81,9 +90,10 @@ class Ranks:
         try:
             yield
         except Exception as error:
+            self.all(False)
             self.first_error(error)
             raise
-        if elsewhere := self.first_error(None):
+        if not self.all(True) and (elsewhere := self.first_error(None)):
             raise elsewhere
 
 
@@ -118,6 +128,20 @@ class Exchange:
     def run(self) -> None:
         self.start()
         self.wait()
+
+
+def calm_gloo() -> None:
+    """Stops gloo's socket threads from preempting others when they wake.
+
+    Such a thread spins while another holds a connection's lock. With no core to spare, it takes the core of that very
+    thread, and a message waits for a whole time slice: milliseconds, where it needs a tenth of one.
+    """
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").glob("[0-9]*"):
+            with suppress(OSError):  # the thread has ended, or a sandbox forbids this
+                is_gloo = (thread / "comm").read_bytes().strip() == b"gloo_tcp_loop"
+                if is_gloo and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def synchronize(device: torch.device) -> None:

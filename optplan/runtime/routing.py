@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -120,7 +120,19 @@ class Routing:
                 self.held.setdefault(lane.kind, []).append(lane)
 
     def shards_of(self, kind: LookupKind) -> tuple[LocalShard, ...]:
-        return tuple(shard for lane in self.held[kind] for shard in lane.shards_on(self.rank))
+        shards = tuple(shard for lane in self.held[kind] for shard in lane.shards_on(self.rank))
+        if kind.kernel is not ComputeKernel.KEY_VALUE:
+            return shards
+        from optplan.runtime.cache import planned_scratch_rows
+
+        placements = {shard.table.name: self.plan[shard.table.name] for shard in shards}
+        scratch_rows = {
+            (name, planned.offset): rows
+            for name, sizes in planned_scratch_rows(self.plan.job, list(placements.values())).items()
+            for planned, rows in zip(placements[name].shards, sizes, strict=True)
+            if planned.rank == self.rank
+        }
+        return tuple(replace(s, scratch_rows=scratch_rows[s.table.name, (s.first_row, s.first_column)]) for s in shards)
 
     def _lanes(self) -> list[Lane]:
         outputs_of = defaultdict(list)

@@ -1,22 +1,24 @@
 """One step of the sharded tables: lookups and output distribution, forward and backward."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optplan.models.enums import Pooling, ShardingType
+from optplan.models.enums import ComputeKernel, Pooling, ShardingType
 from optplan.models.errors import OptplanError
 from optplan.runtime import panels
+from optplan.runtime.buffers import Buffers
 from optplan.runtime.input_dist import InputDist, Inputs
 from optplan.runtime.lookups.base import Backward, Context, Lookup
 from optplan.runtime.lookups.dense import DenseLookup
 from optplan.runtime.output_dist import Held, OutputDist, Pieces
 from optplan.runtime.ranks import Ranks
 from optplan.runtime.routing import LookupKind, Routing
-from optplan.runtime.tensors import empty, offsets_of
+from optplan.runtime.tensors import offsets_of
 from optplan.runtime.timer import PhaseKey, Scheduler, Stage, Task
 
 Pending = dict[LookupKind, tuple[Backward, torch.Size]]
@@ -30,11 +32,12 @@ class Engine:
         self.routing, self.lookups = routing, lookups
         self.input_dist = InputDist(routing, ranks, context.device)
         self.is_retired = False
-        self._ranks, self._context = ranks, context
-        self._output_dists = {
-            phase: OutputDist(lanes, ranks, context.device) for phase, lanes in routing.phases.items()
-        }
+        self._ranks, self._context, self._buffers = ranks, context, Buffers(context.device)
+        self._output_dists = {phase: OutputDist(lanes, ranks, self._buffers) for phase, lanes in routing.phases.items()}
         self._dense = {kind: lookup for kind, lookup in lookups.items() if isinstance(lookup, DenseLookup)}
+        # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
+        uses_files = any(lane.kind.kernel is ComputeKernel.KEY_VALUE for lane in routing.lanes)
+        self._guard: Callable[[], AbstractContextManager[None]] = ranks.together if uses_files else nullcontext
         self._keys = [output.key for output in routing.outputs]
         self._means = [output for output in routing.outputs if output.table.pooling is Pooling.MEAN]
         # Backward must run on every rank, even one that holds no shard, so the step depends on this leaf.
@@ -43,7 +46,8 @@ class Engine:
     def retire(self, keep: Collection[Lookup]) -> None:
         """Closes the other lookups. Outputs that a caller still has must not keep their memory alive."""
         retired = [lookup for lookup in self.lookups.values() if lookup not in keep]
-        self.is_retired, self.lookups, self._dense = True, {}, {}
+        self.is_retired, self.lookups, self._dense, self._output_dists = True, {}, {}, {}
+        del self._buffers
         for lookup in retired:
             lookup.close()
 
@@ -61,7 +65,7 @@ class Engine:
     def forward(self, inputs: Inputs, scheduler: Scheduler, training: bool) -> tuple[list[Tensor], Pending]:
         held: Held = {}
         pending: Pending = {}
-        with scheduler.phase(PhaseKey(Stage.FORWARD_COMPUTE)):
+        with self._guard(), scheduler.phase(PhaseKey(Stage.FORWARD_COMPUTE)):
             for kind, lookup in self.lookups.items():
                 output, backward = lookup.forward(inputs.bags[kind], training)
                 held |= panels.lookup_panels(output, self.routing.held[kind], inputs)
@@ -79,7 +83,7 @@ class Engine:
             [gradient] if len(widths) == 1 else list(gradient.split_with_sizes(widths, 1))
             for gradient, widths in zip(gradients, self.routing.pieces, strict=True)
         ]
-        buffers = {kind: empty(shape, self._context.device) for kind, (_, shape) in pending.items()}
+        buffers = {kind: self._buffers.take(shape) for kind, (_, shape) in pending.items()}
         held: Held = {}
         for kind, buffer in buffers.items():
             held |= panels.lookup_panels(buffer, self.routing.held[kind], inputs)
@@ -96,7 +100,8 @@ class Engine:
             (PhaseKey(Stage.BACKWARD_COMMS, kind.module, ShardingType.DATA_PARALLEL), self._all_reduce(lookup))
             for kind, lookup in self._dense.items()
         ]
-        scheduler.run([*all_reduces, (compute, self._update(pending, buffers))])
+        with self._guard():
+            scheduler.run([*all_reduces, (compute, self._update(pending, buffers))])
         self._context.optimizer.steps += 1
 
     def _gather(self, phase: tuple[str, ShardingType], inputs: Inputs, held: Held, pieces: Pieces) -> Task:
@@ -105,8 +110,9 @@ class Engine:
         if phase[1].splits_columns:
             for lane in self.routing.phases[phase]:
                 for slot in lane.slots:
-                    if len(pieces[slot.output]) > 1:
-                        pieces[slot.output] = [torch.cat(pieces[slot.output], 1)]
+                    if len(blocks := pieces[slot.output]) > 1:
+                        whole = self._buffers.take([blocks[0].shape[0], sum(self.routing.pieces[slot.output])])
+                        pieces[slot.output] = [torch.cat(blocks, 1, out=whole)]
 
     def _all_reduce(self, lookup: DenseLookup) -> Task:
         if self._ranks.size > 1:

@@ -47,7 +47,7 @@ def gather_segments(values: Tensor, sizes: Ints, order: Ints) -> Tensor:
     total = int(sizes[order].sum())
     if not total:
         return values[:0]
-    if (np.diff(order) == 1).all():
+    if (order[1:] - order[:-1] == 1).all():
         return values.narrow(0, int(sizes[: order[0]].sum()), total)
     permute, lengths = (torch.from_numpy(array).to(values.device) for array in (order.astype(np.int32), sizes))
     return torch.ops.fbgemm.permute_1D_sparse_data(permute, lengths, values, None, total)[1]

@@ -21,7 +21,7 @@ Backward = Callable[[Tensor], None]
 
 @dataclass(frozen=True)
 class LocalShard:
-    """A rectangle of a table, never empty, that this rank holds."""
+    """A rectangle of a table, never empty, that this rank holds. The last two fields size its cache, if it has one."""
 
     table: Table
     first_row: int
@@ -29,6 +29,7 @@ class LocalShard:
     rows: int
     width: int
     cache_load_factor: float | None = None
+    scratch_rows: int = 0
 
     @property
     def padded_width(self) -> int:

@@ -1,6 +1,7 @@
 """The `dense` kernel, for data-parallel tables: FBGEMM's dense TBE, with the optimizer applied after an all-reduce."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -40,7 +41,11 @@ class DenseLookup(TbeLookup):
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         # The kernel gives a gradient in the type of the weights, so FP16 tables are looked up through an FP32 copy.
         self.tbe.weights = weights = self._weights.data.float().requires_grad_(training)
-        with torch.set_grad_enabled(training):
+        # The operator records its own backward below autograd's layer of the dispatcher, which would warn of that.
+        with (
+            torch.set_grad_enabled(training),
+            torch._C._AutoDispatchBelowAutograd() if weights.is_cpu else nullcontext(),
+        ):
             output = self.tbe(*self.kernel_input(bags), None if bags.weights is None else self.no_gradient_for_weights)
         del self.tbe.weights
         backward = partial(self._backward, replace(self.context.optimizer), bags, weights, output)
