@@ -42,3 +42,12 @@ class Moves:
         stays = self.stays.take(first[item] + index)
         in_place = assignment.starts[problem.first_slot[item] + stays.piece] == stays.start
         return float(self.total[assignment.choice].sum() - stays.kept[in_place].sum())
+
+    def least(self, problem: Problem) -> float:
+        """No assignment moves less, even with memory to spare."""
+        piece_key = self.stays.candidate * problem.candidates.pieces.max() + self.stays.piece
+        _, first, position = np.unique(piece_key, return_index=True, return_inverse=True)
+        most_kept = np.zeros(len(first))
+        np.maximum.at(most_kept, position, self.stays.kept)
+        kept = np.bincount(self.stays.candidate[first], most_kept, len(self.total))
+        return float(np.minimum.reduceat(self.total - kept, problem.first_candidate[:-1]).sum())

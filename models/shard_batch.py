@@ -24,6 +24,9 @@ ID_BYTES = 8
 class Columns:
     """A dataclass of arrays of one length."""
 
+    def joined(self, *others: Self) -> Self:
+        return type(self)(*map(np.concatenate, zip(*(vars(part).values() for part in (self, *others)), strict=True)))
+
     def take(self, index: Ints | Flags) -> Self:
         return type(self)(**{field.name: getattr(self, field.name)[index] for field in fields(self)})  # type: ignore[arg-type]
 

@@ -34,14 +34,19 @@ def transfers(old: Placement, new: Placement) -> Iterator[Transfer]:
 
 
 def moved_bytes(old_job: Job, old: Placement, new_job: Job, new: Placement) -> int:
-    """The bytes in `transfers`, without padding. Optimizer state counts only if the new job can use it."""
-    dtype = old_job.table(old.table).dtype
+    """The bytes in `transfers`."""
+    rows, widths = _moves(old, new)[:, 4:].T
+    return int(rows @ bytes_per_row(old_job, new_job, old.table, widths))
+
+
+def bytes_per_row(old_job: Job, new_job: Job, table: str, widths: Ints) -> np.ndarray:
+    """Without padding. Optimizer state counts only if the new job can use it."""
+    dtype = old_job.table(table).dtype
     per_weight, per_row = dtype.bits / 8, _SCALE_AND_BIAS_BYTES * dtype.is_integer
     if old_job.optimizer is new_job.optimizer and not (old_job.inference or new_job.inference):
         per_weight += _STATE_BYTES * _STATES_PER_WEIGHT.get(new_job.optimizer, 0)
         per_row += _STATE_BYTES * (new_job.optimizer is Optimizer.ROWWISE_ADAGRAD)
-    rows, widths = _moves(old, new)[:, 4:].T
-    return int(rows @ np.ceil(widths * per_weight + per_row))
+    return np.ceil(widths * per_weight + per_row)
 
 
 def _moves(old: Placement, new: Placement) -> Ints:

@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -19,18 +18,17 @@ class Budget:
     deadline: float = math.inf
     spent: float = 0.0
     stop: threading.Event = field(default_factory=threading.Event)
-    clock: Callable[[], float] = time.perf_counter
 
     @property
     def timed(self) -> bool:
         return self.deadline < math.inf
 
     def left(self) -> float:
-        return self.deadline - self.clock() if self.timed else self.work - self.spent
+        return self.deadline - time.perf_counter() if self.timed else self.work - self.spent
 
     def halted(self) -> bool:
         """Whether even a step that is under way must end."""
-        return self.stop.is_set() or self.clock() >= self.deadline
+        return self.stop.is_set() or time.perf_counter() >= self.deadline
 
     def over(self) -> bool:
         return self.stop.is_set() or self.left() <= 0

@@ -1,18 +1,15 @@
 """One core's share of a solve."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from optplan.models.problem import Assignment
 from optplan.solvers.budget import Budget
 from optplan.solvers.presolve import Reduced, fitting, promising, reduce
 from optplan.solvers.record import Record
-from optplan.solvers.search.annealing import Schedule, anneal, work_per_step
+from optplan.solvers.search.annealing import Limits, Schedule, anneal, short_work
 from optplan.solvers.search.space import Space
 
 _DETOUR = 1.03  # a search may pass through candidates that are this much too dear for the best plan
-_STEPS_PER_ITEM, _FEWEST_STEPS = 400, 30_000
 
 
 class Lane:
@@ -31,10 +28,7 @@ class Lane:
 
     @property
     def short_work(self) -> float:
-        """The least work for which a search is worth starting."""
-        items = len(self.problem.item_kind)
-        steps = min(_FEWEST_STEPS, 2000 * items) + _STEPS_PER_ITEM * items
-        return min(steps * work_per_step(self.problem), self.budget.work / 10)
+        return min(short_work(self.problem), self.budget.work / 10)
 
     def reduced(self, margin: float = 1.0) -> Reduced:
         """The problem without the candidates that cannot come within `margin` of the best assignment."""
@@ -43,17 +37,17 @@ class Lane:
     def seed(self) -> int:
         return int(self.random.integers(2**31))
 
-    def search(
-        self, start: Assignment, schedule: Schedule, work: float, hurry: Callable[[], float] = lambda: 0
-    ) -> None:
+    def space(self) -> tuple[Reduced, Space]:
+        """What to search. It shrinks as the best assignment improves."""
         if self._searched is None or self.record.objective * _DETOUR < self._searched[0]:
-            reduced = self.reduced(_DETOUR)
-            self._searched = self.record.objective, reduced, Space(reduced.problem)
-        _, reduced, space = self._searched
+            objective, reduced = self.record.objective, self.reduced(_DETOUR)
+            self._searched = objective, reduced, Space(reduced.problem)
+        return self._searched[1:]
 
-        def stop(objective: float) -> bool:
-            return self.budget.halted() or objective <= self.record.bound * (1 + 1e-9)
-
-        start = reduced.lower(start, space.prices.cheapest)
-        self.record.offer(reduced.lift(anneal(space, start, schedule, work, self.seed(), stop, hurry=hurry)))
+    def search(self, start: Assignment, schedule: Schedule, work: float) -> None:
+        if self.done:
+            return
+        reduced, space = self.space()
+        start, limits = reduced.lower(start, space.prices.cheapest), Limits(good_enough=self.record.bound * (1 + 1e-6))
+        self.record.offer(reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits)))
         self.budget.spent += work

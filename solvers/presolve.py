@@ -19,6 +19,11 @@ class Reduced:
     problem: Problem
     keep: Flags
 
+    def only(self, keep: Flags) -> "Reduced":
+        of_original = self.keep.copy()
+        of_original[self.keep] = keep
+        return Reduced(self.problem.only(keep), of_original)
+
     def lift(self, assignment: Assignment) -> Assignment:
         return Assignment(np.flatnonzero(self.keep)[assignment.choice], assignment.starts)
 
@@ -49,11 +54,9 @@ def without_memory(reduced: Reduced) -> Reduced:
     """A relaxation. A candidate whose only merit was to save memory drops out of it."""
     problem = reduced.problem
     timed = problem.loads.take(problem.loads.resource < problem.phases)
-    problem = replace(problem, capacity=problem.capacity[:0], loads=timed)
-    useful = ~_dominated(problem)
-    keep = reduced.keep.copy()
-    keep[keep] = useful
-    return Reduced(_merge_phases(problem.only(useful)), keep)
+    relaxed = Reduced(replace(problem, capacity=problem.capacity[:0], loads=timed), reduced.keep)
+    relaxed = relaxed.only(~_dominated(relaxed.problem))
+    return Reduced(_merge_phases(relaxed.problem), relaxed.keep)
 
 
 def _dominated(problem: Problem) -> Flags:

@@ -116,4 +116,6 @@ def quick_bound(footprint: Footprint) -> float:
         return np.inf
     balanced = np.minimum.reduceat(footprint.mean_cost, first) @ problem.kind_count
     hardest_item = np.minimum.reduceat(footprint.solo_cost, first).max()
-    return float(max(balanced, hardest_item, price_memory(footprint, footprint.mean_cost).bound))
+    bound = float(max(balanced, hardest_item, price_memory(footprint, footprint.mean_cost).bound))
+    all_on_one_rank = np.maximum.reduceat(footprint.solo_cost * problem.candidates.pieces, first) @ problem.kind_count
+    return np.inf if bound > 2 * all_on_one_rank + 1 else bound

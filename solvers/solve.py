@@ -17,7 +17,7 @@ from optplan.solvers.record import Record
 from optplan.solvers.restarts import scout
 from optplan.solvers.result import Result, Termination
 from optplan.solvers.settings import Progress, Settings, Solver
-from optplan.solvers.strategies import lead
+from optplan.solvers.strategies import STRATEGIES
 from optplan.solvers.supervisor import supervise
 from optplan.solvers.tidy import tidy
 from optplan.solvers.warm_up import first_engine, warm_up
@@ -82,7 +82,7 @@ class _Solve:
             self.leading.offer(assignment)
         worker = workers.borrow(first_engine(self.settings.solver))
         try:
-            lead(self.settings.solver, lane, worker)
+            STRATEGIES[Solver(self.settings.solver)](lane, worker)
         except BaseException:
             worker.close()
             raise

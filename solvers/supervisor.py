@@ -1,20 +1,23 @@
 """Runs the solver's threads, while the caller's thread reports progress and listens for Ctrl-C."""
 
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from optplan.solvers.budget import Budget
 
 _POLL_SECONDS = 0.02
 
 
-def supervise(tasks: list[Callable[[], object]], budget: Budget, watch: Callable[[], None]) -> bool:
-    """Stops every task once any has ended, and returns whether the user interrupted."""
+def supervise(
+    tasks: list[Callable[[], object]], budget: Budget, watch: Callable[[], None], *, wait_for_all: bool = False
+) -> bool:
+    """Returns whether the user interrupted. By default, the first task to end stops the others."""
+    until = ALL_COMPLETED if wait_for_all else FIRST_COMPLETED
     with ThreadPoolExecutor(len(tasks), thread_name_prefix="optplan") as pool:
         futures = []
         try:
             futures += [pool.submit(task) for task in tasks]
-            while not wait(futures, _POLL_SECONDS, FIRST_COMPLETED).done:
+            while len(wait(futures, _POLL_SECONDS, until).done) < (len(tasks) if wait_for_all else 1):
                 watch()
         except KeyboardInterrupt:
             return True

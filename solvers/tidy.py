@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from optplan.models.problem import Assignment, Loads, Problem, tidy_loads
+from optplan.models.problem import Assignment, Problem, tidy_loads
 from optplan.solvers.budget import Budget
 from optplan.solvers.presolve import Reduced, fitting
-from optplan.solvers.search.annealing import Schedule, anneal
+from optplan.solvers.search.annealing import Limits, Schedule, anneal
 from optplan.solvers.search.space import Space
 
 _ROUNDING = 1e-10
@@ -18,14 +18,14 @@ def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) 
     load, candidates, loads = problem.load_of(assignment), problem.candidates, problem.loads
     lengths = np.broadcast_to(load[: problem.phases].max(axis=1, keepdims=True), (problem.phases, problem.ranks))
     first_memory = loads.take(loads.resource == problem.phases)
-    parts = replace(first_memory, resource=0 * first_memory.resource), replace(loads, resource=loads.resource + 1)
+    peak = replace(first_memory, resource=0 * first_memory.resource)
     shards = (candidates.pieces * candidates.span).astype(np.float64)
     second = replace(
         problem,
         weight=np.array([0.5 / max(problem.capacity[0].max(), 1)]),  # all of a memory counts for less than one shard
         capacity=np.vstack([lengths.clip(0) * (1 + _ROUNDING), problem.capacity]),
         candidates=replace(candidates, cost=shards),
-        loads=tidy_loads(Loads(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))),
+        loads=tidy_loads(peak.joined(replace(loads, resource=loads.resource + 1))),
         setup_cost=np.full(len(problem.setup_cost), len(assignment.choice) * shards.max()),
     )
     in_use = np.append(candidates.setups[assignment.choice], -1)
@@ -35,5 +35,5 @@ def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) 
     space = Space(reduced.problem)
     schedule = Schedule(first=0.01 / space.scale, last=1e-5 / space.scale, heat=0.01, rigid=True)
     start = reduced.lower(assignment, space.prices.cheapest)
-    tidier = reduced.lift(anneal(space, start, schedule, work, seed=0, stop=lambda _: budget.halted()))
+    tidier = reduced.lift(anneal(space, start, schedule, work, 0, budget, Limits()))
     return tidier if problem.objective(tidier) <= problem.objective(assignment) * (1 + 2 * _ROUNDING) else assignment

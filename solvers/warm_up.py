@@ -6,6 +6,9 @@ import numpy as np
 
 from optplan.models.problem import Assignment, Candidates, Loads, Problem
 from optplan.solvers.exact import worker as workers
+from optplan.solvers.budget import Budget
+from optplan.solvers.search.annealing import Limits, Schedule, anneal
+from optplan.solvers.search.space import Space
 from optplan.solvers.settings import Solver
 
 
@@ -22,13 +25,10 @@ def warm_up(solver: Solver | str) -> None:
 
 @cache
 def _compile() -> None:
-    from optplan.solvers.search.annealing import Schedule, anneal
-    from optplan.solvers.search.space import Space
-
     zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
     candidates = Candidates(zero, one, one, zero > 0, zero, np.zeros(1), zero[:, None])
     loads = Loads(zero, zero, zero, one, np.ones(1))
     problem = Problem(
         1, np.ones(1), np.ones((1, 1)), zero, np.arange(2), candidates, loads, one[:, None] > 0, np.zeros(1)
     )
-    anneal(Space(problem), Assignment(zero, zero), Schedule(first=0.1), work=0, seed=0, stop=lambda _: True)
+    anneal(Space(problem), Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())

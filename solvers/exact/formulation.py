@@ -44,7 +44,7 @@ class Formulation:
         self.y_cell = np.full(len(self.x), problem.ranks)
         self._one_candidate_each()
         self._setups()
-        self._loads_within_cells(problem.ranks, np.ones(len(self.x), bool))
+        self._loads_within_cells(problem.ranks)
 
     @property
     def _most_pieces(self) -> Ints:
@@ -78,25 +78,21 @@ class Formulation:
         peaks = row, self.x[candidate], footprint.peak[entry] / self.unit[phase] / self.count[candidate]
         self.program.add_rows(np.zeros(len(first)), peaks, (np.arange(len(first)), self.T[phase[first]], -1))
 
-    def add_cells(self, cell: int, explicit: Flags, relaxed: Flags | bool = False) -> None:
-        """Gives the `explicit` candidates a `y` for each cell of this many ranks. The others stay pooled."""
+    def add_cells(self, cell: int) -> None:
+        """Says how many pieces of each candidate sit in each cell of this many ranks."""
         problem, candidates = self.problem, self.problem.candidates
-        shared = candidates.span == problem.ranks
-        chosen = np.flatnonzero(explicit & ~shared)
+        chosen = np.flatnonzero(candidates.span < problem.ranks)
         self.y_cell[chosen] = np.maximum(candidates.span[chosen], cell)
-        places = problem.ranks // self.y_cell[chosen]
-        row, place = expand(places)
+        row, place = expand(problem.ranks // self.y_cell[chosen])
         candidate = chosen[row]
         allowed = np.cumsum(np.pad(problem.masks, ((0, 0), (1, 0))), axis=1)
         mask, size = candidates.mask[candidate], self.y_cell[candidate]
         is_open = allowed[mask, (place + 1) * size] > allowed[mask, place * size]
-        y = self.program.add_variables(
-            self._most_pieces[candidate] * is_open, relaxed=np.broadcast_to(relaxed, explicit.shape)[candidate]
-        )
+        y = self.program.add_variables(self._most_pieces[candidate] * is_open)
         self.y_first[chosen] = y[place == 0]
         all_pieces = np.arange(len(chosen)), self.x[chosen], -candidates.pieces[chosen]
         self.program.add_rows(np.zeros(len(chosen)), (row, y, 1), all_pieces, equal=True)
-        self._loads_within_cells(cell, explicit | shared)
+        self._loads_within_cells(cell)
         if cell == 1:
             self._pieces_share_a_host(chosen[candidates.one_host[chosen]])
 
@@ -161,11 +157,11 @@ class Formulation:
         pieces = np.where(by_y[load], 1, problem.candidates.pieces[candidate])
         return loads.resource[load], place * size[load] // cell + within, variable, amounts[load] * overlap * pieces
 
-    def _loads_within_cells(self, cell: int, included: Flags) -> None:
+    def _loads_within_cells(self, cell: int) -> None:
         """A cell's mean load is at most the phase's length, or its mean capacity."""
         problem, cells = self.problem, self.problem.ranks // cell
         amounts = problem.loads.amount / self.unit[problem.loads.resource] / cell
-        resource, where, variable, total = self._cell_terms(cell, included[problem.loads.candidate], amounts)
+        resource, where, variable, total = self._cell_terms(cell, amounts > 0, amounts)
         room = (
             problem.capacity.reshape(len(problem.capacity), cells, cell).mean(axis=2)
             / self.unit[problem.phases :, None]
@@ -179,8 +175,7 @@ class Formulation:
         problem, loads, footprint = self.problem, self.problem.loads, self.footprint
         cells, unit, is_phase = problem.ranks // cell, self.unit[cut.resource], cut.resource < problem.phases
         span = problem.candidates.span
-        included = (self.y_first >= 0) | (span == problem.ranks) | (cells == 1)
-        entries = (loads.resource == cut.resource) & included[loads.candidate]
+        entries = loads.resource == cut.resource
         least = np.zeros(len(span))
         least[footprint.candidate[footprint.resource == cut.resource]] = footprint.least[
             footprint.resource == cut.resource

@@ -1,17 +1,19 @@
 """Cools the compiled search from a soft objective to the true one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from optplan.models.problem import Assignment, Problem
+from optplan.solvers.budget import Budget
 from optplan.solvers.search import kernel
 from optplan.solvers.search.arrays import COST, MOVED, Best, Knobs
 from optplan.solvers.search.space import Space, assignment_of
 
 _FEWEST_STAGES = 50
 _STAGE_WORK = 0.01  # between two looks at the clock
+_STEPS_PER_ITEM, _FEWEST_STEPS = 400, 30_000
+_FEW_ITEMS = 20
 _CHANGE_ODDS = 0.3
 _FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part of the objective
 
@@ -36,6 +38,7 @@ class Limits:
     objective: float = np.inf
     moved: float = np.inf
     move_price: float = 0.0  # of one byte, to begin with
+    good_enough: float = -np.inf  # an objective at which to stop
 
 
 def work_per_step(problem: Problem) -> float:
@@ -43,20 +46,23 @@ def work_per_step(problem: Problem) -> float:
     return 1e-6 * (1.2 + 0.04 * problem.ranks)
 
 
-def anneal(
-    space: Space,
-    start: Assignment,
-    schedule: Schedule,
-    work: float,
-    seed: int,
-    stop: Callable[[float], bool],
-    limits: Limits = Limits(),  # noqa: B008 (it is frozen)
-    hurry: Callable[[], float] = lambda: 0.0,
-) -> Assignment:
-    """Returns the best assignment seen that fits and is within the limits, or else the last one.
+def short_work(problem: Problem) -> float:
+    """The least work for which a search is worth starting."""
+    items = len(problem.item_kind)
+    return (min(_FEWEST_STEPS, 5 * _STEPS_PER_ITEM * items) + _STEPS_PER_ITEM * items) * work_per_step(problem)
 
-    `stop` is asked between stages, with the best objective so far. `hurry` says how far along the cooling must be by now.
-    """
+
+def draw_schedule(problem: Problem, random: np.random.Generator) -> Schedule:
+    """No one schedule suits every problem. With few items, one step changes much, and must be hot to be taken."""
+    coarseness = max(1.0, _FEW_ITEMS / len(problem.item_kind))
+    heat = 10 ** random.uniform(-1.5, -0.5) * coarseness ** random.uniform(0, 2)
+    return Schedule(first=10 ** random.uniform(-3.7, -1.5) * coarseness**2, heat=heat)
+
+
+def anneal(
+    space: Space, start: Assignment, schedule: Schedule, work: float, seed: int, budget: Budget, limits: Limits
+) -> Assignment:
+    """Returns the best assignment seen that fits and is within the limits, or else the last one."""
     problem, scratch = space.problem, space.scratch()
     state = space.place(start.choice, seed, start.starts)
     best = Best(
@@ -69,19 +75,23 @@ def anneal(
     # Short phases sharpen sooner, as their pieces are smaller.
     shares = np.sqrt(np.clip(space.expected_loads(state.choice) / space.scale, 0.01, 1))
     for stage in range(stages):
-        progress = min(max(stage / (stages - 1), hurry()), 1)
+        progress = stage / (stages - 1)
         band = space.scale * schedule.first * (schedule.last / schedule.first) ** progress
         softness = np.append(band * problem.ranks * shares, space.memory_softness)
         slope = np.append(np.ones(problem.phases), memory_price)
         knobs = Knobs(softness, slope, schedule.heat * band / problem.ranks, move_price, _CHANGE_ODDS)
         fitted = kernel.anneal(space.model, state, knobs, scratch, best, steps) / steps
-        if progress == 1 or stop(best.score[0]):
+        if budget.halted() or best.score[0] <= limits.good_enough:
             break
+        overflows = state.top[problem.phases :] > 0
         if not schedule.rigid:  # aim to spend about half of the time over the limit, where the short cuts are
-            overflows = state.top[problem.phases :] > 0
             factor = np.where(overflows, 1.5 if fitted < 0.3 else 1.0, 0.85 if fitted > 0.7 else 1.0)
             memory_price *= factor**pace
         too_slow = state.totals[COST] + state.top[: problem.phases].sum() > limits.objective
-        needs_moves = too_slow or (limits.objective == np.inf and state.totals[MOVED] <= limits.moved)
+        needs_moves = (
+            too_slow
+            or (overflows.any() and not fitted)
+            or (limits.objective == np.inf and state.totals[MOVED] <= limits.moved)
+        )
         move_price *= (0.75 if needs_moves else 1.25) ** pace
     return Assignment(best.choice, best.starts) if best.score[0] < np.inf else assignment_of(state)

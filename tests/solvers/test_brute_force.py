@@ -1,0 +1,34 @@
+import math
+from functools import cache
+
+import pytest
+
+from optplan import Infeasible, NoPlanFound, optimize
+from tests.solvers.tiny import optimum, tiny_job
+
+SEEDS = range(40)
+
+
+@cache
+def known_optimum(seed):
+    return optimum(tiny_job(seed))
+
+
+def test_the_jobs_are_of_both_kinds():
+    infeasible = sum(known_optimum(seed) == math.inf for seed in SEEDS)
+    assert 3 <= infeasible <= len(SEEDS) / 2
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_optimum_lies_between_bound_and_plan(solver, seed):
+    best = known_optimum(seed)
+    if best == math.inf:
+        with pytest.raises((Infeasible, NoPlanFound) if solver == "greedy" else Infeasible):
+            optimize(tiny_job(seed), solver=solver, work_limit=3)
+        return
+    plan = optimize(tiny_job(seed), solver=solver, work_limit=3)
+    assert plan.lower_bound_ms <= best * (1 + 1e-9)
+    assert best <= plan.critical_path_ms * (1 + 1e-9)
+    assert plan.status == "optimal" or solver == "greedy"
+    if plan.status == "optimal":
+        assert plan.critical_path_ms <= best * (1 + 1e-4)

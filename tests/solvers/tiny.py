@@ -1,0 +1,110 @@
+"""Random jobs small enough to solve by trying everything. The search here shares no code with the solvers."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+
+from optplan import Constraints, InvalidInput, PerfModel, Placement, ShardingType, Table, Topology
+from optplan.models.candidates import splits_of
+from optplan.models.checker import check_legal
+from optplan.models.enums import Memory
+from optplan.models.job import Job
+from optplan.models.pricing import price
+from optplan.models.split_loads import uneven_split
+from optplan.models.splits import make_shards, row_shards, span_of
+
+MIB = 2**20
+
+
+class Overlapped(PerfModel):
+    """A user's model that tells sharding types apart in a way that the built-in ones do not."""
+
+    def phases(self, shard):
+        penalty = 3 if shard.sharding_type is ShardingType.COLUMN_WISE else 1
+        return {"compute": shard.fwd_compute + shard.bwd_compute, "comms": penalty * shard.fwd_comms + shard.bwd_comms}
+
+
+def tiny_job(seed):
+    rng = random.Random(seed)
+    world, local = rng.choice([(2, 2), (2, 1), (3, 3), (4, 2), (4, 2)])
+    tables, constraints = [], {}
+    for index in range(3 if world > 2 else 4):
+        twin = tables and rng.random() < 0.25
+        shape = (
+            (tables[-1].rows, tables[-1].dim) if twin else (rng.choice([3, 9_000, 40_000]), rng.choice([10, 32, 64]))
+        )
+        pooling_factors = tables[-1].pooling_factors if twin else [rng.choice([0.5, 2, 30, 80])]
+        options = {"pooling": "none"} if rng.random() < 0.1 else {"weighted": rng.random() < 0.15}
+        tables.append(Table(f"t{index}", *shape, pooling_factors=pooling_factors, module=rng.choice("aab"), **options))
+        constraints[f"t{index}"] = rng.choice(
+            [
+                Constraints(),
+                Constraints(compute_kernels=["fused", "dense"]),
+                Constraints(compute_kernels=["fused"], sharding_types=["table_wise", "row_wise"]),
+                Constraints(compute_kernels=["fused"], sharding_types=["column_wise"]),
+                Constraints(compute_kernels=["fused"], ranks=rng.sample(range(world), world - 1)),
+                Constraints(compute_kernels=["fused", "fused_uvm"], group="g"),
+            ]
+        )
+    need = sum(table.rows * (table.dim + 1) * 4 + 2e5 for table in tables) / world
+    hbm = [int(need * rng.choice([1.0, 1.15, 1.5, 8])) for _ in range(world)]
+    topology = Topology(
+        world,
+        local_world_size=local,
+        hbm=hbm if rng.random() < 0.3 else hbm[0],
+        ddr=rng.choice([0, 0, 6 * MIB]),
+        reserved_fraction=0,
+        inter_host_bandwidth=rng.choice(["25 GB/s", "200 GB/s"]),
+    )
+    perf_model = rng.choice([None, None, "busiest_rank", Overlapped()])
+    return Job(topology, tables, batch_size=64, constraints=constraints, perf_model=perf_model)
+
+
+def placements_of(job, table):
+    """Every split of a table, even those that the planner drops as redundant, on every choice of ranks."""
+    index, topology = job.table_index[table.name], job.topology
+    alone = Job(topology, [table], constraints={table.name: job.constraints_of(table.name)})
+    for split in splits_of(job, table, job.constraints_of(table.name)):
+        places = range(0, topology.world_size, span_of(split.sharding_type, topology))
+        for starts in itertools.product(places, repeat=table.dim // split.width):
+            if split.row_weights:
+                shards = row_shards(table, *uneven_split(job, index, split.row_weights))
+            else:
+                shards = make_shards(table, split.sharding_type, topology, starts)
+            placement = Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
+            try:
+                check_legal(alone, [placement])
+            except InvalidInput:
+                continue
+            yield placement
+
+
+def every_plan(job, moved=lambda placement: 0):
+    """The critical path and the moved bytes of every plan that fits, as two arrays."""
+    options = [list(placements_of(job, table)) for table in job.tables]
+    prices = [[price(job, [placement]) for placement in placements] for placements in options]
+    names = sorted({phase.name for row in prices for each in row for phase in each.phases})
+    world = job.topology.world_size
+    capacity = np.array([job.topology.capacity(memory) for memory in Memory])
+    times, used = np.zeros((1, len(names), world)), np.zeros((1, len(Memory), world))
+    total_moved, group_rank = np.zeros(1), np.full(1, -1)
+    for table, placements, row in zip(job.tables, options, prices, strict=True):
+        by_name = [{phase.name: phase.rank_ms for phase in each.phases} for each in row]
+        more_time = np.array([[each.get(name, [0] * world) for name in names] for each in by_name])
+        more_used = np.array([[each.used[memory] for memory in Memory] for each in row])
+        ranks = np.array([placement.shards[0].rank for placement in placements])
+        allowed = (used[:, None] + more_used <= capacity).all(axis=(2, 3))
+        grouped = job.constraints_of(table.name).group
+        if grouped:
+            allowed &= (group_rank[:, None] < 0) | (group_rank[:, None] == ranks)
+        old, new = np.nonzero(allowed)
+        times, used = times[old] + more_time[new], used[old] + more_used[new]
+        total_moved = total_moved[old] + np.array([moved(placement) for placement in placements])[new]
+        group_rank = ranks[new] if grouped else group_rank[old]
+    return times.max(axis=2).sum(axis=1), total_moved
+
+
+def optimum(job):
+    return every_plan(job)[0].min(initial=math.inf)
