@@ -19,8 +19,12 @@ from optplan.text import printable
 COMMANDS = {
     "plan": "find the best sharding plan for a job",
     "profile": "measure sample batches, so that plans size caches and see skewed ids",
+    "calibrate": "time this hardware, so that plans answer to the clock",
     "compare": "run every solver on a job, side by side",
+    "audit": "price the plan in a TorchRec job's log, and show what optplan's would save",
     "show": "print a saved plan",
+    "explain": "show what a table's other choices would cost",
+    "report": "write a saved plan as one HTML page, with plots",
     "validate": "check that a saved plan was made for a job",
     "diff": "show what changes between two plans, and how many bytes move",
     "store": "list, show, name, export, roll back and remove stored plans",

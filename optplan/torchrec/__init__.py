@@ -2,6 +2,7 @@
 
 from optplan.torchrec.export import to_sharding_plan
 from optplan.torchrec.job_model import JobModel
+from optplan.torchrec.planner import DefaultTrafficWarning, OptimalShardingPlanner
 from optplan.torchrec.stock import stock_plan
 
-__all__ = ["JobModel", "stock_plan", "to_sharding_plan"]
+__all__ = ["DefaultTrafficWarning", "JobModel", "OptimalShardingPlanner", "stock_plan", "to_sharding_plan"]

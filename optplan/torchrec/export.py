@@ -12,9 +12,9 @@ from torchrec.distributed.types import ShardingPlan
 from optplan.models.errors import InvalidInput, PlanMismatch
 from optplan.plan import Plan
 from optplan.torchrec.job_model import torchrec_names
-from optplan.torchrec.model_tables import ModelTable, find_tables
+from optplan.torchrec.model_tables import ModelTable, by_collection, find_tables
 from optplan.torchrec.placements import as_option
-from optplan.torchrec.shapes import placement_fault
+from optplan.torchrec.shapes import Collection
 from optplan.torchrec.topologies import to_torchrec_topology
 
 
@@ -37,16 +37,17 @@ def to_sharding_plan(
     topology = to_torchrec_topology(plan.job.topology)
     enumerator = EmbeddingEnumerator(topology, plan.job.batch_size, constraints)
     tables = find_tables(model, get_default_sharders() if sharders is None else sharders, enumerator, constraints)
-    options = []
-    for name, table in _match(plan, tables).items():
-        if fault := placement_fault(plan.job, plan[name]):
-            raise InvalidInput(f"table {name!r} ({plan[name].sharding_type}) cannot go to TorchRec: {fault}")
-        options.append(as_option(table, plan[name]))
+    names, job, options = _names_in_plan(plan, tables), plan.job, []
+    for members in by_collection(tables):
+        placements = [plan[names[table.name]] for table in members]
+        collection = Collection([job.table(placement.table) for placement in placements], job.batch_size, job.topology)
+        if fault := collection.first_fault(job, placements):
+            raise InvalidInput(fault)
+        options += map(as_option, members, placements)
     return planners.to_sharding_plan(options, topology)
 
 
-def _match(plan: Plan, tables: list[ModelTable]) -> dict[str, ModelTable]:
-    """Each of the model's tables, under its name in the plan."""
+def _names_in_plan(plan: Plan, tables: list[ModelTable]) -> dict[str, str]:
     plan_names = {theirs: ours for ours, theirs in torchrec_names(plan.job).items()}
     matched, differences = {}, []
     for table in tables:
@@ -55,10 +56,10 @@ def _match(plan: Plan, tables: list[ModelTable]) -> dict[str, ModelTable]:
         if name is None:
             differences.append(f"{found.name!r} is not in the plan")
             continue
-        matched[name], planned = table, plan.job.table(name)
+        matched[found.name], planned = name, plan.job.table(name)
         if (planned.rows, planned.dim) != (found.rows, found.dim):
             differences.append(f"{name!r} is {found.rows:,} x {found.dim}, not {planned.rows:,} x {planned.dim}")
-    differences += [f"{name!r} is not in the model" for name in plan.job.table_index if name not in matched]
+    differences += [f"{name!r} is not in the model" for name in sorted(set(plan) - set(matched.values()))]
     if differences:
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise PlanMismatch(f"the plan is for other tables than the model's: {'; '.join(differences[:5])}{more}")

@@ -2,8 +2,9 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product, repeat
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import Enumerator, ShardingOption
 from torchrec.distributed.planner.utils import get_num_poolings
 
-from optplan.models.enums import DataType, Pooling
+from optplan.models.enums import ComputeKernel, DataType, Pooling, ShardingType
 from optplan.models.errors import InvalidInput
+from optplan.models.profile import Profile
 from optplan.models.table import DEFAULT_MODULE, Table
 
 _DATA_TYPES = {torch.float32: DataType.FP32, torch.float16: DataType.FP16, torch.bfloat16: DataType.FP16}
@@ -24,7 +26,7 @@ _DATA_TYPES = {torch.float32: DataType.FP32, torch.float16: DataType.FP16, torch
 class ModelTable:
     """`table` is the table in our terms, and is named by its full path if another has the same name.
 
-    Where `is_standard(enumerator)`, `options` has one for each sharding type and kernel, without shards or costs.
+    Where `is_standard(enumerator)`, `options` has one for each sharding type and kernel, and their shards mean nothing.
     """
 
     table: Table
@@ -32,6 +34,22 @@ class ModelTable:
     constraints: ParameterConstraints
     fused_params: Mapping[str, Any]
     config: Any  # its `EmbeddingBagConfig` or `EmbeddingConfig`, if its module has one
+    column_width: int | None = None  # the only width that its column-wise shards may have
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def kernels(self) -> set[str]:
+        return {option.compute_kernel for option in self.options}
+
+    @property
+    def has_every_pair(self) -> bool:
+        """Whether each of its sharding types may take each of its kernels, but for dense, which is data-parallel's."""
+        pairs = {(option.sharding_type, option.compute_kernel) for option in self.options}
+        every = product({sharding_type for sharding_type, _ in pairs}, self.kernels)
+        return pairs == {(t, k) for t, k in every if (t == ShardingType.DATA_PARALLEL) == (k == ComputeKernel.DENSE)}
 
 
 def is_standard(enumerator: Enumerator) -> bool:
@@ -44,7 +62,9 @@ def find_tables(
     sharders: Sequence[Any],
     enumerator: Enumerator,
     constraints: Mapping[str, ParameterConstraints] | None,
+    profile: Profile | None = None,
 ) -> list[ModelTable]:
+    """`constraints` count only if the enumerator does not hold its own. A profile's pooling factors replace theirs."""
     options_of: dict[str, list[ShardingOption]] = defaultdict(list)
     for option in _enumerate(model, list(sharders), enumerator):
         options_of[option.fqn].append(option)
@@ -58,9 +78,19 @@ def find_tables(
         first = options[0]
         name = first.name if times_named[first.name] == 1 else first.fqn
         given, config = constraints.get(first.name) or ParameterConstraints(), configs[first.path].get(first.name)
-        table = _describe(name, first, given, config)
+        features = list(dict.fromkeys(getattr(config, "feature_names", ())))
+        if profile and name in profile.by_name:
+            _apply_pooling_factors(options, features or [name], dict(profile.by_name[name].pooling_factors))
+        table = _describe(name, first, given, config, features)
         tables.append(ModelTable(table, options, given, fused_params.get(type(first.module[1])) or {}, config))
     return tables
+
+
+def by_collection(tables: Iterable[ModelTable]) -> list[list[ModelTable]]:
+    collections = defaultdict(list)
+    for table in tables:
+        collections[table.options[0].path].append(table)
+    return list(collections.values())
 
 
 def _enumerate(model: nn.Module, sharders: list[Any], enumerator: Enumerator) -> list[ShardingOption]:
@@ -101,7 +131,15 @@ def _configs(module: nn.Module) -> dict[str, Any]:
     return {name: config for child in module.children() for name, config in _configs(child).items()}
 
 
-def _describe(name: str, option: ShardingOption, given: ParameterConstraints, config: Any) -> Table:
+def _apply_pooling_factors(options: list[ShardingOption], features: list[str], measured: dict[str, float]) -> None:
+    given = options[0].input_lengths
+    for option in options if measured else ():
+        option.input_lengths = list(map(measured.get, features, given if len(given) == len(features) else repeat(1.0)))
+
+
+def _describe(
+    name: str, option: ShardingOption, given: ParameterConstraints, config: Any, features: list[str]
+) -> Table:
     pooling = Pooling.MEAN if getattr(getattr(config, "pooling", None), "name", None) == "MEAN" else Pooling.SUM
     weighted = given.is_weighted if option.is_weighted is None else option.is_weighted
     return Table(
@@ -113,7 +151,7 @@ def _describe(name: str, option: ShardingOption, given: ParameterConstraints, co
         ),
         weighted=option.is_pooled and bool(weighted or option.has_feature_processor),
         module=option.path or DEFAULT_MODULE,
-        **_traffic(name, option, given, list(dict.fromkeys(getattr(config, "feature_names", ())))),
+        **_traffic(name, option, given, features),
     )
 
 

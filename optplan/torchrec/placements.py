@@ -16,33 +16,30 @@ from optplan.torchrec.model_tables import ModelTable
 
 
 def nearest_kernel(name: str) -> ComputeKernel:
-    """Our name for a TorchRec kernel. One that we lack goes by the name of ours that keeps its rows in the same place."""
+    """Our name for a TorchRec kernel. One that we lack is named after ours that keeps rows in the same place."""
     if name.endswith("_virtual_table"):
         return ComputeKernel.KEY_VALUE
     name = name.replace("quant_", "fused_")
     return next((kernel for kernel in ComputeKernel if kernel == name), ComputeKernel.FUSED)
 
 
-def cache_load_factor(table: ModelTable, option: ShardingOption) -> float | None:
+def cache_load_factor(table: ModelTable) -> float | None:
     """What the user asked for, in the table's constraints or its sharder's `fused_params`."""
-    return option.cache_load_factor or table.fused_params.get("cache_load_factor")
+    return table.options[0].cache_load_factor or table.fused_params.get("cache_load_factor")
 
 
 def as_option(table: ModelTable, placement: Placement) -> ShardingOption:
     """An option with these shards and no costs, which keeps all else that the table's constraints ask for."""
-    option = copy.copy(table.options[0])
-    option.sharding_type, option.compute_kernel = placement.sharding_type.value, placement.compute_kernel.value
-    option.partition_by = get_partition_by_type(option.sharding_type)
+    kind, kernel = placement.sharding_type.value, placement.compute_kernel
+    same = (o for o in table.options if o.sharding_type == kind and nearest_kernel(o.compute_kernel) is kernel)
+    option = copy.copy(next(same, table.options[0]))
+    if nearest_kernel(option.compute_kernel) is not kernel:
+        option.compute_kernel = kernel.value
+    option.sharding_type, option.partition_by = kind, get_partition_by_type(kind)
     option.shards = [TorchRecShard(list(shard.size), list(shard.offset), rank=shard.rank) for shard in placement.shards]
-    if placement.cache_load_factor not in (None, cache_load_factor(table, option) or DEFAULT_CACHE_LOAD_FACTOR):
+    if placement.cache_load_factor not in (None, cache_load_factor(table) or DEFAULT_CACHE_LOAD_FACTOR):
         option.cache_params = replace(option.cache_params or CacheParams(), load_factor=placement.cache_load_factor)
     return option
-
-
-def placement_of_option(table: ModelTable, option: ShardingOption) -> Placement:
-    shards = [Shard(shard.rank, shard.offset, shard.size) for shard in option.shards]
-    kernel = nearest_kernel(option.compute_kernel)
-    return Placement(table.table.name, option.sharding_type, kernel, shards, cache_load_factor(table, option))
 
 
 def placement_of_sharding(table: Table, sharding: ParameterSharding, default_load_factor: float | None) -> Placement:

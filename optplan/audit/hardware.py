@@ -1,0 +1,110 @@
+"""The cluster behind a log: its memory is printed, its hosts show in the placements, and its speeds in the times."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
+from optplan.models.enums import ComputeKernel, Device, ShardingType
+from optplan.models.job import Job
+from optplan.models.placement import Placement
+from optplan.models.pricing import shard_columns
+from optplan.models.shard_batch import Floats, batches
+from optplan.models.shard_time import shard_times
+from optplan.models.topology import Topology
+from optplan.models.units import format_bytes
+
+_TORCHREC_SSD = 2048 * GIB
+_BANDWIDTHS = tuple(f"{link}_bandwidth" for link in ("hbm", "ddr", "ssd", "host_link", "intra_host", "inter_host"))
+_COMPONENTS = ("fwd_compute", "fwd_comms", "bwd_compute", "bwd_comms")
+_TABLES_FITTED_OF_EACH_KIND = 40
+_WIDEST_MISS = np.log(1000)  # of a default bandwidth
+_LOOSEST_FIT = 0.25  # a bandwidth that the times fix less well than this keeps its default
+
+
+def sized_topology(log: PlannerLog, notes: list[str]) -> Topology:
+    """The log's ranks and memory, with default bandwidths."""
+    topology = _with_hosts(log, notes)
+    if any(table.kernel is ComputeKernel.KEY_VALUE for table in log.tables):
+        notes.append(f"Each rank is taken to have TorchRec's default SSD of {format_bytes(_TORCHREC_SSD)}.")
+        topology = replace(topology, ssd=_TORCHREC_SSD)
+    planning = log.amounts("Planning Memory")
+    if len(planning) < 2:
+        notes.append(f"The log gives no memory sizes, so each rank is taken to have {format_bytes(topology.hbm)}.")  # type: ignore[arg-type]
+        return topology
+    others = [(*log.amounts(f"{part} Storage (per rank)"), 0, 0)[:2] for part in ("Dense", "KJT")]
+    hbm, ddr = np.maximum(np.array(planning[:2]) - np.sum(others, axis=0), 0)
+    notes.append("Every rank is taken to have rank 0's memory, less the log's reserved, dense and KJT storage.")
+    if not planning[0]:
+        return replace(topology, device=Device.CPU, ddr=ddr)
+    total = planning[0] + sum(log.amounts("Reserved Memory"))
+    return replace(topology, hbm=total, ddr=ddr, reserved_fraction=1 - hbm / total)
+
+
+def fitted_topology(job: Job, logged: Sequence[tuple[LoggedTable, Placement]], notes: list[str]) -> Topology:
+    """The job's topology, with the bandwidths that best explain the times that TorchRec printed for its tables."""
+    tables, placements = zip(*_sample(logged), strict=True)
+    printed = np.array([(table.total_ms, *(*table.rounded_ms, 0, 0, 0, 0, 0)[:5]) for table in tables])
+    printed = np.column_stack([printed[:, 0] - printed[:, 5], printed[:, 1:5]])  # without prefetch
+    # Totals have three decimals. Their parts are whole, or have one digit below 1.
+    rounding = np.minimum(10 ** np.floor(np.log10(np.maximum(printed, 1e-9))), 1) / 2
+    rounding[:, 0] = 5e-4
+    tolerance = rounding + 0.005 * printed
+    sampled = [job.table(placement.table) for placement in placements]
+    defaults = np.log([getattr(job.topology, key) for key in _BANDWIDTHS])
+
+    def with_speeds(logarithms: Floats) -> Topology:
+        return replace(job.topology, **dict(zip(_BANDWIDTHS, np.exp(logarithms), strict=True)))
+
+    def errors(logarithms: Floats) -> Floats:
+        trial = Job(with_speeds(logarithms), sampled, batch_size=job.batch_size, inference=job.inference)
+        misses = (_table_times(trial, placements) - printed) / tolerance
+        return np.append(misses, (logarithms - defaults) / _WIDEST_MISS)
+
+    bounds = defaults - _WIDEST_MISS, defaults + _WIDEST_MISS
+    fit = least_squares(errors, defaults, bounds=bounds, loss="soft_l1", max_nfev=60)
+    known = np.sqrt(np.diag(np.linalg.pinv(fit.jac.T @ fit.jac))) < _LOOSEST_FIT
+    topology = with_speeds(np.where(known, fit.x, defaults))
+    _note_bandwidths(topology, dict(zip(_BANDWIDTHS, known, strict=True)), notes)
+    return topology
+
+
+def _with_hosts(log: PlannerLog, notes: list[str]) -> Topology:
+    world_size = log.world_size
+    for table in log.tables:
+        if table.sharding_type.fills_host:
+            return Topology(world_size, local_world_size=len(table.ranks) // max(table.dim // table.width, 1))
+    within_host = [table.ranks for table in log.tables if table.sharding_type is ShardingType.TABLE_COLUMN_WISE]
+    sizes = (n for n in range(Topology(world_size).local_world_size, world_size) if world_size % n == 0)
+    size = next((n for n in sizes if all(min(ranks) // n == max(ranks) // n for ranks in within_host)), world_size)
+    notes.append(f"No table is split by rows within a host, so a host is taken to have {size} ranks.")
+    return Topology(world_size, local_world_size=size)
+
+
+def _sample(logged: Sequence[tuple[LoggedTable, Placement]]) -> list[tuple[LoggedTable, Placement]]:
+    """Tables of every sharding type and kernel, spread from the slowest to the quickest."""
+    kinds: dict[object, list[tuple[LoggedTable, Placement]]] = {}
+    for pair in sorted(logged, key=lambda pair: -pair[0].total_ms):
+        kinds.setdefault((pair[0].sharding_type, pair[0].kernel), []).append(pair)
+    return [pair for pairs in kinds.values() for pair in pairs[:: -(-len(pairs) // _TABLES_FITTED_OF_EACH_KIND)]]
+
+
+def _table_times(job: Job, placements: Sequence[Placement]) -> Floats:
+    """For each placement, the total and then the parts, summed over its shards as in the log."""
+    owner = np.repeat(np.arange(len(placements)), [len(placement.shards) for placement in placements])
+    parts = np.zeros((len(placements), len(_COMPONENTS)))
+    for index, batch in batches(job, shard_columns(job, placements)[1]):
+        times = shard_times(batch)
+        np.add.at(parts, owner[index], np.column_stack([getattr(times, component) for component in _COMPONENTS]))
+    return np.column_stack([parts.sum(axis=1), parts])
+
+
+def _note_bandwidths(topology: Topology, known: dict[str, bool], notes: list[str]) -> None:
+    used = {"ddr_bandwidth"} if topology.device is Device.CPU else {"hbm_bandwidth", "host_link_bandwidth"}
+    used |= {"intra_host_bandwidth", "inter_host_bandwidth"} | ({"ssd_bandwidth"} if topology.ssd else set())
+    for is_known, source in ((True, "Fitted to the log's times"), (False, "Not shown by the log, so an A100's")):
+        keys = [key for key in _BANDWIDTHS if key in used and known[key] == is_known]
+        if keys:
+            notes.append(f"{source}: {', '.join(f'{key} {getattr(topology, key) / 1e9:,.1f} GB/s' for key in keys)}.")

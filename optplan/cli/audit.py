@@ -1,0 +1,53 @@
+"""`optplan audit`"""
+
+import argparse
+import json
+import os
+from functools import partial
+
+from optplan.audit import LoggedPlan, read_logged_plan
+from optplan.audit.report import audit_figures, logged_blocks, saving_blocks
+from optplan.cli import options
+from optplan.cli.progress import live_progress
+from optplan.models.enums import Optimizer
+from optplan.models.errors import InvalidInput
+from optplan.models.topology import Topology
+from optplan.plan import Plan
+from optplan.solvers.settings import Settings
+from optplan.text import as_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log", metavar="LOG", help="a job's log, with the statistics that TorchRec's planner prints")
+    parser.add_argument("--topology", metavar="FILE.toml", help="a [topology] section, in place of the guesses")
+    parser.add_argument("--optimizer", help=f"{', '.join(Optimizer)} (default: what the log shows)")
+    options.add_solver_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="PLAN.json", help="save optplan's plan")
+    parser.add_argument("--save-logged", metavar="PLAN.json", help="save the log's plan, for `diff` or `--previous`")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    outputs = [path for path in (args.output, args.save_logged) if path is not None]
+    for path in outputs:
+        options.check_output(path, args.log, args.topology)
+    if len(set(map(os.path.realpath, outputs))) < len(outputs):
+        raise InvalidInput("--output and --save-logged name the same file")
+    settings = options.solver_options(args)
+    Settings(**settings)  # a wrong option is refused before anything is printed
+    logged = read_logged_plan(args.log, None if args.topology is None else Topology.load(args.topology), args.optimizer)
+    if args.save_logged is not None:
+        logged.plan.save(args.save_logged)
+    if not args.json:
+        print(as_text(logged_blocks(logged)), end="\n\n", flush=True)
+    with live_progress() as show:
+        ours = _solve(logged, Settings(**settings, progress=partial(show, args.solver)))
+    print(json.dumps(audit_figures(logged, ours), indent=2) if args.json else as_text(saving_blocks(logged, ours)))
+    if args.output is not None:
+        ours.save(args.output)
+
+
+def _solve(logged: LoggedPlan, settings: Settings) -> Plan:
+    from optplan.planning import plan_job  # the solvers take a while to import
+
+    return plan_job(logged.plan.job, settings, start=None if logged.overflow else logged.plan)
