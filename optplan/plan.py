@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optplan.files.atomic import atomic_writer
 from optplan.files.placements import GivenPlacement, as_placements
@@ -13,6 +13,7 @@ from optplan.fingerprint import fingerprint, require_same_inputs
 from optplan.models.checker import check
 from optplan.models.enums import Memory
 from optplan.models.job import Job
+from optplan.models.perf_models import PerfModel
 from optplan.models.placement import Placement
 from optplan.models.pricing import Phase, Price
 from optplan.models.table import Table
@@ -23,6 +24,9 @@ from optplan.plan_summary import format_gap, format_ms, plan_summary
 from optplan.serialization import decode_perf_model, encode
 from optplan.solvers.settings import OPTIMAL_GAP, Progress
 from optplan.text import as_html, as_text, counted
+
+if TYPE_CHECKING:
+    from optplan.explain import Explanation
 
 
 class Status(StrEnum):
@@ -97,6 +101,15 @@ class Plan:
         own: dict[str, Any] = {"inference": self.job.inference, "profile": self.job.profile}
         today = Job(topology, tables, **own | job_options)
         require_same_inputs(self.job, today, ["topology", "tables", *job_options])
+
+    def explain(self, table: str, *, perf_model: PerfModel | None = None) -> "Explanation":
+        """What the table's other choices would cost if every other table stayed put.
+
+        A loaded plan that was made with your own perf model needs it again, as `perf_model`.
+        """
+        from optplan.explain import explain
+
+        return explain(self, table, perf_model=perf_model)
 
     def describe(self, full: bool = False) -> str:
         """What `print` shows. With `full`, it lists every rank and table, however many there are."""

@@ -29,7 +29,7 @@ _ENDINGS = {
 
 def plan_summary(plan: "Plan", full: bool = False) -> list[Block]:
     """Long lists of ranks and tables are summed up, unless `full`."""
-    return [*_headline(plan), _phases(plan), _memory(plan, full), *_choices(plan, full)]
+    return [*summary_lines(plan), phase_grid(plan), memory_grid(plan, full), *_choices(plan, full)]
 
 
 def format_ms(ms: float) -> str:
@@ -49,14 +49,14 @@ def describe_job(job: Job) -> str:
 
 def describe_choice(placement: Placement) -> str:
     """The sharding type and kernel, such as "row_wise fused"."""
-    return f"{placement.sharding_type} {_kernel(placement)}"
+    return f"{placement.sharding_type} {describe_kernel(placement)}"
 
 
 def ranks_of(placement: Placement) -> str:
     return rank_ranges(placement.shards.array[:, 0].tolist())
 
 
-def _headline(plan: "Plan") -> list[str]:
+def summary_lines(plan: "Plan") -> list[str]:
     report = plan.report
     bound = f"lower bound {format_ms(plan.lower_bound_ms)} ms, gap {format_gap(plan.gap)} ({plan.status})"
     lines = [
@@ -70,7 +70,7 @@ def _headline(plan: "Plan") -> list[str]:
     return lines + ["Replayed from the store, without solving"] * plan.replayed
 
 
-def _phases(plan: "Plan") -> Grid:
+def phase_grid(plan: "Plan") -> Grid:
     rows = [
         (
             phase.name,
@@ -85,7 +85,7 @@ def _phases(plan: "Plan") -> Grid:
     return Grid(("phase", "ms", "share", "set by rank", "mean ms"), "<>>>>", rows)
 
 
-def _memory(plan: "Plan", full: bool) -> Grid:
+def memory_grid(plan: "Plan", full: bool) -> Grid:
     topology = plan.job.topology
     memories = [memory for memory in Memory if memory is topology.fast_memory or any(plan.price.used[memory])]
     used = np.array([plan.price.used[memory] for memory in memories])
@@ -114,31 +114,39 @@ def _memory(plan: "Plan", full: bool) -> Grid:
 def _choices(plan: "Plan", full: bool) -> list[Block]:
     pairs = list(zip(plan.job.tables, plan.placements, strict=True))
     if full or len(pairs) <= _MOST_TABLES:
-        return [_tables(pairs)]
+        return [table_grid(pairs)]
     groups = defaultdict(list)
     for table, placement in pairs:
-        groups[placement.sharding_type, placement.compute_kernel].append((len(placement.shards), _weights(table)))
+        groups[placement.sharding_type, placement.compute_kernel].append((len(placement.shards), weight_bytes(table)))
     rows = [
         (*choice, f"{len(group):,}", f"{sum(n for n, _ in group):,}", format_bytes(sum(size for _, size in group)))
         for choice, group in sorted(groups.items(), key=lambda item: -len(item[1]))
     ]
-    largest = sorted(pairs, key=lambda pair: -_weights(pair[0]))[: _MOST_TABLES // 2]
+    largest = sorted(pairs, key=lambda pair: -weight_bytes(pair[0]))[: _MOST_TABLES // 2]
     return [
         Grid(("sharding type", "kernel", "tables", "shards", "weights"), "<<>>>", rows),
         f"The {len(largest)} largest of {len(pairs):,} tables (--full or plan.describe(full=True) lists everything):",
-        _tables(largest),
+        table_grid(largest),
     ]
 
 
-def _tables(pairs: list[tuple[Table, Placement]]) -> Grid:
+def table_grid(pairs: list[tuple[Table, Placement]]) -> Grid:
     rows = [
-        (table.name, f"{table.rows:,}", str(table.dim), p.sharding_type, _kernel(p), _shape(p), ranks_of(p))
+        (
+            table.name,
+            f"{table.rows:,}",
+            str(table.dim),
+            p.sharding_type,
+            describe_kernel(p),
+            describe_shards(p),
+            ranks_of(p),
+        )
         for table, p in pairs
     ]
     return Grid(("table", "rows", "dim", "sharding type", "kernel", "shards", "ranks"), "<>><<><", rows)
 
 
-def _shape(placement: Placement) -> str:
+def describe_shards(placement: Placement) -> str:
     """The number of shards, and their width where columns are split."""
     widths = placement.shards.array[:, 4]
     if not placement.shards[-1].offset[1]:
@@ -146,10 +154,10 @@ def _shape(placement: Placement) -> str:
     return f"{len(widths):,} x {widths.min()}{f'-{widths.max()}' if np.ptp(widths) else ''} wide"
 
 
-def _kernel(placement: Placement) -> str:
+def describe_kernel(placement: Placement) -> str:
     factor = placement.cache_load_factor
     return placement.compute_kernel + (f" ({100 * factor:.3g}%)" if factor else "")
 
 
-def _weights(table: Table) -> int:
+def weight_bytes(table: Table) -> int:
     return table.rows * table.dim * table.dtype.bits // 8

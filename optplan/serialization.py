@@ -42,7 +42,8 @@ def encode(value: Any, keep_defaults: bool = True) -> Any:
     if isinstance(value, PerfModel):
         return _perf_model_identity(value)
     if hasattr(value, "to_dict"):
-        return value.to_dict()
+        # Its format's version says how it is stored and not what it is, so fingerprints leave that out too.
+        return {key: item for key, item in value.to_dict().items() if keep_defaults or key != "format_version"}
     if is_dataclass(value):
         kind: type = type(value)
         return {

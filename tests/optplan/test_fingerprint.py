@@ -52,6 +52,13 @@ def test_every_input_matters_and_is_named_when_it_differs():
     assert all(differences(base, job) for job in jobs)
 
 
+def test_a_new_version_of_a_nested_format_changes_nothing(monkeypatch):
+    job = Job(TOPOLOGY, TABLES, profile=Profile([TableProfile("user", 1000)]))
+    before = fingerprint(job)
+    monkeypatch.setattr("optplan.models.profile.FORMAT_VERSION", 2)
+    assert (job.profile.to_dict()["format_version"], fingerprint(job)) == (2, before)
+
+
 def test_a_new_field_is_left_out_while_it_has_its_default():
     @dataclass
     class Today:

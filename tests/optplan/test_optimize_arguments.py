@@ -1,6 +1,6 @@
 import pytest
 
-from optplan import InvalidInput, PlanStore, optimize
+from optplan import InvalidInput, PlanStore, Table, diff, optimize
 from optplan.models.job import Job
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, plan_of
 
@@ -36,3 +36,12 @@ def test_a_stored_plan_is_improved_once_and_can_be_rolled_back(tmp_path):
     assert (again, again.gap, again.replayed, len(store)) == (improved, improved.gap, True, 2)
     store.rollback("first")
     assert optimize(TOPOLOGY, TABLES, work_limit=0.1, store=store) == by_hand
+
+
+def test_a_stored_replan_survives_a_restart(tmp_path):
+    old, tables, options = plan_of(), [*TABLES, Table("ad", 5, 4)], {"work_limit": 0.1, "store": tmp_path / "plans.db"}
+    new = optimize(TOPOLOGY, tables, previous=old, max_moved=0, **options)
+    assert diff(old, new).moved_bytes == 0
+    for again in ({"previous": old, "max_moved": "0 B"}, {}):
+        plan = optimize(TOPOLOGY, tables, **again, **options)
+        assert (plan, plan.replayed) == (new, True)
