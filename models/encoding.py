@@ -123,7 +123,8 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
 
     span = priced.span[lead]
     masks, mask = _masks(job, examples, kind, span)
-    candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, np.zeros(len(kind)), setups)
+    cost = np.bincount(part_candidate, priced.cost[part_split])
+    candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, setups)
     return Problem(
         ranks_per_host=job.topology.local_world_size,
         weight=np.ones(priced.phases),

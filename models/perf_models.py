@@ -56,7 +56,7 @@ class CriticalPath(PerfModel):
     def phases(self, shard: ShardTimes) -> Mapping[str, ArrayLike]:
         collective = f"{shard.module}, {shard.sharding_type}"
         return {
-            f"input dist ({collective})": shard.input_dist,
+            "input dist": shard.input_dist,
             "prefetch": shard.prefetch,
             "forward compute": shard.fwd_compute,
             f"forward comms ({collective})": shard.fwd_comms,

@@ -11,7 +11,7 @@ from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, Floats, Ints, ShardColumns, batches
 from optplan.models.shard_memory import shard_memory
-from optplan.models.shard_time import fixed_times, phase_times, shard_times
+from optplan.models.shard_time import fixed_times, phase_times, shard_times, shared_phase_times
 from optplan.models.splits import even_rows
 
 _STEP_ORDER = ("input dist", "prefetch", "forward compute", "forward comms", "backward comms", "backward compute")
@@ -59,6 +59,8 @@ def price(job: Job, placements: Sequence[Placement]) -> Price:
         collectives[batch.module, batch.sharding_type] = None
         for name, times in phase_times(job.perf_model, shard_times(batch)).items():
             phases[name] += np.bincount(ranks[index], times, world_size)
+        for name, times in shared_phase_times(batch).items():
+            phases[name] += times.sum()
         memory_use = shard_memory(batch)
         state += np.bincount(ranks[index], memory_use.state, world_size)
         for memory, amounts in memory_use.used.items():

@@ -1,9 +1,11 @@
-"""How long a shard takes. The formulas and constants are those of TorchRec 1.8.0's default estimator."""
+"""How long a shard takes: as calibrated, or else by the formulas of TorchRec 1.8.0's default estimator."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from optplan.models.calibrated_time import calibrated_times, collective_units, holder_units, shared_units
+from optplan.models.calibration import Calibration
 from optplan.models.enums import ComputeKernel, Device, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
@@ -21,25 +23,24 @@ _NARROWEST_READ = 32
 
 
 def shard_times(batch: ShardBatch) -> ShardTimes:
-    forward = _forward_bytes(batch) / kernel_bandwidth(batch)
-    backward = forward * (_BACKWARD_OVER_FORWARD + _WEIGHT_GRADIENT_OVER_FORWARD * batch.tables.weighted)
-    forward_comms, backward_comms = _comms_seconds(batch)
-    nothing = np.zeros_like(forward)
-    times = ShardTimes(
-        batch.module,
-        batch.sharding_type,
-        input_dist=nothing,
-        prefetch=1000 * prefetch_seconds(batch),
-        fwd_compute=1000 * forward,
-        fwd_comms=1000 * forward_comms,
-        bwd_comms=1000 * backward_comms,
-        bwd_compute=1000 * backward,
-    )
-    return replace(times, bwd_comms=nothing, bwd_compute=nothing) if batch.job.inference else times
+    """What each shard costs the rank that holds it."""
+    calibration = batch.job.topology.calibration
+    return _stock_times(batch) if calibration is None else _measured_times(batch, calibration)
+
+
+def shared_phase_times(batch: ShardBatch) -> dict[str, Floats]:
+    """What each shard adds to each phase on every rank, wherever it is. TorchRec charges nothing."""
+    job = batch.job
+    if (calibration := job.topology.calibration) is None:
+        return {}
+    times = calibrated_times(calibration, job, batch.module, batch.sharding_type, shared_units(batch))
+    return phase_times(job.perf_model, times)
 
 
 def fixed_times(job: Job, module: str, sharding_type: ShardingType) -> ShardTimes:
     """What every rank pays once if any table of this module has this sharding type. TorchRec charges nothing."""
+    if (calibration := job.topology.calibration) is not None:
+        return calibrated_times(calibration, job, module, sharding_type, collective_units())
     return ShardTimes(module, sharding_type, **{component: np.zeros(1) for component in COMPONENTS})
 
 
@@ -74,6 +75,39 @@ def kernel_bandwidth(batch: ShardBatch) -> float | Floats:
         case ComputeKernel.KEY_VALUE:
             return np.where(has_miss_curve(batch), fast, topology.ssd_bandwidth)
     return fast
+
+
+def _measured_times(batch: ShardBatch, calibration: Calibration) -> ShardTimes:
+    units = holder_units(batch, calibration.cache)
+    times = calibrated_times(calibration, batch.job, batch.module, batch.sharding_type, units)
+    if not (batch.kernel.is_managed or batch.kernel.is_cached):
+        return times
+    # A calibration times rows in fast memory, so the stock model says what offloading them adds.
+    offloaded, resident = _stock_times(batch), _stock_times(replace(batch, kernel=ComputeKernel.FUSED))
+    return replace(
+        times,
+        prefetch=offloaded.prefetch,
+        fwd_compute=times.fwd_compute + np.maximum(offloaded.fwd_compute - resident.fwd_compute, 0),
+        bwd_compute=times.bwd_compute + np.maximum(offloaded.bwd_compute - resident.bwd_compute, 0),
+    )
+
+
+def _stock_times(batch: ShardBatch) -> ShardTimes:
+    forward = _forward_bytes(batch) / kernel_bandwidth(batch)
+    backward = forward * (_BACKWARD_OVER_FORWARD + _WEIGHT_GRADIENT_OVER_FORWARD * batch.tables.weighted)
+    forward_comms, backward_comms = _comms_seconds(batch)
+    nothing = np.zeros_like(forward)
+    times = ShardTimes(
+        batch.module,
+        batch.sharding_type,
+        input_dist=nothing,
+        prefetch=1000 * prefetch_seconds(batch),
+        fwd_compute=1000 * forward,
+        fwd_comms=1000 * forward_comms,
+        bwd_comms=1000 * backward_comms,
+        bwd_compute=1000 * backward,
+    )
+    return replace(times, bwd_comms=nothing, bwd_compute=nothing) if batch.job.inference else times
 
 
 def _output_bytes(batch: ShardBatch) -> Floats:

@@ -11,7 +11,7 @@ from optplan.models.job import Job
 from optplan.models.problem import Loads, expand
 from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, Floats, Ints, ShardColumns, batches
 from optplan.models.shard_memory import shard_memory
-from optplan.models.shard_time import fixed_times, phase_times, shard_times
+from optplan.models.shard_time import fixed_times, phase_times, shard_times, shared_phase_times
 from optplan.models.splits import even_rows, proportional_rows, span_of
 
 
@@ -21,6 +21,7 @@ class SplitLoads(NamedTuple):
     pieces: Ints
     span: Ints
     one_host: np.ndarray
+    cost: Floats  # what every rank pays for it, wherever its pieces go
     setup: Ints
     loads: Loads
     phases: int
@@ -76,9 +77,10 @@ def split_loads(job: Job, tables: Sequence[int], splits: Sequence[tuple[Split, .
     shards = ShardColumns(
         table[of], sharding_type[of], kernel[of], runs.first_row, runs.rows, width[of], columns[4][of], runs.uneven
     )
-    loads, phases, setup, setup_cost = _price_runs(job, runs, shards, len(table))
+    loads, phases, cost, setup, setup_cost = _price_runs(job, runs, shards, len(table))
     one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
-    return SplitLoads(dim // width, span, one_host & (width < dim), setup, loads, phases, setup_cost)
+    pieces = dim // width
+    return SplitLoads(pieces, span, one_host & (width < dim), cost * pieces, setup, loads, phases, setup_cost)
 
 
 def _as_numbers(split: Split) -> tuple[float, ...]:
@@ -113,19 +115,23 @@ def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
 
 def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
     uneven = not np.array_equal(rows, even_rows(int(rows.sum()), job.topology.world_size))
-    return _Runs(np.full_like(ranks, split), ranks, ranks + 1, np.cumsum(rows) - rows, rows, np.full(len(ranks), uneven))
+    return _Runs(
+        np.full_like(ranks, split), ranks, ranks + 1, np.cumsum(rows) - rows, rows, np.full(len(ranks), uneven)
+    )
 
 
-def _price_runs(job: Job, runs: _Runs, shards: ShardColumns, splits: int) -> tuple[Loads, int, Ints, Floats]:
+def _price_runs(job: Job, runs: _Runs, shards: ShardColumns, splits: int) -> tuple[Loads, int, Floats, Ints, Floats]:
     phases: dict[str, int] = {}
     setups: dict[tuple[str, ShardingType], int] = {}
-    setup = np.zeros(splits, np.int64)
+    cost, setup = np.zeros(splits), np.zeros(splits, np.int64)
     timed: list[tuple[Ints, int, Floats]] = []
     stored: list[tuple[Ints, int, Floats]] = []
     for index, batch in batches(job, shards):
         setup[runs.split[index]] = setups.setdefault((batch.module, batch.sharding_type), len(setups))
         for name, times in phase_times(job.perf_model, shard_times(batch)).items():
             timed.append((index, phases.setdefault(name, len(phases)), times))
+        for times in shared_phase_times(batch).values():
+            cost += np.bincount(runs.split[index], times * (runs.stop - runs.start)[index], splits)
         for memory, amounts in shard_memory(batch).used.items():
             stored.append((index, memory_order(job).index(memory), amounts))
     parts = timed + [(index, len(phases) + memory, amounts) for index, memory, amounts in stored]
@@ -134,4 +140,4 @@ def _price_runs(job: Job, runs: _Runs, shards: ShardColumns, splits: int) -> tup
     amount = np.concatenate([amounts for _, _, amounts in parts])
     fixed = [sum(times[0] for times in phase_times(job.perf_model, fixed_times(job, *key)).values()) for key in setups]
     loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
-    return loads, len(phases), setup, np.array(fixed, dtype=np.float64)
+    return loads, len(phases), cost, setup, np.array(fixed, dtype=np.float64)

@@ -1,13 +1,14 @@
 """The cluster: its ranks, their memories, and the links between them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from optplan.models.calibration import Calibration
 from optplan.models.enums import Device, Memory
 from optplan.models.errors import InvalidInput
 from optplan.models.limits import MAX_RANKS
@@ -32,6 +33,7 @@ class Topology:
         device: "cuda", or "cpu", where tables live in `ddr`.
         reserved_fraction: The part of `hbm` that is kept for the rest of the model.
         host_link_bandwidth: Between a GPU and its host's memory.
+        calibration: Costs that `optplan calibrate` measured, which replace TorchRec's formulas for time.
     """
 
     world_size: int
@@ -48,6 +50,7 @@ class Topology:
     host_link_bandwidth: float
     intra_host_bandwidth: float
     inter_host_bandwidth: float
+    calibration: Calibration | None
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Topology:
         ddr: Amount | Iterable[Amount] = "128 GiB",
         ssd: Amount | Iterable[Amount] = 0,
         reserved_fraction: float = 0.15,
+        calibration: Calibration | Mapping[str, Any] | None = None,
         **bandwidths: Amount,
     ) -> None:
         hardware = PRESETS.get(str(preset).lower())
@@ -81,6 +85,9 @@ class Topology:
             ddr=_per_rank("ddr", ddr, world_size),
             ssd=_per_rank("ssd", ssd, world_size),
             reserved_fraction=number("reserved_fraction", reserved_fraction, 0, 1),
+            calibration=calibration
+            if isinstance(calibration, Calibration | None)
+            else Calibration.from_dict(calibration),
         )
         defaults = {key: value * 1e9 for key, value in hardware._asdict().items() if key.endswith("_bandwidth")}
         defaults |= {"ddr_bandwidth": 51e9, "ssd_bandwidth": _TORCHREC_SSD_BANDWIDTH}
