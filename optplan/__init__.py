@@ -1,6 +1,6 @@
 """Shards a recommendation model's embedding tables over a cluster, with a proof of how good the plan is."""
 
-from optplan import examples
+from optplan import examples, plots
 from optplan.api import optimize
 from optplan.comparison import compare
 from optplan.difference import diff
@@ -41,6 +41,7 @@ __all__ = [
     "diff",
     "examples",
     "optimize",
+    "plots",
     "read_job",
     "read_tables",
 ]
