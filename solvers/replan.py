@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,11 +47,13 @@ def replan(
     def lane(number: int) -> None:
         random = np.random.default_rng([seed, number])
         for turn in range(searches):
-            # Later searches refine the lane's best, once it has one of its own. The second lane tries `fresh` too.
-            refine = turn % 2 and (best[number] is not fresh or (number, turn) == (1, 1))
+            # Searches take turns to start from the earlier plan and from the lane's best. The latter fits, so it can be
+            # kept fitting while any price is put on moving.
+            refine = turn % 2 == 1
             start = reduced.lower(best[number] if refine else anchor, space.prices.cheapest)
-            limits = Limits(ceiling * (1 - 1e-12), most_moved, usual_price * 10 ** random.uniform(-1, 1))
-            found = anneal(space, start, draw_schedule(problem, random), work, random.integers(2**31), budget, limits)
+            schedule = replace(draw_schedule(problem, random), rigid=refine)
+            limits = Limits(ceiling * (1 - 1e-12), most_moved, usual_price * 10 ** random.uniform(-1, 3 if refine else 1))
+            found = anneal(space, start, schedule, work, int(random.integers(2**31)), budget, limits)
             best[number] = min(best[number], reduced.lift(found), key=score)
             if budget.halted():
                 return
