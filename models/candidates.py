@@ -67,7 +67,9 @@ def splits_of(job: Job, table: Table, constraints: Constraints) -> tuple[Split, 
             widths = _widths(job, table, constraints, sharding_type)
             for kernel in _kernels(job, constraints, sharding_type):
                 cached = _load_factors(job, table, constraints) if kernel.is_cached else (0.0,)
-                weightings = _row_weights(job, constraints, kernel) if sharding_type is ShardingType.ROW_WISE else [None]
+                weightings = (
+                    _row_weights(job, constraints, kernel) if sharding_type is ShardingType.ROW_WISE else [None]
+                )
                 splits += [Split(sharding_type, kernel, *choice) for choice in product(widths, cached, weightings)]
         except InvalidInput as reason:
             reasons[str(reason)] = None

@@ -74,17 +74,17 @@ class Traffic:
     def misses(
         self, table: Ints, first_row: Ints, rows: Ints, slots: Floats, ways: int, *, has_scratch_pad: bool
     ) -> Floats:
-        """The rows that a warm cache of this many slots, in sets of `ways`, fetches in one step.
-
-        With a scratch pad it holds at least the whole of the last step.
-        """
+        """The rows that a warm cache of this many slots, in sets of `ways`, fetches in one step."""
         # The shards of a row split mostly repeat their neighbours.
         is_new = np.diff([table, first_row * ~self._held.is_linear[table], rows, slots], prepend=-1).any(axis=0)
         table, first_row, rows, slots = table[is_new], first_row[is_new], rows[is_new], slots[is_new]
         held, fetched = self._held.over(table, first_row, rows), self._fetched.over(table, first_row, rows)
         # Chance gives some sets more than their share of the busy rows, so each acts as a cache of another size.
         spread = np.sqrt(np.maximum(1 - slots / np.maximum(rows, 1), 0) / ways)
-        sizes = np.maximum(slots * (1 + spread * _NORMAL_QUARTILE_MEANS[:, None]), held(1) * has_scratch_pad)
+        sizes = slots * (1 + spread * _NORMAL_QUARTILE_MEANS[:, None])
+        if has_scratch_pad:  # all of the last step is held, and of the one before it the part that entered the sets
+            one_step, two_steps = held(1), held(2)
+            sizes = np.maximum(sizes, one_step + (two_steps - one_step) * sizes / np.maximum(two_steps, _TINY))
         misses = np.mean([_lru_misses(held, fetched, size) for size in sizes], axis=0)
         return (misses * (slots < rows))[np.cumsum(is_new) - 1]
 

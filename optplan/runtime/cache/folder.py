@@ -22,6 +22,7 @@ PAGE_BYTES = 4096
 _SIGNATURE = b"optplan rows, format "
 _HEADER = _SIGNATURE + b"1\n"
 _SUFFIX = ".rows"
+_SMALL_FILE_SHARE_OF_MEMORY = 1 / 16
 _HELD: "weakref.WeakValueDictionary[tuple[int, int], Folder]" = weakref.WeakValueDictionary()
 
 
@@ -86,6 +87,10 @@ class MappedFile:
         self.path = folder.new_path()
         self._folder = folder
         self._size = PAGE_BYTES + size
+        # Linux caches a large write as one unit, and writes all of it back once a row in it changes. That saves page
+        # faults in a file that can stay dirty in memory, but would rewrite the whole of a larger one in every step.
+        is_small = size < _SMALL_FILE_SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._write_unit = self._size if is_small else PAGE_BYTES
         self._header = _HEADER + secrets.token_bytes(16)
         with _naming_failures(self.path):
             self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
@@ -112,11 +117,11 @@ class MappedFile:
         return StorageError(f"{self.path} was {how} during the run, so its rows are lost; restart from a checkpoint")
 
     def write(self, offset: int, data: Bytes) -> None:
-        data = data.reshape(-1)
+        rest, offset = data.reshape(-1).data, PAGE_BYTES + offset
         with _naming_failures(self.path):
-            while len(data):
-                written = os.pwrite(self._descriptor, data.data, PAGE_BYTES + offset)
-                data, offset = data[written:], offset + written
+            while rest:
+                written = os.pwrite(self._descriptor, rest[: self._write_unit - offset % PAGE_BYTES], offset)
+                rest, offset = rest[written:], offset + written
 
     def read_ahead(self, offset: int, size: int) -> None:
         os.posix_fadvise(self._descriptor, PAGE_BYTES + offset, size, os.POSIX_FADV_WILLNEED)

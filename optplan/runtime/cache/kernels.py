@@ -118,7 +118,10 @@ def find(rows: Ints, tags: Ints) -> Ints:
 
 @_compiled
 def claim(rows: Ints, last_used: NDArray[np.uint32], pins: Bytes, now: int) -> Ints:
-    """Pins and returns the least recently used free slot in each row's set, or `NOWHERE` if all are pinned."""
+    """Pins and returns the least recently used free slot in each row's set, or `NOWHERE` if it has none.
+
+    The last batch's slots count as pinned, as they are during a prefetch, so the same rows miss with and without one.
+    """
     slots, ways = _sets_of(rows, len(last_used)), last_used.shape[1]
     for index in range(len(rows)):
         coming = slots[min(index + _AHEAD, len(rows) - 1)]
@@ -126,8 +129,8 @@ def claim(rows: Ints, last_used: NDArray[np.uint32], pins: Bytes, now: int) -> I
         _touch_row_soon(pins, coming)
         home, oldest = slots[index], 0
         for way in range(ways):
-            age = ((now - last_used[home, way]) & 0xFFFFFFFF) + 1
-            oldest = max(oldest, (age << 8 | way) * (pins[home, way] == 0))
+            age = (now - last_used[home, way]) & 0xFFFFFFFF
+            oldest = max(oldest, (age << 8 | way) * ((pins[home, way] == 0) & (age > 1)))
         if oldest:
             pins[home, oldest & 255] = 1
         slots[index] = home * ways + (oldest & 255) if oldest else NOWHERE

@@ -26,6 +26,7 @@ from optplan.runtime.cache.row_store import RowStore
 from optplan.runtime.cache.slots import slots_of
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard, Lookup
 from optplan.runtime.lookups.fused import FusedLookup, fused_lookup
+from optplan.runtime.optimizers import OptimizerSettings
 
 
 class _Request:
@@ -95,11 +96,12 @@ class KeyValueLookup(Lookup):
                 self._unpin(request)
                 request = _Request(bags, self._first_features)
             self._make_current(request)
-        output, backward = self._fused.forward(request.bags_of_slots(), training)
+        settings = replace(self.context.optimizer)
+        output, backward = self._look_up(request, settings, training)
         if backward is None:
             self._finish(request, changed=False)
             return output, None
-        return output, partial(self._backward, request, backward)
+        return output, partial(self._backward, request, settings, backward)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         with self._lock:
@@ -125,11 +127,20 @@ class KeyValueLookup(Lookup):
         with self._lock:
             self._file.remove()
 
-    def _backward(self, request: _Request, backward: Backward | None, gradient: Tensor) -> None:
+    def _look_up(
+        self, request: _Request, settings: OptimizerSettings, training: bool
+    ) -> tuple[Tensor, Backward | None]:
+        """A step has the learning rate and the number that it had at its forward, however late its backward comes."""
+        vars(self._fused.context.optimizer).update(vars(settings))
+        return self._fused.forward(request.bags_of_slots(), training)
+
+    def _backward(
+        self, request: _Request, settings: OptimizerSettings, backward: Backward | None, gradient: Tensor
+    ) -> None:
         if not request.slots:
             with self._lock:
                 self._make_current(request)
-            backward = self._fused.forward(request.bags_of_slots(), training=True)[1]
+            backward = self._look_up(request, settings, training=True)[1]
         if backward:
             backward(gradient)
         self._finish(request, changed=True)
@@ -187,7 +198,7 @@ class KeyValueLookup(Lookup):
 
     def _new_fused(self, sizes: list[int]) -> FusedLookup:
         shards = [replace(shard, rows=size) for shard, size in zip(self.shards, sizes, strict=True)]
-        return fused_lookup(shards, self.context)
+        return fused_lookup(shards, replace(self.context, optimizer=replace(self.context.optimizer)))
 
 
 def cache_counters(lookups: Iterable[Lookup]) -> dict[str, Counters]:

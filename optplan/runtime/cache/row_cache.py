@@ -35,7 +35,7 @@ class RowCache:
         self._last_used = np.zeros(len(slots), np.uint32)
         self._pins = np.zeros(len(slots), np.uint8)
         self._dirty = np.zeros(len(slots), bool)
-        self._now = 0
+        self._now = 1  # so that no empty slot looks like the last batch's
         self._scratch_in_use = np.zeros(0, np.int64)
 
     def grow(self, slots: Slots) -> None:
