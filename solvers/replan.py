@@ -52,7 +52,9 @@ def replan(
             refine = turn % 2 == 1
             start = reduced.lower(best[number] if refine else anchor, space.prices.cheapest)
             schedule = replace(draw_schedule(problem, random), rigid=refine)
-            limits = Limits(ceiling * (1 - 1e-12), most_moved, usual_price * 10 ** random.uniform(-1, 3 if refine else 1))
+            limits = Limits(
+                ceiling * (1 - 1e-12), most_moved, usual_price * 10 ** random.uniform(-1, 3 if refine else 1)
+            )
             found = anneal(space, start, schedule, work, int(random.integers(2**31)), budget, limits)
             best[number] = min(best[number], reduced.lift(found), key=score)
             if budget.halted():

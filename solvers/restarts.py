@@ -17,14 +17,14 @@ def first_search(lane: Lane) -> None:
 
 def search_from_hint(lane: Lane, hint: Assignment) -> None:
     """Starts sharp, so that the search packs the engine's choice before it doubts it."""
-    lane.search(hint, Schedule(first=1e-3), lane.short_work)
+    lane.search(hint, Schedule(first=2e-3), lane.short_work)
 
 
 def restart(lane: Lane, number: int, longest: float = float("inf")) -> None:
     """The nth search of a series in which they grow longer."""
     record, random = lane.record, lane.random
     start = record.assignment or record.closest
-    if record.hints and random.random() < 0.5:
+    if record.hints and longest >= lane.short_work and random.random() < 0.5:
         start = record.hints[-min(random.geometric(0.6), len(record.hints))]
     work = min(lane.short_work * _GROWTH ** min(number, 100), _LONGEST * lane.budget.work, longest)
     if start:

@@ -14,7 +14,7 @@ _LEAST_CELL_CUT = 0.05
 
 def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
     """Where a pooled solution's pieces do not divide over the ranks as evenly as it assumes."""
-    problem, footprint, x = formulation.problem, formulation.footprint, values[formulation.x]
+    problem, footprint, x = formulation.problem, formulation.footprint, values[formulation.x] * ~formulation.dust
     span = problem.candidates.span
     loads = problem.loads.take((x[problem.loads.candidate] > 1e-6) & (span[problem.loads.candidate] < problem.ranks))
     copies = x[loads.candidate] * problem.candidates.pieces[loads.candidate] * (loads.stop - loads.start)

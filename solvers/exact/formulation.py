@@ -28,13 +28,15 @@ class Cut(NamedTuple):
 class Formulation:
     """Builds `program`. Times are in units of `scale`, and memories in units of a mean rank's capacity."""
 
-    def __init__(self, problem: Problem, scale: float, cutoff: float, relaxed: Flags | bool = False) -> None:
+    def __init__(self, problem: Problem, scale: float, cutoff: float, dust: Flags | bool = False) -> None:
+        """Candidates that are `dust` may be used in fractions, and count only in the totals."""
         self.problem, self.scale = problem, scale
+        self.dust = np.broadcast_to(dust, len(problem.candidates.kind))
         self.footprint = footprint = Footprint.of(problem)
         self.program = program = Program()
         self.unit = np.append(scale / problem.weight, np.maximum(problem.capacity.mean(axis=1), 1))
         self.count = problem.kind_count[problem.candidates.kind]
-        self.x = program.add_variables(self.count, problem.candidates.cost / scale, relaxed=relaxed)
+        self.x = program.add_variables(self.count, problem.candidates.cost / scale, relaxed=dust)
         worst = np.bincount(
             footprint.resource, footprint.piece * self._most_pieces[footprint.candidate], problem.resources
         )
@@ -175,7 +177,7 @@ class Formulation:
         problem, loads, footprint = self.problem, self.problem.loads, self.footprint
         cells, unit, is_phase = problem.ranks // cell, self.unit[cut.resource], cut.resource < problem.phases
         span = problem.candidates.span
-        entries = loads.resource == cut.resource
+        entries = (loads.resource == cut.resource) & ~self.dust[loads.candidate]
         least = np.zeros(len(span))
         least[footprint.candidate[footprint.resource == cut.resource]] = footprint.least[
             footprint.resource == cut.resource

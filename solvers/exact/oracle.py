@@ -33,12 +33,13 @@ class Oracle:
     worker: Worker
     engine: Engine
 
-    def question(self, reduced: Reduced, proves: float, relaxed: Flags | bool = False) -> Question:
+    def question(self, reduced: Reduced, proves: float, dust: Flags | bool = False) -> Question:
         """The pooled program, ready for more detail."""
         record = self.lane.record
         scale = (record.objective if record.assignment else record.bound) or 1.0
-        formulation = Formulation(reduced.problem, scale, record.objective, relaxed)
-        peaks = formulation.footprint.peak * formulation.footprint.weight
+        formulation = Formulation(reduced.problem, scale, record.objective, dust)
+        footprint = formulation.footprint
+        peaks = footprint.peak * footprint.weight * ~formulation.dust[footprint.candidate]
         formulation.add_peaks(peaks > np.sort(peaks)[:-_MOST_PEAK_ROWS].max(initial=0))
         return Question(reduced, formulation, proves)
 

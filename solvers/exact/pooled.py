@@ -10,25 +10,31 @@ from optplan.solvers.exact.program import Effort
 from optplan.solvers.exact.worker import Engine
 from optplan.solvers.presolve import Reduced, without_memory
 from optplan.solvers.prices import Footprint, price_memory
+from optplan.solvers.record import Record
 from optplan.solvers.restarts import search_from_hint
 
 _CUT_ROUNDS = 8
 _GAP, _LARGE_GAP = 2e-5, 1e-3
-_MAJOR_KINDS = 60
-_MOST_CANDIDATES = 150_000  # PuLP takes seconds to pass more on
+_MAJOR_KINDS = 80
+_MOST_KINDS = 10_000  # PuLP takes seconds to pass more on
 _ROOMY = 0.9
 
 
 def solve_pooled(oracle: Oracle, work: float) -> None:
     lane = oracle.lane
     reduced, cutoff = lane.reduced(), lane.record.objective
-    minor = _minor_candidates(reduced)
-    if not minor.any():
+    if len(reduced.problem.kind_count) <= _MAJOR_KINDS:
         tighten(oracle, oracle.question(reduced, cutoff), work)
-    elif oracle.engine is Engine.HIGHS and len(minor) <= _MOST_CANDIDATES:
-        _solve_large(oracle, reduced, work)
-    else:
-        _choose_major(oracle, reduced, minor, work)
+        return
+    if _memory_is_roomy(lane.record):
+        reduced = without_memory(reduced)
+    reduced, dust, proves = _with_dust(reduced)
+    if oracle.engine is Engine.HIGHS:  # all in fractions first, as that is quick and the rest may not finish
+        question = oracle.question(reduced, cutoff if proves else 0, dust)
+        question.formulation.program.relaxed[:] = True
+        if oracle.ask(question, Effort(work, _LARGE_GAP)).values is not None:
+            search_from_hint(lane, lane.record.hints[-1])
+    tighten(oracle, oracle.question(reduced, cutoff if proves else 0, dust), work, _LARGE_GAP)
 
 
 def tighten(oracle: Oracle, question: Question, work: float, gap: float = _GAP) -> None:
@@ -49,35 +55,41 @@ def tighten(oracle: Oracle, question: Question, work: float, gap: float = _GAP) 
         search_from_hint(lane, lane.record.hints[-1])
 
 
-def _solve_large(oracle: Oracle, reduced: Reduced, work: float) -> None:
-    """First all in fractions, which is quick. Then only the major kinds are whole, and memory is left out if it is roomy."""
-    lane = oracle.lane
-    question = oracle.question(reduced, lane.record.objective, relaxed=True)
-    values = oracle.ask(question, Effort(work, _LARGE_GAP)).values
-    if values is None:
-        return
-    search_from_hint(lane, lane.record.hints[-1])
-    fill = question.formulation.footprint.memory_share @ values[question.formulation.x]
-    reduced = without_memory(lane.reduced()) if (fill < _ROOMY).all() else lane.reduced()
-    tighten(oracle, oracle.question(reduced, lane.record.objective, _minor_candidates(reduced)), work, _LARGE_GAP)
+def _memory_is_roomy(record: Record) -> bool:
+    problem = record.problem
+    if record.assignment is None:
+        return False
+    used = problem.load_of(record.assignment)[problem.phases :]
+    return bool((used.sum(axis=1) <= _ROOMY * problem.capacity.sum(axis=1)).all())
 
 
-def _choose_major(oracle: Oracle, reduced: Reduced, minor: Flags, work: float) -> None:
-    """For an engine without fractions, or a huge problem: minor kinds keep one candidate, so this proves nothing."""
-    lane, problem = oracle.lane, reduced.problem
-    footprint = Footprint.of(problem)
-    cheapest = price_memory(footprint, footprint.mean_cost).cheapest
-    best = lane.record.assignment
-    in_use = reduced.lower(best, cheapest).choice if best else cheapest
-    keep = ~minor | np.isin(np.arange(len(minor)), in_use)
-    tighten(oracle, oracle.question(reduced.only(keep), proves=0), work, _LARGE_GAP)
+def _with_dust(reduced: Reduced) -> tuple[Reduced, Flags, bool]:
+    """All but the weightiest kinds become dust, which needs only the candidates whose totals no other beats.
 
-
-def _minor_candidates(reduced: Reduced) -> Flags:
-    """Those of all but the weightiest kinds."""
+    If that is still too much, dust keeps only its cheapest candidate, and the last value says that this proves nothing.
+    """
     problem = reduced.problem
-    footprint = Footprint.of(problem)
+    footprint, kind = Footprint.of(problem), problem.candidates.kind
     prices = price_memory(footprint, footprint.mean_cost)
     weight = footprint.solo_cost[prices.cheapest] + prices.priced_cost[prices.cheapest]
-    place = np.argsort(np.argsort(-weight, kind="stable"))
-    return (place >= _MAJOR_KINDS)[problem.candidates.kind]
+    dust = (np.argsort(np.argsort(-weight, kind="stable")) >= _MAJOR_KINDS)[kind]
+    proves = len(weight) <= _MOST_KINDS
+    useful = ~_beaten_in_total(footprint) if proves else prices.cheapest[kind] == np.arange(len(kind))
+    keep = useful | ~dust
+    return reduced.only(keep), dust[keep], proves
+
+
+def _beaten_in_total(footprint: Footprint) -> Flags:
+    problem = footprint.problem
+    candidates = problem.candidates
+    totals = np.zeros((len(candidates.kind), problem.resources + 1))
+    totals[footprint.candidate, footprint.resource], totals[:, -1] = footprint.total, candidates.cost
+    setups = candidates.setups * problem.setup_cost.any()
+    order = np.lexsort((footprint.mean_cost, candidates.kind))
+    beaten = np.zeros(len(order), bool)
+    for distance in range(1, np.diff(problem.first_candidate).max()):
+        rivals = candidates.kind[distance:] == candidates.kind[:-distance]
+        cheaper, dearer = order[:-distance][rivals], order[distance:][rivals]
+        beats = (totals[cheaper] <= totals[dearer]).all(axis=1) & (setups[cheaper] == setups[dearer]).all(axis=1)
+        beaten[dearer[beats]] = True
+    return beaten

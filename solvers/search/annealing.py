@@ -43,7 +43,7 @@ class Limits:
 
 def work_per_step(problem: Problem) -> float:
     """Fitted to timings. A step scans the ranks a few times."""
-    return 1e-6 * (1.2 + 0.04 * problem.ranks)
+    return 1e-6 * (1.0 + 0.03 * problem.ranks)
 
 
 def short_work(problem: Problem) -> float:

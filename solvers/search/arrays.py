@@ -20,6 +20,7 @@ compiled = njit(cache=True, **_OPTIONS)
 
 COST, MOVED, MEAN_COST = range(3)  # the entries of `State.totals`
 MOST_REMOVED = 6
+RESIDENTS = 32
 
 
 class Model(NamedTuple):
@@ -31,6 +32,7 @@ class Model(NamedTuple):
     first_candidate: Ints
     first_slot: Ints
     slot_item: Ints
+    lottery: Ints  # items to draw from, in which the weightier appear more often
     pieces: Ints
     span: Ints
     one_host: Flags
@@ -90,6 +92,7 @@ class Scratch(NamedTuple):
     """Room to work in, and to undo one step."""
 
     score: Floats
+    residents: Ints  # for each rank, slots that were there lately: far quicker to keep than a true index
     touched: Flags
     saved_load: Floats
     saved_stats: Floats

@@ -8,6 +8,7 @@ from optplan.solvers.search.arrays import (
     MEAN_COST,
     MOST_REMOVED,
     MOVED,
+    RESIDENTS,
     Best,
     Knobs,
     Model,
@@ -68,6 +69,8 @@ def anneal(model: Model, state: State, knobs: Knobs, scratch: Scratch, best: Bes
         trial = _energy(state, knobs)
         if trial <= allowed:
             energy = trial
+            for index in range(loose):
+                _note_resident(state, scratch, scratch.loose[index])
             if step % record_every == 0:
                 fits = _keep_if_best(model, state, best)
         else:
@@ -123,16 +126,28 @@ def _busy_rank(state: State) -> int:
 
 
 @inlined
-def _pick_slot(model: Model, state: State, rank: int) -> int:
-    """A piece on this rank that others do not all share, or any piece if there is none or `rank` is -1."""
-    slots, ranks = len(state.starts), state.load.shape[1]
-    slot = below(state, slots)
-    for _ in range(min(slots, 16 * ranks) if rank >= 0 else 0):
-        if state.starts[slot] <= rank < state.stops[slot] and state.stops[slot] - state.starts[slot] < ranks:
+def _any_slot(model: Model, state: State, scratch: Scratch) -> int:
+    item = model.lottery[below(state, len(model.lottery))]
+    slot = model.first_slot[item] + below(state, model.pieces[state.choice[item]])
+    _note_resident(state, scratch, slot)
+    return slot
+
+
+@inlined
+def _note_resident(state: State, scratch: Scratch, slot: int) -> None:
+    span = state.stops[slot] - state.starts[slot]
+    if 0 < span < state.load.shape[1]:
+        scratch.residents[state.starts[slot] + below(state, span), below(state, RESIDENTS)] = slot
+
+
+@inlined
+def _slot_on(model: Model, state: State, scratch: Scratch, rank: int) -> int:
+    """A piece on this rank if one is known, or else any."""
+    for _ in range(6):
+        slot = scratch.residents[rank, below(state, RESIDENTS)]
+        if state.starts[slot] <= rank < state.stops[slot]:
             return slot
-        slot = slot + 1 if slot + 1 < slots else 0
-    item = below(state, len(state.choice))
-    return model.first_slot[item] + below(state, model.pieces[state.choice[item]])
+    return _any_slot(model, state, scratch)
 
 
 @inlined
@@ -155,7 +170,9 @@ def _ruin(model: Model, state: State, knobs: Knobs, scratch: Scratch, allowed: f
     avoid = -1
     for turn in range(1 + below(state, MOST_REMOVED)):
         draw = uniform(state)
-        slot = _pick_slot(model, state, -1 if draw < 0.2 else one if turn == 0 or draw < 0.5 else other)
+        slot = _any_slot(model, state, scratch)  # always drawn, which keeps the residents fresh
+        if draw > 0.2:
+            slot = _slot_on(model, state, scratch, one if turn == 0 or draw < 0.5 else other)
         item = model.slot_item[slot]
         first, old = model.first_slot[item], state.choice[item]
         seen = False

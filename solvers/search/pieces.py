@@ -52,6 +52,11 @@ def _huber(excess: float, softness: float, half_inverse: float) -> float:
 
 
 @inlined
+def _rise(excess: float, amount: float, softness: float, half_inverse: float) -> float:
+    return _huber(excess + amount, softness, half_inverse) - _huber(excess, softness, half_inverse)
+
+
+@inlined
 def best_start(model: Model, state: State, knobs: Knobs, scratch: Scratch, slot: int, avoid: int) -> int:
     """Where a slot's piece adds the least penalty at today's levels. Ties are broken at random."""
     item = model.slot_item[slot]
@@ -60,25 +65,27 @@ def best_start(model: Model, state: State, knobs: Knobs, scratch: Scratch, slot:
     if span == ranks:
         return 0
     places, score = ranks // span, scratch.score
-    for place in range(places):
-        score[place] = 0.0
+    for rank in range(ranks):
+        score[rank] = 0.0
     for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
         resource, amount = model.resource[entry], model.amount[entry]
         row, level = state.load[resource], state.level[resource]
         soft, slope = knobs.softness[resource], knobs.slope[resource]
         half = 0.5 / soft
-        if span == 1:  # the common case, in a form that the compiler vectorises
+        if state.top[resource] + model.pieces[candidate] * amount < level:
+            continue  # a memory with room everywhere
+        if model.stop[entry] - model.start[entry] == span:  # the common case, in a form that the compiler vectorises
             for rank in range(ranks):
-                excess = row[rank] - level
-                score[rank] += slope * (_huber(excess + amount, soft, half) - _huber(excess, soft, half))
+                score[rank] += slope * _rise(row[rank] - level, amount, soft, half)
             continue
-        for place in range(places):
-            added = 0.0
-            part = row[place * span + model.start[entry] : place * span + model.stop[entry]]
-            for rank in range(len(part)):
-                excess = part[rank] - level
-                added += _huber(excess + amount, soft, half) - _huber(excess, soft, half)
-            score[place] += slope * added
+        for first in range(0, ranks, span):
+            for rank in range(first + model.start[entry], first + model.stop[entry]):
+                score[rank] += slope * _rise(row[rank] - level, amount, soft, half)
+    for place in range(places if span > 1 else 0):
+        total = 0.0
+        for rank in range(place * span, (place + 1) * span):
+            total += score[rank]
+        score[place] = total
     for stay in range(model.first_stay[candidate], model.first_stay[candidate + 1]):
         if model.stay_piece[stay] == slot - model.first_slot[item]:
             score[model.stay_start[stay] // span] -= knobs.move_price * model.stay_kept[stay]

@@ -7,8 +7,9 @@ from optplan.models.problem import Assignment, Problem, expand
 from optplan.models.shard_batch import Floats, Ints
 from optplan.solvers.prices import Footprint, price_memory
 from optplan.solvers.search import kernel
-from optplan.solvers.search.arrays import MOST_REMOVED, Knobs, Model, Scratch, State
+from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Knobs, Model, Scratch, State
 
+_TICKETS_PER_ITEM = 8
 _NONE = np.zeros(0, np.int64)
 _OVERFLOW_SLOPE = 1e3  # while placing, overflowing by a whole rank's memory outweighs the objective this many times
 
@@ -30,6 +31,7 @@ class Space:
         size = footprint.by_candidate(footprint.total * share[footprint.resource]) / candidates.pieces
         arrays = (
             *(problem.item_kind, problem.first_candidate, problem.first_slot, expand(np.diff(problem.first_slot))[0]),
+            self._lottery(),
             *(candidates.pieces, candidates.span, candidates.one_host, candidates.mask, candidates.cost),
             *(footprint.mean_cost, size, self._odds(), candidates.setups),
             *(problem.first_load, loads.resource, loads.start, loads.stop, loads.amount * self.weight[loads.resource]),
@@ -68,6 +70,7 @@ class Space:
         most_pieces = int(self.problem.candidates.pieces.max())
         return Scratch(
             score=np.zeros(ranks),
+            residents=np.zeros((ranks, RESIDENTS), np.int64),
             touched=np.zeros(resources, bool),
             saved_load=np.zeros((resources, ranks)),
             saved_stats=np.zeros((resources, 3)),
@@ -88,11 +91,17 @@ class Space:
             load=np.vstack([np.zeros((problem.phases, problem.ranks)), -problem.capacity]),
             level=np.zeros(problem.resources),
             energy=np.zeros(problem.resources),
-            top=np.zeros(problem.resources),
+            top=np.full(problem.resources, np.inf),
             setup_uses=np.zeros(len(problem.setup_cost), np.int64),
             totals=np.zeros(3),
             random=np.array([seed], np.uint64),
         )
+
+    def _lottery(self) -> Ints:
+        """Real jobs have many tables that hardly matter."""
+        cost = self.prices.priced_cost + 0.01 * self.footprint.solo_cost
+        weight = np.sqrt(np.minimum.reduceat(cost, self.problem.first_candidate[:-1]))[self.problem.item_kind]
+        return expand(np.ceil(_TICKETS_PER_ITEM * (weight + 1e-30) / (weight.mean() + 1e-30)).astype(np.int64))[0]
 
     def _odds(self) -> Floats:
         """A candidate that costs twice its kind's cheapest is tried a quarter as often."""
