@@ -78,7 +78,7 @@ class Calibration:
         try:
             if not isinstance(section, Mapping):
                 raise InvalidInput(
-                    "must be a section that `optplan calibrate` wrote; a job file names that file in topology ="
+                    "must be a section of a machine file; read one with Topology.load, or topology = in a job"
                 )
             version = whole_number("format_version", section.get("format_version"), 1, 2**31)
             if version > FORMAT_VERSION:

@@ -1,7 +1,8 @@
 """Finds the costs under which the model best gives some measured times."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from optplan.models.calibration import ACTIVITIES, Calibration
 from optplan.models.enums import ShardingType
 from optplan.models.perf_models import COMPONENTS, CriticalPath, ShardTimes
 from optplan.models.pricing import price, shard_columns
-from optplan.models.shard_batch import Floats, Ints, batches
+from optplan.models.shard_batch import Flags, Floats, batches
 from optplan.plan import Plan
 from optplan.runtime.calibration.measure import Timing
 from optplan.runtime.calibration.report import Prediction
@@ -43,19 +44,69 @@ def cross_validated_fit(jobs: Sequence[Sequence[Sample]]) -> tuple[Calibration, 
     """Fits the samples of all jobs. It also predicts each job's from a fit to which that job was unknown."""
     samples = [sample for job in jobs for sample in job]
     folds = np.repeat(np.random.default_rng(0).permutation(len(jobs)) % _FOLDS, [len(job) for job in jobs])
-    works = {int(cache): [_work(plan, cache) for plan, _ in samples] for cache in _CACHE_SIZES}
+    systems = {int(cache): _System(samples, cache) for cache in _CACHE_SIZES}
 
-    def fit(chosen: Ints) -> Calibration:
-        timings = [samples[index].timing for index in chosen]
-        fits = {cache: _fit_costs(timings, [work[index] for index in chosen]) for cache, work in works.items()}
+    def fit(is_used: Flags) -> Calibration:
+        fits = {cache: system.fit(is_used) for cache, system in systems.items()}
         cache = min(fits, key=lambda size: fits[size][1])
         return _as_calibration(cache, fits[cache][0])
 
-    without = {fold: fit(np.flatnonzero(folds != fold)) for fold in set(folds)}
+    without = {fold: fit(folds != fold) for fold in set(folds)}
     held_out = [
         Prediction(_predict(plan, without[fold]), timing) for (plan, timing), fold in zip(samples, folds, strict=True)
     ]
-    return fit(np.arange(len(samples))), held_out
+    return fit(np.ones(len(samples), bool)), held_out
+
+
+class _Equation(NamedTuple):
+    """Some of a sample's phases, each on its busiest rank, took `ms` together. Its error is relative to `scale`."""
+
+    sample: int
+    phases: list[Floats]
+    ms: float
+    scale: float
+
+
+class _System:
+    """What the samples say about the costs: one equation for each step, and one or two for each of its phases."""
+
+    def __init__(self, samples: Sequence[Sample], cache: float) -> None:
+        equations = [
+            equation
+            for index, (plan, timing) in enumerate(samples)
+            for equation in _equations(index, _work(plan, cache), timing)
+        ]
+        owners, phases, ms, scales = zip(*equations, strict=True)
+        self._sample, self._ms, self._scale = np.array(owners), np.array(ms), np.array(scales)
+        self._work = np.array([work for each in phases for work in each])
+        self._first_phase = np.cumsum([0, *map(len, phases[:-1])])
+
+    def fit(self, is_used: Flags) -> tuple[Floats, float]:
+        """Non-negative least squares on these samples: the costs, and their loss.
+
+        A phase's busiest rank depends on the costs, so the two are found in turns.
+        """
+        used = is_used[self._sample]
+        ms, scale = self._ms[used], self._scale[used]
+        costs, damping = np.ones(len(_COLUMNS)), np.ones(1)
+        for _ in range(_ROUNDS):
+            busiest = self._work[np.arange(len(self._work)), np.argmax(self._work @ costs, axis=1)]
+            units = np.add.reduceat(busiest, self._first_phase)[used]
+            costs = _solve(units * (damping / scale)[:, None], ms * damping / scale)
+            errors = np.abs(units @ costs - ms) / scale
+            damping = np.sqrt(_OUTLIER / np.maximum(errors, _OUTLIER))
+        return costs, float(np.sum((errors * damping) ** 2))
+
+
+def _equations(sample: int, work: Work, timing: Timing) -> Iterator[_Equation]:
+    yield _Equation(sample, list(work.values()), timing.step_ms, timing.step_ms)
+    for phase in timing.phases:
+        units, scale = work[phase.name] * _IS_IN_A_PHASE, math.sqrt(phase.ms * timing.step_ms) / _PHASE_WEIGHT
+        if phase.name not in (Stage.FORWARD_COMPUTE, Stage.BACKWARD_COMPUTE):
+            yield _Equation(sample, [units], phase.ms, scale)
+            continue
+        for rank in (np.argmin(phase.rank_ms), phase.rank):  # no rank waits for another here, so each tells its own
+            yield _Equation(sample, [np.broadcast_to(units[rank], units.shape)], phase.rank_ms[rank], scale)
 
 
 def _predict(plan: Plan, calibration: Calibration) -> Timing:
@@ -70,21 +121,6 @@ def _as_calibration(cache: int, costs: Floats) -> Calibration:
     return Calibration(cache, by_activity)
 
 
-def _fit_costs(timings: Sequence[Timing], works: Sequence[Work]) -> tuple[Floats, float]:
-    """Non-negative least squares on the relative errors of whole steps and of each phase: the costs, and their loss.
-
-    A phase's busiest rank depends on the costs, so the two are found in turns.
-    """
-    costs, damping = np.ones(len(_COLUMNS)), np.ones(1)
-    for _ in range(_ROUNDS):
-        equations = [row for pair in zip(works, timings, strict=True) for row in _equations(*pair, costs)]
-        units, measured, scale = map(np.array, zip(*equations, strict=True))
-        costs = _solve(units * (damping / scale)[:, None], measured * damping / scale)
-        errors = np.abs(units @ costs - measured) / scale
-        damping = np.sqrt(_OUTLIER / np.maximum(errors, _OUTLIER))
-    return costs, float(np.sum((errors * damping) ** 2))
-
-
 def _solve(units: Floats, measured: Floats) -> Floats:
     """Costs that the measurements cannot tell apart share their time equally."""
     norms = np.linalg.norm(units, axis=0)
@@ -92,20 +128,6 @@ def _solve(units: Floats, measured: Floats) -> Floats:
     scaled = units / norms
     square = cholesky(scaled.T @ scaled + _RIDGE * np.eye(len(norms)))
     return nnls(square, solve_triangular(square, scaled.T @ measured, trans="T"))[0] / norms
-
-
-def _equations(work: Work, timing: Timing, costs: Floats) -> list[tuple[Floats, float, float]]:
-    """Units of work, the milliseconds that they took, and what an error in those is relative to."""
-    busiest = {name: units[np.argmax(units @ costs)] for name, units in work.items()}
-    equations = [(np.sum(list(busiest.values()), axis=0), timing.step_ms, timing.step_ms)]
-    for phase in timing.phases:
-        scale = float(np.sqrt(phase.ms * timing.step_ms)) / _PHASE_WEIGHT
-        if phase.name in (Stage.FORWARD_COMPUTE, Stage.BACKWARD_COMPUTE):  # here no rank waits for another
-            for rank in (np.argmin(phase.rank_ms), phase.rank):
-                equations.append((work[phase.name][rank] * _IS_IN_A_PHASE, phase.rank_ms[rank], scale))
-        else:
-            equations.append((busiest[phase.name], phase.ms, scale))
-    return equations
 
 
 def _work(plan: Plan, cache: float) -> Work:

@@ -1,0 +1,121 @@
+import itertools
+import math
+
+import pytest
+
+from optplan import Constraints, Placement, ShardingType, Table, Topology, optimize
+from optplan.models.calibrated_time import collective_units, holder_units, shared_units
+from optplan.models.calibration import ACTIVITIES
+from optplan.models.job import Job
+from optplan.models.pricing import price, shard_columns
+from optplan.models.shard_batch import batches
+from optplan.models.splits import make_shards
+from tests.models.calibrations import calibrated, only, random_calibration
+from tests.solvers.tiny import optimum, placements_of, tiny_job
+
+TABLE = Table("t", 1000, 64, pooling_factors=5)
+
+
+def placed(job, kind, first_ranks=(0,), kernel=None, table=0):
+    kind, table = ShardingType(kind), job.tables[table]
+    kernel = kernel or ("dense" if kind is ShardingType.DATA_PARALLEL else "fused")
+    return Placement(table.name, kind, kernel, make_shards(table, kind, job.topology, first_ranks))
+
+
+def job_of(calibration, tables=(TABLE,), world_size=2, **topology):
+    return Job(Topology(world_size, calibration=calibration, **topology), tables, batch_size=100)
+
+
+def ms(job, *placement, **options):
+    return price(job, [placed(job, *placement, **options)]).critical_path_ms
+
+
+@pytest.mark.parametrize(
+    ("activity", "unit", "kind", "first_ranks", "phase", "units_by_rank"),
+    [
+        ("lookup", "ids", "table_wise", [1], "forward compute", (0, 1000)),
+        ("lookup", "ids", "column_wise", [0, 0], "forward compute", (2000, 0)),
+        ("lookup", "ids", "row_wise", [0], "forward compute", (500, 500)),
+        ("lookup", "output_values", "row_wise", [0], "forward compute", (12800, 12800)),
+        ("lookup", "output_values", "data_parallel", [0], "forward compute", (6400, 6400)),
+        ("send_ids", "ids", "column_wise", [0, 1], "input dist", (1000, 1000)),
+        ("split_ids", "block_ids", "row_wise", [0], "input dist", (500, 500)),
+        (
+            "send_vectors",
+            "joined_values",
+            "column_wise",
+            [0, 0],
+            "forward comms (embeddings, column_wise)",
+            (6400,) * 2,
+        ),
+        ("send_vectors", "link", "table_wise", [0], "forward comms (embeddings, table_wise)", (25600, 0)),
+        ("all_reduce", "collectives", "data_parallel", [0], "backward comms (embeddings, data_parallel)", (1, 1)),
+        ("fused_rowwise_adagrad", "rows", "table_wise", [0], "backward compute", (1000 * (1 - 1 / math.e), 0)),
+    ],
+)
+def test_units_are_counted_on_the_ranks_that_do_the_work(activity, unit, kind, first_ranks, phase, units_by_rank):
+    job = job_of(only(activity, unit, 1e6), intra_host_bandwidth="1 GB/s")
+    [priced] = price(job, [placed(job, kind, first_ranks)]).phases
+    assert (priced.name, priced.rank_ms) == (phase, pytest.approx(units_by_rank))
+
+
+def test_every_unit_with_a_cost_is_counted_in_one_way():
+    job = job_of(None)
+    [(_, batch)] = batches(job, shard_columns(job, [placed(job, "table_wise")])[1])
+    counted = [*holder_units(batch, 1), *shared_units(batch), *collective_units()]
+    assert sorted(counted) == sorted({unit for units in ACTIVITIES.values() for unit in units})
+
+
+def test_the_overhead_of_a_step_is_paid_once_whatever_the_plan():
+    job = job_of(only("read_batch", "steps", 3e6), [Table("a", 3, 64), Table("b", 999, 64)], 4, local_world_size=2)
+    for first, second in itertools.product(ShardingType, repeat=2):
+        placements = [placed(job, first, [0, 2] if first.splits_columns else [0]), placed(job, second, table=1)]
+        assert price(job, placements).critical_path_ms == pytest.approx(3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_types_that_the_planner_drops_are_never_cheaper(seed):
+    hosts, host = (job_of(random_calibration(seed), world_size=4, local_world_size=size) for size in (2, 4))
+    assert ms(hosts, "table_wise") == ms(hosts, "column_wise")
+    assert ms(hosts, "table_column_wise", [0, 1]) == ms(hosts, "column_wise", [0, 1])
+    assert ms(hosts, "table_row_wise") == ms(hosts, "grid_shard")
+    assert ms(host, "row_wise") == ms(host, "table_row_wise") < ms(host, "grid_shard", [0, 0])
+
+
+@pytest.mark.parametrize("kernel", ["fused_uvm", "fused_uvm_caching", "key_value"])
+def test_offloading_adds_what_it_adds_without_a_calibration(kernel):
+    jobs = job_of(None), job_of(random_calibration(0))
+    stock, measured = (ms(job, "table_wise", kernel=kernel) - ms(job, "table_wise") for job in jobs)
+    assert measured == pytest.approx(stock) and stock > 0
+
+
+def test_inference_has_no_backward_phases():
+    job = Job(Topology(2, calibration=random_calibration(0)), [TABLE], inference=True)
+    names = [phase.name for phase in price(job, [placed(job, "row_wise", kernel="quant")]).phases]
+    assert names == ["input dist", "forward compute", "forward comms (embeddings, row_wise)"]
+
+
+def assert_solved(job, solver, best):
+    plan = optimize(job, solver=solver, work_limit=3)
+    assert plan.lower_bound_ms <= best * (1 + 1e-9) <= plan.critical_path_ms * (1 + 2e-9)
+    assert solver == "greedy" or plan.critical_path_ms <= best * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_bound_and_plan_enclose_the_optimum_of_a_calibrated_job(seed):
+    # `optimum` adds up the prices of single tables, which would count a collective once for each.
+    job = calibrated(tiny_job(seed), random_calibration(seed, leave_out=["collectives"]))
+    if (best := optimum(job)) == math.inf:
+        pytest.skip("no plan fits")
+    assert_solved(job, ["greedy", "lp", "cpsat", "auto"][seed % 4], best)
+
+
+@pytest.mark.parametrize("solver", ["greedy", "lp", "cpsat"])
+def test_solvers_weigh_the_fixed_cost_of_a_collective(solver):
+    tables = [Table("small", 10, 32), Table("busy", 50_000, 32, pooling_factors=20), Table("third", 900, 8)]
+    kinds = Constraints(sharding_types=["table_wise", "row_wise", "data_parallel"])
+    job = Job(
+        Topology(2, device="cpu", calibration=random_calibration(1)), tables, batch_size=8, constraints={"*": kinds}
+    )
+    plans = itertools.product(*(placements_of(job, table) for table in job.tables))
+    assert_solved(job, solver, min(price(job, plan).critical_path_ms for plan in plans))
