@@ -51,6 +51,7 @@ class ShardedEmbeddings(torch.nn.Module):
         betas: Of Adam.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         plan: Plan,
@@ -113,6 +114,9 @@ class ShardedEmbeddings(torch.nn.Module):
         Each feature gets an FP32 tensor of `[bags, dim]`, or of `[ids, dim]` from a sequence table. A feature that
         several tables read gets one from each, named `feature@table`. A bad batch raises `InvalidInput` on every rank.
         """
+        if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels cannot be reached
+            with torch.inference_mode(False), torch.no_grad():
+                return self.forward(batch)
         engine = self._open_engine()
         with self._scheduler.phase(PhaseKey(Stage.INPUT_DIST)):
             inputs = self._prefetcher.take(batch) or engine.input_dist.distribute(batch)
@@ -120,6 +124,7 @@ class ShardedEmbeddings(torch.nn.Module):
             raise self._ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
         return engine.run(inputs, self._scheduler)
 
+    @torch.inference_mode(False)
     def prefetch(self, batch: Any) -> None:
         """Starts to distribute the batch of the next `forward`, which reports any fault in it."""
         self._prefetcher.start(self._open_engine(), batch)
@@ -151,6 +156,7 @@ class ShardedEmbeddings(torch.nn.Module):
         self._prefetcher.drop()
         load_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra, weights_only)
 
+    @torch.inference_mode(False)
     def reshard(self, plan: Plan) -> PlanDiff:
         """Switches to another plan for the same ranks, and sends only the transfers of the diff that it returns.
 

@@ -22,6 +22,8 @@ from optplan.models.validation import choice, whole_number
 T = TypeVar("T")
 
 MAX_LOCAL_RANKS = 256
+# Seconds of imports, paid once and not on each rank. torch.optim loads torch._dynamo.
+_PRELOADED = [__name__, "optplan.runtime.bucketize_cpu", "torch._dynamo", "torch.distributed.checkpoint"]
 _GRACE_SECONDS = 1  # after one rank fails, for a better account of the cause from the others
 
 
@@ -71,7 +73,7 @@ class LocalRanks:
 
     def _start(self) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])  # torch and FBGEMM load once, and not once for each rank
+        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory(prefix="optplan-ranks-")
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.errors import OptplanError
+from optplan.runtime.buffers import Buffers
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class Channel(IntEnum):
     VECTORS = 0x0B72
     STATE = 0x0B73
     VOTES = 0x0B74
+    SUMS = 0x0B75
 
 
 class Ranks:
@@ -71,6 +73,21 @@ class Ranks:
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
+
+    def sum(self, tensor: Tensor, buffers: Buffers) -> Iterator[None]:
+        """An all-reduce in place, which yields once it has started."""
+        if self.size == 2 and tensor.is_cpu:  # one swap moves as many bytes as gloo's ring, in fewer rounds
+            theirs, exchange = buffers.take(tensor.shape), Exchange(self, Channel.SUMS)
+            exchange.receive(1 - self.rank, theirs)
+            exchange.send(1 - self.rank, tensor)
+            exchange.start()
+            yield
+            exchange.wait()
+            tensor.add_(theirs)
+        elif self.size > 1:
+            work = dist.all_reduce(tensor, group=self.group, async_op=True)
+            yield
+            work.wait()
 
     def barrier(self) -> None:
         if self.size > 1:

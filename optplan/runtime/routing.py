@@ -14,6 +14,7 @@ from optplan.models.placement import Placement
 from optplan.models.table import Table
 from optplan.plan import Plan
 from optplan.runtime.lookups.base import LocalShard, padded
+from optplan.runtime.lookups.dense import is_large
 
 
 class LookupKind(NamedTuple):
@@ -26,6 +27,7 @@ class LookupKind(NamedTuple):
     padded_width: int | None
     unpadded_part: float | None
     module: str | None
+    large_table: str | None
 
 
 class Output(NamedTuple):
@@ -203,4 +205,5 @@ def _lookup_kind(optimizer: Optimizer, kernel: ComputeKernel, block: Block) -> L
         padded_width=padded_width if table.is_sequence or kernel.is_cached else None,
         unpadded_part=block.width / padded_width if is_fused and optimizer is Optimizer.ROWWISE_ADAGRAD else None,
         module=table.module if kernel is ComputeKernel.DENSE else None,
+        large_table=table.name if kernel is ComputeKernel.DENSE and is_large(table) else None,
     )

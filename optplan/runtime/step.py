@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.enums import ComputeKernel, Pooling, ShardingType
@@ -14,7 +13,7 @@ from optplan.runtime import panels
 from optplan.runtime.buffers import Buffers
 from optplan.runtime.input_dist import InputDist, Inputs
 from optplan.runtime.lookups.base import Backward, Context, Lookup
-from optplan.runtime.lookups.dense import DenseLookup
+from optplan.runtime.lookups.dense import Replicated
 from optplan.runtime.output_dist import Held, OutputDist, Pieces
 from optplan.runtime.ranks import Ranks
 from optplan.runtime.routing import LookupKind, Routing
@@ -34,7 +33,7 @@ class Engine:
         self.is_retired = False
         self._ranks, self._context, self._buffers = ranks, context, Buffers(context.device)
         self._output_dists = {phase: OutputDist(lanes, ranks, self._buffers) for phase, lanes in routing.phases.items()}
-        self._dense = {kind: lookup for kind, lookup in lookups.items() if isinstance(lookup, DenseLookup)}
+        self._dense = {kind: lookup for kind, lookup in lookups.items() if isinstance(lookup, Replicated)}
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
         uses_files = any(lane.kind.kernel is ComputeKernel.KEY_VALUE for lane in routing.lanes)
         self._guard: Callable[[], AbstractContextManager[None]] = ranks.together if uses_files else nullcontext
@@ -47,7 +46,7 @@ class Engine:
         """Closes the other lookups. Outputs that a caller still has must not keep their memory alive."""
         retired = [lookup for lookup in self.lookups.values() if lookup not in keep]
         self.is_retired, self.lookups, self._dense, self._output_dists = True, {}, {}, {}
-        del self._buffers
+        self._buffers = Buffers(self._context.device)
         for lookup in retired:
             lookup.close()
 
@@ -96,12 +95,16 @@ class Engine:
             with scheduler.phase(compute):
                 for kind in self._dense:
                     pending.pop(kind)[0](buffers[kind])
-        all_reduces = [
+        tasks = [
             (PhaseKey(Stage.BACKWARD_COMMS, kind.module, ShardingType.DATA_PARALLEL), self._all_reduce(lookup))
             for kind, lookup in self._dense.items()
         ]
         with self._guard():
-            scheduler.run([*all_reduces, (compute, self._update(pending, buffers))])
+            scheduler.run([*tasks, (compute, self._update(pending, buffers))])  # the kernels overlap the all-reduces
+        if self._dense:
+            with scheduler.phase(compute):
+                for lookup in self._dense.values():
+                    lookup.update()
         self._context.optimizer.steps += 1
 
     def _gather(self, phase: tuple[str, ShardingType], inputs: Inputs, held: Held, pieces: Pieces) -> Task:
@@ -114,18 +117,14 @@ class Engine:
                         whole = self._buffers.take([blocks[0].shape[0], sum(self.routing.pieces[slot.output])])
                         pieces[slot.output] = [torch.cat(blocks, 1, out=whole)]
 
-    def _all_reduce(self, lookup: DenseLookup) -> Task:
-        if self._ranks.size > 1:
-            work = dist.all_reduce(lookup.gradient, group=self._ranks.group, async_op=True)
-            yield
-            work.wait()
+    def _all_reduce(self, lookup: Replicated) -> Task:
+        for gradient in lookup.to_sum():
+            yield from self._ranks.sum(gradient, self._buffers)
 
     def _update(self, pending: Pending, buffers: dict[LookupKind, Tensor]) -> Task:
         for kind, (backward, _) in pending.items():
             backward(buffers[kind])
-        yield  # for the all-reduces
-        for lookup in self._dense.values():
-            lookup.update()
+        yield
 
     def _finish(self, outputs: dict[str, Tensor], inputs: Inputs) -> None:
         """Takes means, now that each bag is whole, and expands de-duplicated bags."""

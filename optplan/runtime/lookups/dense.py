@@ -1,6 +1,7 @@
 """The `dense` kernel, for data-parallel tables: FBGEMM's dense TBE, with the optimizer applied after an all-reduce."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,15 +11,36 @@ import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import DenseTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from optplan.models.enums import Optimizer
-from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
-from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup
+from optplan.models.enums import DataType, Optimizer
+from optplan.models.shard_memory import DENSE_GRADIENT_BYTES
+from optplan.models.table import Table
+from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard, padded, row_chunks
+from optplan.runtime.lookups.fused import UnfusedLookup
+from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, split_rows
 from optplan.runtime.optimizers import OptimizerSettings
 
+_TEMPORARIES = 16  # an update works on this part of a chunk at once, so that its temporaries stay in the CPU's cache
 
-class DenseLookup(TbeLookup):
-    """Its backward only sets `gradient`. The caller sums that over the ranks, and then calls `update`."""
 
+class Replicated(ABC):
+    """A lookup whose backward changes nothing until the ranks have pooled their gradients."""
+
+    @abstractmethod
+    def to_sum(self) -> Iterator[Tensor]:
+        """After backward, tensors for the caller to sum over the ranks, in place, each before it asks for the next."""
+
+    @abstractmethod
+    def update(self) -> None:
+        """Finishes the step, after the last sum."""
+
+
+def is_large(table: Table) -> bool:
+    """Whether the plan leaves too little room for the table's whole gradient, and for an FP32 copy of FP16 rows."""
+    copies = 1 if table.dtype is DataType.FP32 else 2
+    return copies * table.rows * padded(table.dim, table.dtype) * 4 > DENSE_GRADIENT_BYTES
+
+
+class DenseLookup(TbeLookup, Replicated):
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
         self.tbe = DenseTableBatchedEmbeddingBagsCodegen(
@@ -26,7 +48,8 @@ class DenseLookup(TbeLookup):
         )
         self._weights = self.tbe.weights.data.zero_().to(TORCH_TYPES[shards[0].table.dtype])
         del self.tbe.weights
-        self.gradient, self._optimizer = self._weights.new_empty(0), context.optimizer
+        self._optimizer = context.optimizer
+        self._sums: list[Tensor] = []
         self._runs: list[tuple[int, list[Tensor]]] = []  # the true width, weights and states of neighbours of one width
         start = 0
         for (width, padded_width), run in groupby(shards, lambda shard: (shard.width, shard.padded_width)):
@@ -35,7 +58,7 @@ class DenseLookup(TbeLookup):
             widths = context.optimizer.state_widths(padded_width)
             values = [weights, *(torch.zeros(sum(rows), columns, device=context.device) for columns in widths)]
             self._runs.append((width, values))
-            self._tensors += map(list, zip(*(tensor.split(rows) for tensor in values), strict=True))
+            self._tensors += split_rows(values, rows)
             start += weights.numel()
 
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
@@ -54,23 +77,46 @@ class DenseLookup(TbeLookup):
     def _backward(
         self, optimizer: OptimizerSettings, bags: Bags, weights: Tensor, output: Tensor, gradient: Tensor
     ) -> None:
-        self._optimizer = optimizer
-        [self.gradient] = torch.autograd.grad(output, weights, gradient)
+        self._optimizer, self._sums = optimizer, list(torch.autograd.grad(output, weights, gradient))
         if optimizer.kind is Optimizer.ADAM:  # it steps only the rows that some rank looked up
-            looked_up = self.gradient.new_zeros(self.first_rows[-1]).index_fill_(0, self.stacked_ids(bags), 1)
-            self.gradient = torch.cat([self.gradient, looked_up])
+            self._sums.append(gradient.new_zeros(self.first_rows[-1]).index_fill_(0, self.stacked_ids(bags), 1))
+
+    def to_sum(self) -> Iterator[Tensor]:
+        return iter(self._sums)
 
     def update(self) -> None:
-        optimizer = self._optimizer
-        start, first_row = 0, self._weights.numel()
+        (gradients, *looked_up), self._sums = self._sums, []
+        start = first_row = 0
         for width, padded_values in self._runs:
             rows, padded_width = padded_values[0].shape
-            gradient = self.gradient[start : start + rows * padded_width].view(rows, padded_width)[:, :width]
-            values = [tensor[:, :width] for tensor in padded_values]
-            if optimizer.kind is Optimizer.ADAM:
-                looked_up = self.gradient[first_row : first_row + rows].nonzero().view(-1)
-                optimizer.update_rows(values, looked_up, gradient[looked_up])
-            else:
-                optimizer.update(values, gradient)
+            gradient = gradients[start : start + rows * padded_width].view(rows, padded_width)
+            for low, high in row_chunks(0, rows, padded_width * _TEMPORARIES):
+                *values, part = (tensor[low:high, :width] for tensor in (*padded_values, gradient))
+                if looked_up:
+                    chosen = looked_up[0][first_row + low : first_row + high].nonzero().view(-1)
+                    self._optimizer.update_rows(values, chosen, part[chosen])
+                else:
+                    self._optimizer.update(values, part)
             start, first_row = start + rows * padded_width, first_row + rows
-        self.gradient = self.gradient.new_empty(0)
+
+
+class LargeDenseLookup(UnfusedLookup, Replicated):
+    """For tables with no room for a whole gradient. It is built, summed and applied one block of rows at a time."""
+
+    def _step(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
+        self._pending = [(optimizer, *table) for table in self._row_gradients(bags, gradient)]
+
+    def to_sum(self) -> Iterator[Tensor]:
+        pending, self._pending = self._pending, []
+        for (optimizer, padded_values, gradients), shard in zip(pending, self.shards, strict=False):
+            values = [tensor[:, : shard.width] for tensor in padded_values]
+            for start, stop in row_chunks(0, len(values[0]), shard.width + 1):
+                rows, own = gradients.between(start, stop)
+                block = own.new_zeros(stop - start, shard.width + 1)  # the last column counts who looked a row up
+                block.index_copy_(0, rows - start, torch.nn.functional.pad(own[:, : shard.width], (0, 1), value=1))
+                yield block
+                chosen = block[:, -1].nonzero().view(-1)
+                optimizer.update_rows(values, chosen + start, block[chosen, :-1])
+
+    def update(self) -> None:
+        """Each block was applied as soon as it was summed."""

@@ -1,7 +1,7 @@
 """The `fused` kernels: FBGEMM's split TBE, whose backward applies the optimizer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
+from optplan.runtime.lookups.row_gradients import RowGradients, by_table
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
 from optplan.runtime.optimizers import OptimizerSettings
 from optplan.runtime.tensors import empty
@@ -31,7 +32,7 @@ _FBGEMM_OPTIMIZERS = {
 def fused_lookup(shards: Sequence[LocalShard], context: Context) -> "FusedLookup":
     """The in-memory lookup for any optimizer on any device."""
     if context.device.type == "cpu" and context.optimizer.kind is Optimizer.ADAM:
-        return CpuAdamLookup(shards, context)
+        return UnfusedLookup(shards, context)  # FBGEMM has no Adam there
     return FusedLookup(shards, context)
 
 
@@ -94,43 +95,26 @@ class FusedLookup(TbeLookup):
         return self.tbe.split_optimizer_states() or [[] for _ in self.shapes]
 
 
-class CpuAdamLookup(FusedLookup):
-    """FBGEMM has no Adam on CPU, so the TBE only looks rows up. As on CUDA, a step leaves all other rows alone."""
+class UnfusedLookup(FusedLookup):
+    """The TBE only looks rows up. As in FBGEMM's own optimizers, a step leaves all other rows alone."""
 
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         bags = self.kernel_input(bags)
-        backward = partial(self._update, replace(self.context.optimizer), bags) if training else None
+        backward = partial(self._step, replace(self.context.optimizer), bags) if training else None
         return self._run(bags, training=False)[0], backward
 
-    def _update(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
-        bag_count, first_feature, first_column = len(gradient), 0, 0
-        for table, values in enumerate(self._tables):
-            features, width = self.feature_table_map.count(table), self.shapes[table][1]
-            offsets = bags.offsets[first_feature * bag_count : (first_feature + features) * bag_count + 1]
-            by_bag = gradient.narrow(1, first_column, features * width).unflatten(1, (features, width)).transpose(0, 1)
-            optimizer.update_rows(values, *_row_gradients(bags, offsets, by_bag.reshape(-1, width)))
-            first_feature, first_column = first_feature + features, first_column + features * width
+    def _step(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
+        for values, gradients in self._row_gradients(bags, gradient):
+            optimizer.update_rows(values, *gradients.between(0, len(values[0])))
+
+    def _row_gradients(self, bags: Bags, gradient: Tensor) -> Iterator[tuple[list[Tensor], RowGradients]]:
+        """The weights and states of each of the TBE's tables, with the gradients of its rows."""
+        widths = [width for _, width in self.shapes]
+        return zip(self.tables, by_table(bags, gradient, self.feature_table_map, widths), strict=True)
 
     def _tbe_options(self) -> dict[str, Any]:
         return super()._tbe_options() | {"optimizer": EmbOptimType.EXACT_SGD}
 
     def _states(self) -> list[list[Tensor]]:
-        states = [[empty(shape, self.context.device).zero_() for _ in range(2)] for shape in self.shapes]
-        weights = self.tbe.split_embedding_weights()
-        self._tables = [[table.data, *state] for table, state in zip(weights, states, strict=True)]
-        return states
-
-
-def _row_gradients(bags: Bags, offsets: Tensor, bag_gradients: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows of these bags, and their gradients: a lookup in which rows and bags swap roles."""
-    span = slice(int(offsets[0]), int(offsets[-1]))
-    ids, order = bags.ids[span].sort(stable=True)
-    rows, counts = ids.unique_consecutive(return_counts=True)
-    bag_of_id = torch.repeat_interleave(offsets.diff().long())
-    return rows.long(), torch.nn.functional.embedding_bag(
-        bag_of_id[order],
-        bag_gradients.contiguous(),
-        counts.cumsum(0) - counts,
-        mode="sum",
-        per_sample_weights=None if bags.weights is None else bags.weights[span][order],
-    )
+        device, widths_of = self.context.device, self.context.optimizer.state_widths
+        return [[empty([rows, columns], device).zero_() for columns in widths_of(width)] for rows, width in self.shapes]

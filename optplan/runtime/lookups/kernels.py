@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from optplan.models.enums import ComputeKernel
 from optplan.runtime.lookups.base import Context, LocalShard, Lookup
-from optplan.runtime.lookups.dense import DenseLookup
+from optplan.runtime.lookups.dense import DenseLookup, LargeDenseLookup, is_large
 from optplan.runtime.lookups.fused import fused_lookup
 from optplan.runtime.lookups.managed import CachedManagedLookup, ManagedLookup
 from optplan.runtime.lookups.quant import QuantLookup
@@ -13,7 +13,7 @@ from optplan.runtime.lookups.quant import QuantLookup
 def make_lookup(kernel: ComputeKernel, shards: Sequence[LocalShard], context: Context) -> Lookup:
     match kernel:
         case ComputeKernel.DENSE:
-            return DenseLookup(shards, context)
+            return (LargeDenseLookup if is_large(shards[0].table) else DenseLookup)(shards, context)
         case ComputeKernel.QUANT:
             return QuantLookup(shards, context)
         case ComputeKernel.KEY_VALUE:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
@@ -17,6 +18,11 @@ def sparse_type(dtype: DataType) -> SparseType:
     return SparseType(dtype.value)
 
 
+def split_rows(values: Sequence[Tensor], rows: Sequence[int]) -> list[list[Tensor]]:
+    """The weights and states of each shard, from those of several that are stacked."""
+    return [list(parts) for parts in zip(*(tensor.split_with_sizes(rows) for tensor in values), strict=True)]
+
+
 class TbeLookup(Lookup):
     """Every TBE pools by sum, the one mode that is right in all of FBGEMM's kernels.
 
@@ -27,6 +33,8 @@ class TbeLookup(Lookup):
         feature_table_map: The table of each of the TBE's features.
         no_gradient_for_weights: FBGEMM's `feature_requires_grad`, or it would differentiate by the ids' weights too.
     """
+
+    tbe: Any
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
@@ -41,6 +49,7 @@ class TbeLookup(Lookup):
             len(self.feature_table_map), dtype=torch.int32, device=context.device
         )
         self._first_row_of_slot = torch.tensor([self.first_rows[i] for i in self.shard_of_slot], device=context.device)
+        self.tables: list[list[Tensor]] = []
         self._tensors: list[list[Tensor]] = []
 
     def tensors(self, shard: int) -> list[Tensor]:
@@ -55,13 +64,12 @@ class TbeLookup(Lookup):
             tensor[start : start + len(value), : value.shape[1]].copy_(value)
 
     def adopt(self, tables: Sequence[Sequence[Tensor]]) -> None:
-        """Sets `tensors` from the weights and states of each of the TBE's tables."""
+        """Sets `tables` and `tensors` from the weights and states of each of the TBE's tables."""
         # Through `.data`, a write between a forward and its backward does not make autograd raise on some ranks only.
-        views = [[tensor.data.view(len(tensor), -1) for tensor in table] for table in tables]
+        self._tensors = self.tables = [[tensor.data.view(len(tensor), -1) for tensor in table] for table in tables]
         if self.is_sequence:
             rows = [shard.rows for shard in self.shards]
-            views = [list(parts) for parts in zip(*(tensor.split(rows) for tensor in views[0]), strict=True)]
-        self._tensors = views
+            self._tensors = split_rows(self.tables[0], rows)
 
     def kernel_input(self, bags: Bags) -> Bags:
         if self.is_sequence:
