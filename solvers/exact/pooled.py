@@ -16,7 +16,7 @@ from optplan.solvers.restarts import search_from_hint
 _CUT_ROUNDS = 8
 _GAP, _LARGE_GAP = 2e-5, 1e-3
 _MAJOR_KINDS = 80
-_MOST_KINDS = 10_000  # PuLP takes seconds to pass more on
+_MOST_KINDS = {Engine.HIGHS: 10_000, Engine.CPSAT: 200}  # PuLP is slow to pass more on, and CP-SAT has no fractions
 _ROOMY = 0.9
 
 
@@ -28,7 +28,7 @@ def solve_pooled(oracle: Oracle, work: float) -> None:
         return
     if _memory_is_roomy(lane.record):
         reduced = without_memory(reduced)
-    reduced, dust, proves = _with_dust(reduced)
+    reduced, dust, proves = _with_dust(reduced, _MOST_KINDS[oracle.engine])
     if oracle.engine is Engine.HIGHS:  # all in fractions first, as that is quick and the rest may not finish
         question = oracle.question(reduced, cutoff if proves else 0, dust)
         question.formulation.program.relaxed[:] = True
@@ -63,7 +63,7 @@ def _memory_is_roomy(record: Record) -> bool:
     return bool((used.sum(axis=1) <= _ROOMY * problem.capacity.sum(axis=1)).all())
 
 
-def _with_dust(reduced: Reduced) -> tuple[Reduced, Flags, bool]:
+def _with_dust(reduced: Reduced, most_kinds: int) -> tuple[Reduced, Flags, bool]:
     """All but the weightiest kinds become dust, which needs only the candidates whose totals no other beats.
 
     If that is still too much, dust keeps only its cheapest candidate, and the last value says that this proves nothing.
@@ -73,7 +73,7 @@ def _with_dust(reduced: Reduced) -> tuple[Reduced, Flags, bool]:
     prices = price_memory(footprint, footprint.mean_cost)
     weight = footprint.solo_cost[prices.cheapest] + prices.priced_cost[prices.cheapest]
     dust = (np.argsort(np.argsort(-weight, kind="stable")) >= _MAJOR_KINDS)[kind]
-    proves = len(weight) <= _MOST_KINDS
+    proves = len(weight) <= most_kinds
     useful = ~_beaten_in_total(footprint) if proves else prices.cheapest[kind] == np.arange(len(kind))
     keep = useful | ~dust
     return reduced.only(keep), dust[keep], proves

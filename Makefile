@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint install
+
+demo: $(VENV)/.runtime  ## Compares the solvers on MLPerf DLRM, and trains the plan's scaled-down twin for a few steps
+	$(BIN)/optplan compare --example mlperf-dlrm --time-limit 5
+	$(BIN)/optplan bench --example mlperf-dlrm
+
+test: install
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/.development
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable ".[cpu]"
+	touch $@
+
+# TorchRec requires the CUDA build of FBGEMM, which would overwrite the CPU one, so its needs are listed by hand.
+$(VENV)/.development: $(VENV)/.runtime
+	$(PIP) --editable ".[cpu,dev,notebooks]" tensordict torchmetrics==1.0.3 tqdm pyre-extensions
+	$(PIP) --no-deps torchrec==1.8.0
+	touch $@

@@ -1,0 +1,30 @@
+"""Updates `best_known.json`: `python -m tests.quality.record`. The best values only ever improve."""
+
+import json
+from pathlib import Path
+
+from optplan import examples, optimize
+
+PATH = Path(__file__).with_name("best_known.json")
+SOLVERS = ["greedy", "lp", "cpsat", "auto"]
+WORK_LIMIT = 1.5
+
+
+def solve(example, solver):
+    return optimize(examples.load(example), solver=solver, work_limit=WORK_LIMIT)
+
+
+def main():
+    known = json.loads(PATH.read_text())
+    for example in examples.NAMES:
+        plans = {solver: solve(example, solver) for solver in SOLVERS}
+        found = [plan.critical_path_ms for plan in (*plans.values(), optimize(examples.load(example)))]
+        known[example] = {
+            "best_ms": min(*found, known.get(example, {}).get("best_ms", float("inf"))),
+            **{name: {"ms": plan.critical_path_ms, "bound_ms": plan.lower_bound_ms} for name, plan in plans.items()},
+        }
+    PATH.write_text(json.dumps(known, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""Each solver on each shipped example, under a work limit: a worse plan or bound fails, and a slow machine does not."""
+
+import json
+
+import pytest
+
+from optplan import examples
+from tests.quality.record import PATH, SOLVERS, solve
+
+KNOWN = json.loads(PATH.read_text())
+# Another processor or engine release rounds differently, and the search then takes another path.
+PLAN_SLACK, BOUND_SLACK = 0.01, 0.02
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("example", examples.NAMES)
+def test_plans_and_bounds_are_as_good_as_recorded(example, solver):
+    plan, best, recorded = solve(example, solver), KNOWN[example]["best_ms"], KNOWN[example][solver]
+    assert plan.critical_path_ms <= recorded["ms"] * (1 + PLAN_SLACK)
+    assert recorded["bound_ms"] * (1 - BOUND_SLACK) <= plan.lower_bound_ms <= best * (1 + 1e-9)
+    assert plan.critical_path_ms <= best * (1.25 if solver == "greedy" else 1.03)

@@ -1,0 +1,104 @@
+"""Time limits, interrupts and engines that misbehave."""
+
+import _thread
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from optplan import OptplanError, examples, optimize
+from optplan.solvers.exact import worker as workers
+
+
+@pytest.fixture
+def job():
+    return examples.load("mlperf-dlrm")
+
+
+@pytest.fixture
+def on_request(monkeypatch):
+    """Calls a function with the engine's process just as a program is sent to it."""
+
+    def install(action):
+        send = workers.Worker._send
+
+        def act_and_send(worker, request):
+            action(worker._process)
+            send(worker, request)
+
+        monkeypatch.setattr(workers.Worker, "_send", act_and_send)
+
+    return install
+
+
+def test_an_engine_that_never_answers_is_killed_at_the_time_limit(job, exact_solver, on_request):
+    frozen = []
+    on_request(lambda process: (frozen.append(process), os.kill(process.pid, signal.SIGSTOP)))
+    plan = optimize(job, solver=exact_solver, time_limit=1.5)
+    assert plan.report.termination == "time_limit"
+    assert [process.returncode for process in frozen] == [-signal.SIGKILL]
+
+
+def test_an_engine_that_dies_leaves_a_plan_and_a_warning(job, on_request):
+    on_request(lambda process: process.kill())
+    with pytest.warns(RuntimeWarning, match="highs engine ended"):
+        plan = optimize(job, solver="lp", work_limit=0.2)
+    assert 0 < plan.lower_bound_ms < plan.critical_path_ms
+
+
+@pytest.mark.parametrize(("solver", "other", "package"), [("lp", "cpsat", "pulp"), ("cpsat", "lp", "ortools")])
+def test_each_solver_needs_its_own_engine_and_no_other(job, solver, other, package, tmp_path, monkeypatch):
+    (tmp_path / f"{package}.py").write_text("raise ImportError('not today')")
+    monkeypatch.syspath_prepend(tmp_path)
+    workers._close_idle()
+    try:
+        with pytest.raises(OptplanError, match="not today"):
+            optimize(job, solver=solver, work_limit=0.3)
+        assert (
+            optimize(job, solver=other, work_limit=0.3).lower_bound_ms > optimize(job, solver="greedy").lower_bound_ms
+        )
+    finally:
+        workers._close_idle()
+
+
+def test_ctrl_c_returns_the_best_plan_so_far(job, exact_solver):
+    seen = []
+
+    def interrupt_once(progress):
+        if progress.critical_path_ms and not seen:
+            seen.append(progress)
+            _thread.interrupt_main()
+
+    plan = optimize(job, solver=exact_solver, time_limit=600, progress=interrupt_once)
+    assert plan.report.termination == "interrupted"
+    assert plan.critical_path_ms <= seen[0].critical_path_ms * (1 + 1e-9)
+
+
+def test_a_work_limit_gives_the_same_plan_every_time(exact_solver):
+    first, second = (optimize(examples.load("nvidia-small"), solver=exact_solver, work_limit=0.3) for _ in range(2))
+    assert (first.placements, first.lower_bound_ms) == (second.placements, second.lower_bound_ms)
+
+
+def test_the_shortest_time_limit_still_gives_a_plan(job, solver):
+    assert optimize(job, solver=solver, time_limit=1e-6).critical_path_ms > 0
+
+
+@pytest.mark.parametrize("order", ["highs, cpsat", "cpsat, highs"])
+def test_both_engines_work_in_one_process_without_torch(order):
+    program = f"""
+import sys
+import optplan.planning
+from optplan.solvers.exact import {order}
+from optplan.solvers.exact.program import Effort, Program
+program = Program()
+x = program.add_variables([5, 5], cost=[2, 3])
+program.add_rows(-7, (0, x, [-2, -3]))
+for engine in ({order}):
+    print(engine.solve(program, Effort(1, 0), lambda _: None).values.round().tolist())
+print("torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split("\n")[:3] == ["[2.0, 1.0]"] * 2 + [
+        "False"
+    ]

@@ -1,0 +1,126 @@
+"""Each part of a solver on its own, so that the search cannot hide a wrong bound or an idle engine."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from optplan import Constraints, Table, Topology, examples, optimize
+from optplan.models.encoding import encode
+from optplan.models.job import Job
+from optplan.models.problem import Assignment
+from optplan.solvers.budget import Budget
+from optplan.solvers.exact import pooled
+from optplan.solvers.exact import worker as workers
+from optplan.solvers.exact.neighbourhood import improve_neighbourhood
+from optplan.solvers.exact.oracle import Oracle
+from optplan.solvers.exact.placed import solve_placed
+from optplan.solvers.lane import Lane
+from optplan.solvers.record import Record
+from optplan.solvers.settings import Settings
+from optplan.solvers.solve import solve
+from optplan.solvers.tidy import tidy
+from tests.solvers.test_brute_force import known_optimum
+from tests.solvers.tiny import tiny_job
+
+WHOLE = {"*": Constraints(sharding_types=["table_wise"], compute_kernels=["fused"])}
+
+
+@pytest.fixture(params=list(workers.Engine))
+def oracle_for(request):
+    worker = workers.borrow(request.param)
+    yield lambda problem: Oracle(Lane(Record(problem), Budget(20), [0]), worker, request.param)
+    workers.give_back(worker)
+
+
+def all_on_rank_zero(problem):
+    return Assignment(problem.first_candidate[problem.item_kind], np.zeros(problem.first_slot[-1], np.int64))
+
+
+def without_search(oracle, monkeypatch):
+    monkeypatch.setattr(oracle.lane, "search", lambda *_: None)
+    return oracle.lane.record
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(oracle_for, seed, monkeypatch):
+    best = known_optimum(seed)
+    if best == math.inf:
+        return
+    oracle = oracle_for(encode(tiny_job(seed)).problem)
+    record = without_search(oracle, monkeypatch)
+    record.prove(best / 2)  # only sets the scale
+    monkeypatch.setattr(pooled, "_MAJOR_KINDS", 1 + seed % 4)
+    pooled.solve_pooled(oracle, 5)
+    solve_placed(oracle, 5, by_rank=False)
+    assert record.bound <= best
+    solve_placed(oracle, 5, by_rank=True)
+    assert best * (1 - 1e-4) <= record.bound <= best
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ordering_the_hosts_cuts_off_no_optimum(oracle_for, seed, monkeypatch):
+    rng = random.Random(seed)
+    tables = [Table(f"t{index}", 80_000, 64, pooling_factors=rng.uniform(1, 300)) for index in range(4)]
+    sharded = {"*": Constraints(sharding_types=["grid_shard", "column_wise"], compute_kernels=["fused"])}
+    job = Job(Topology(6, local_world_size=2, inter_host_bandwidth="200 GB/s"), tables, constraints=sharded)
+    found = optimize(job, work_limit=0.3).critical_path_ms
+    oracle = oracle_for(encode(job).problem)
+    record = without_search(oracle, monkeypatch)
+    record.prove(found / 2)
+    solve_placed(oracle, 5, by_rank=False)
+    assert 0.6 * found < record.bound <= found
+
+
+def test_rounding_cuts_see_that_three_tables_do_not_halve(oracle_for, monkeypatch):
+    job = Job(Topology(2), [Table(name, 1000, 64) for name in "abc"], constraints=WHOLE)
+    oracle = oracle_for(problem := encode(job).problem)
+    record = without_search(oracle, monkeypatch)
+    record.offer(all_on_rank_zero(problem))
+    pooled.solve_pooled(oracle, 5)
+    assert record.bound == pytest.approx(record.objective * 2 / 3, rel=1e-4)
+
+
+def test_neighbourhoods_alone_balance_a_bad_plan(oracle_for):
+    tables = [Table(f"t{index}", 1000, 64, pooling_factors=1 + index % 3) for index in range(24)]
+    oracle = oracle_for(problem := encode(Job(Topology(4), tables, constraints=WHOLE)).problem)
+    record = oracle.lane.record
+    record.offer(all_on_rank_zero(problem))
+    worst = record.objective
+    for _ in range(6):
+        improve_neighbourhood(oracle, 0.05)
+    assert record.objective < 0.32 * worst
+
+
+def test_among_equal_plans_fewer_shards_and_less_memory_win():
+    tables = [Table("busy", 1000, 32, pooling_factors=5000), Table("a", 10**6, 128), Table("b", 10**6, 128)]
+    columns = {"*": Constraints(sharding_types=["column_wise"], compute_kernels=["fused"])}
+    encoded = encode(Job(Topology(4), tables, constraints=columns, perf_model="busiest_rank"))
+    problem = encoded.problem
+    starts = np.ones(problem.first_slot[-1], np.int64)
+    starts[problem.first_slot[2]] = 0
+    slivers = Assignment(problem.first_candidate[problem.item_kind + 1] - 1, starts)
+    assert sum(len(placement.shards) for placement in encoded.decode(slivers)) == 9
+    placements = encoded.decode(tidy(problem, slivers, 0.02, Budget(1)))
+    assert [len(placement.shards) for placement in placements] == [1, 1, 1]
+    assert len({placement.shards[0].rank for placement in placements}) == 3
+    assert {placement.sharding_type for placement in placements} == {"column_wise"}
+
+
+def test_greedy_trades_its_tolerance_for_memory():
+    job = examples.load("nvidia-medium")
+    strict, default, loose = (optimize(job, solver="greedy", tolerance=value) for value in (0, 0.02, 0.5))
+    assert default.critical_path_ms <= 1.02 * strict.critical_path_ms
+    assert loose.critical_path_ms <= 1.5 * strict.critical_path_ms
+    assert max(loose.hbm_bytes) < max(strict.hbm_bytes)
+
+
+def test_greedy_follows_a_black_box_rating():
+    problem = encode(examples.load("mlperf-dlrm")).problem
+
+    def pieces(assignment):
+        return float(problem.candidates.pieces[assignment.choice].sum())
+
+    few, many = (solve(problem, Settings("greedy", rating=lambda a, s=sign: s * pieces(a))) for sign in (1, -1))
+    assert pieces(few.assignment) < pieces(many.assignment)
