@@ -12,7 +12,7 @@ from optplan.models.errors import InvalidInput
 from optplan.models.table import Table
 from optplan.models.validation import whole_number
 from optplan.runtime.batch import Batch, as_batch
-from optplan.runtime.tensors import Ints, segment_sums, starts_of
+from optplan.runtime.tensors import Ints, reduce_segments, segment_sums
 
 _MAX_IDS = 2**31 - 1  # FBGEMM counts the ids of a batch in 32 bits
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -51,7 +51,7 @@ class BatchChecker:
         bags = _bags_per_feature(batch, len(lengths))
         counts = _ids_per_feature(batch.features, lengths, bags, len(ids))
         largest = largest_per_segment(ids, counts)[positions]
-        for index in np.flatnonzero(largest >= self._rows):
+        for index in np.flatnonzero(largest >= self._rows).tolist():
             name, table = self._features[index], self._smallest_table[self._features[index]]
             raise InvalidInput(
                 f"feature {name!r}: id {largest.view(np.int64)[index]} is outside table {table.name!r}, "
@@ -103,19 +103,18 @@ class BatchChecker:
 
 def largest_per_segment(values: Tensor, sizes: Ints) -> np.ndarray:
     """Read as unsigned, so that one comparison also finds negative values. An empty segment gives 0."""
-    largest = np.zeros(len(sizes), np.uint64)
-    filled = sizes > 0
-    if filled.any() and values.is_cpu:
-        largest[filled] = np.maximum.reduceat(values.numpy().view(np.uint64), starts_of(sizes)[:-1][filled])
-    elif filled.any():
-        largest[filled] = largest_on_device(values, sizes[filled])
-    return largest
+    if values.is_cpu:
+        return reduce_segments(np.maximum, values.numpy().view(np.uint64), sizes)
+    return largest_on_device(values, sizes)
 
 
 def largest_on_device(values: Tensor, sizes: Ints) -> np.ndarray:
-    flipped = values ^ -(2**63)  # orders signed numbers as their bits would be ordered unsigned
-    largest = torch.stack(torch._foreach_max(flipped.split_with_sizes(sizes.tolist()))) ^ -(2**63)
-    return largest.cpu().numpy().view(np.uint64)
+    largest, filled = np.zeros(len(sizes), np.int64), sizes > 0
+    if filled.any():
+        flipped = values ^ -(2**63)  # orders signed numbers as their bits would be ordered unsigned
+        maxima = torch._foreach_max(flipped.split_with_sizes(sizes[filled].tolist()))
+        largest[filled] = (torch.stack(maxima) ^ -(2**63)).cpu().numpy()
+    return largest.view(np.uint64)
 
 
 def _bags_per_feature(batch: Batch, total: int) -> Ints:
@@ -137,7 +136,7 @@ def _bags_per_feature(batch: Batch, total: int) -> Ints:
 
 def _ids_per_feature(features: Sequence[str], lengths: Tensor, bags: Ints, total: int) -> Ints:
     longest = largest_per_segment(lengths, bags)
-    for index in np.flatnonzero(longest > total):
+    for index in np.flatnonzero(longest > total).tolist():
         length = longest.view(np.int64)[index]
         raise InvalidInput(f"feature {features[index]!r}: a bag has length {length}, in a batch of {total} ids")
     counts = segment_sums(lengths, bags)

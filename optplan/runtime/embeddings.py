@@ -166,11 +166,9 @@ class ShardedEmbeddings(torch.nn.Module):
         require_agreement(plan, {}, self._ranks)
         self._prefetcher.drop()
         change, context, reusable = diff(self.plan, plan), self._context, old.lookups
-        if plan.job.optimizer is not context.optimizer.kind:
-            context, reusable = (
-                replace(context, optimizer=replace(context.optimizer, kind=plan.job.optimizer, steps=0)),
-                {},
-            )
+        if (plan.job.optimizer, plan.job.inference) != (self.plan.job.optimizer, self.plan.job.inference):
+            new_optimizer = replace(context.optimizer, kind=plan.job.optimizer, steps=0)
+            context, reusable = replace(context, optimizer=new_optimizer), {}
         with ExitStack() as on_failure:
             with self._ranks.together():
                 engine = self._build(plan, context, reusable, on_failure)
@@ -245,10 +243,12 @@ class ShardedEmbeddings(torch.nn.Module):
 
 
 def _choose_device(plan: Plan, given: torch.device | str | None, ranks: Ranks) -> torch.device:
-    can_use_gpu = torch.cuda.is_available() and ranks.reaches_gpus
-    device = torch.device(given or ("cuda" if can_use_gpu and plan.job.topology.device is Device.CUDA else "cpu"))
-    if device.type == "cuda" and can_use_gpu:
-        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    if device.type != "cpu":
+    usable = {"cpu": ranks.reaches("cpu"), "cuda": torch.cuda.is_available() and ranks.reaches("cuda")}
+    device = torch.device(given or ("cuda" if usable["cuda"] and plan.job.topology.device is Device.CUDA else "cpu"))
+    if not usable.get(device.type):
         raise InvalidInput(f"cannot run on {device}: the runtime needs the CPU with gloo, or a CUDA GPU with NCCL")
-    return torch.device("cpu")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.index not in (None, torch.cuda.current_device()):
+        raise InvalidInput(f"FBGEMM and NCCL use the current GPU; call torch.cuda.set_device({device.index}) first")
+    return torch.device("cuda", torch.cuda.current_device())

@@ -29,7 +29,7 @@ class Inputs:
 
     Attributes:
         batch_sizes: Bags, by rank and feature.
-        is_variable: Whether the batch sizes of pooled features differ on some rank.
+        variable_lanes: The lanes of pooled tables whose features differ in batch size on some rank.
         bags: The input of each of this rank's lookups.
         vectors: For each lane held here, the vectors to make, by slot and consumer.
         sent_ids: For each lane of sequence tables, the ids that this rank sent, by holder and slot.
@@ -38,7 +38,7 @@ class Inputs:
 
     batch: CheckedBatch
     batch_sizes: Ints
-    is_variable: bool
+    variable_lanes: set[Lane]
     bags: dict[LookupKind, Bags]
     vectors: dict[Lane, Ints]
     sent_ids: dict[Lane, Ints]
@@ -57,7 +57,7 @@ class InputDist:
         self._checker = BatchChecker(tables, routing.features, device)
         self._bucketizers = {lane: Bucketizer(lane, device) for lane in routing.lanes if lane.splits_rows}
         self._sequences = [lane for lane in routing.lanes if lane.kind.is_sequence]
-        self._pooled = np.array([out.feature for out in routing.outputs if not out.table.is_sequence], np.int64)
+        self._pooled = [lane for lane in routing.lanes if not lane.kind.is_sequence]
         # Weights travel among the ids, as floats of the same size.
         is_narrow = max(table.rows for table in tables) < 2**31
         self._id_type, self._weight_type = (torch.int32, torch.float32) if is_narrow else (torch.int64, torch.float64)
@@ -81,11 +81,12 @@ class InputDist:
         pool = self._make_pool(parts, int(sizes.sum()))
         self._exchange_segments(pool, sizes, place[routes.outgoing], arriving_sizes)
         order = np.concatenate([place, np.arange(len(own_sizes), len(sizes))])[routes.lookup_order]
-        pooled_sizes = batch_sizes[:, self._pooled]
         return Inputs(
             batch._replace(lengths=pool[: batch.lengths.numel()]),  # the caller may reuse its tensors
             batch_sizes,
-            bool((pooled_sizes != pooled_sizes[:, :1]).any()),
+            {lane for lane in self._pooled if _differ(batch_sizes[:, lane.features])}
+            if _differ(batch_sizes)
+            else set(),
             *self._lookup_inputs(gather_segments(pool, sizes, order), sizes[order]),
             sent_ids={
                 lane: sizes[place[Field.IDS * routes.source_count + routes.sources[lane]]] for lane in self._sequences
@@ -159,6 +160,10 @@ class InputDist:
             return Bags(ids, torch.from_numpy(starts_of(vectors_per_slot)).to(ids))
         offsets = _with_empty_bags(offsets_of(fields[Field.LENGTHS].to(ids)), vectors_per_slot)
         return Bags(ids, offsets, None if weights is None else weights.view(self._weight_type).float())
+
+
+def _differ(batch_sizes: Ints) -> bool:
+    return bool((batch_sizes != batch_sizes[:, :1]).any())
 
 
 def _segments_of(parts: Sequence[CheckedBatch | Buckets], positions: Ints) -> tuple[Ints, Ints]:

@@ -18,7 +18,7 @@ Shape = tuple[int, int]
 
 
 def is_side_by_side(lane: Lane, inputs: Inputs) -> bool:
-    return not (inputs.is_variable or lane.kind.is_sequence)
+    return not (lane in inputs.variable_lanes or lane.kind.is_sequence)
 
 
 def message_shapes(lane: Lane, consumer: int, inputs: Inputs) -> list[Shape]:

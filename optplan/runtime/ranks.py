@@ -35,12 +35,13 @@ class Ranks:
         self.group = group if group is not None or not dist.is_initialized() else dist.group.WORLD
         self.rank = 0 if self.group is None else dist.get_rank(self.group)
         self.size = 1 if self.group is None else dist.get_world_size(self.group)
-        if not self.reaches_gpus:
+        self._backends = "" if self.group is None else dist.get_backend_config(self.group)
+        if self.size > 1 and "gloo" in self._backends:
             calm_gloo()
 
-    @property
-    def reaches_gpus(self) -> bool:
-        return self.size == 1 or "nccl" in dist.get_backend(self.group)
+    def reaches(self, device_type: str) -> bool:
+        """Whether the group can send this device's tensors from one rank to another."""
+        return self.size == 1 or ("cuda:nccl" if device_type == "cuda" else f"{device_type}:") in self._backends
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -60,7 +61,7 @@ class Ranks:
         """Whether the value is true on every rank, in a single exchange."""
         if self.size == 1:
             return value
-        device = "cuda" if self.reaches_gpus else "cpu"
+        device = "cpu" if self.reaches("cpu") else "cuda"
         values = torch.full([self.size, 1], value, dtype=torch.uint8, device=device)
         exchange = Exchange(self, Channel.VOTES)
         for peer in range(self.size):
@@ -95,6 +96,8 @@ class Ranks:
 
     def first_error(self, error: Exception | None) -> Exception | None:
         """This rank's error, or else one like that of the first rank that has any."""
+        if self.all(error is None):
+            return None
         kind = type(error) if isinstance(error, OptplanError) else OptplanError
         text = str(error) if isinstance(error, OptplanError) else f"{type(error).__name__}: {error}"
         reports = self.gather(None if error is None else (kind, text))
@@ -107,10 +110,9 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.all(False)
             self.first_error(error)
             raise
-        if not self.all(True) and (elsewhere := self.first_error(None)):
+        if elsewhere := self.first_error(None):
             raise elsewhere
 
 

@@ -1,5 +1,6 @@
 """Who sends what to whom, worked out once from the plan."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ import numpy as np
 
 from optplan.models.enums import ComputeKernel, DataType, Optimizer, ShardingType
 from optplan.models.errors import InvalidInput
+from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.table import Table
 from optplan.plan import Plan
@@ -28,6 +30,7 @@ class LookupKind(NamedTuple):
     unpadded_part: float | None
     module: str | None
     large_table: str | None
+    batch_octave: int | None
 
 
 class Output(NamedTuple):
@@ -144,7 +147,7 @@ class Routing:
         for placement in sorted(self.plan.placements, key=self._place_in_lookup):
             table = self.plan.job.table(placement.table)
             for piece, (holders, block) in enumerate(self._blocks(table, placement)):
-                kind = _lookup_kind(self.plan.job.optimizer, placement.compute_kernel, block)
+                kind = _lookup_kind(self.plan.job, placement.compute_kernel, block)
                 key = (table.module, placement.sharding_type, kind, holders)
                 if key not in lanes:
                     lanes[key] = Lane(*key, *self._reach(placement.sharding_type, holders))
@@ -194,7 +197,7 @@ def _outputs(tables: tuple[Table, ...]) -> tuple[list[str], list[Output]]:
     ]
 
 
-def _lookup_kind(optimizer: Optimizer, kernel: ComputeKernel, block: Block) -> LookupKind:
+def _lookup_kind(job: Job, kernel: ComputeKernel, block: Block) -> LookupKind:
     table, padded_width = block.table, padded(block.width, block.table.dtype)
     is_fused = kernel not in (ComputeKernel.DENSE, ComputeKernel.QUANT)
     return LookupKind(
@@ -203,7 +206,14 @@ def _lookup_kind(optimizer: Optimizer, kernel: ComputeKernel, block: Block) -> L
         weighted=table.weighted,
         dtype=None if kernel is ComputeKernel.QUANT and not table.is_sequence else table.dtype,
         padded_width=padded_width if table.is_sequence or kernel.is_cached else None,
-        unpadded_part=block.width / padded_width if is_fused and optimizer is Optimizer.ROWWISE_ADAGRAD else None,
+        unpadded_part=block.width / padded_width if is_fused and job.optimizer is Optimizer.ROWWISE_ADAGRAD else None,
         module=table.module if kernel is ComputeKernel.DENSE else None,
         large_table=table.name if kernel is ComputeKernel.DENSE and is_large(table) else None,
+        batch_octave=None if table.is_sequence else _batch_octave(table, job.batch_size),
     )
+
+
+def _batch_octave(table: Table, batch_size: int) -> int:
+    """A TBE pads every feature to its largest batch, so tables that declare very different ones are kept apart."""
+    bags = max(size * n for size, n in zip(table.feature_batch_sizes(batch_size), table.num_poolings, strict=True))
+    return round(math.log2(max(bags, 1) / batch_size))

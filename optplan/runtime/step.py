@@ -62,6 +62,7 @@ class Engine:
         return outputs
 
     def forward(self, inputs: Inputs, scheduler: Scheduler, training: bool) -> tuple[list[Tensor], Pending]:
+        self._buffers.start_step()
         held: Held = {}
         pending: Pending = {}
         with self._guard(), scheduler.phase(PhaseKey(Stage.FORWARD_COMPUTE)):

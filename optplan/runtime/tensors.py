@@ -36,10 +36,19 @@ def starts_of(sizes: Ints) -> Ints:
     return starts
 
 
+def reduce_segments(operation: np.ufunc, values: np.ndarray, sizes: Ints) -> np.ndarray:
+    """One value for each consecutive segment, and 0 for an empty one."""
+    reduced, filled = np.zeros(len(sizes), values.dtype), sizes > 0
+    reduced[filled] = operation.reduceat(values, starts_of(sizes)[:-1][filled])
+    return reduced
+
+
 def segment_sums(values: Tensor, sizes: Ints) -> Ints:
-    """The sum of each consecutive segment."""
+    """The sum of each consecutive segment of int64 values."""
+    if values.is_cpu:
+        return reduce_segments(np.add, values.numpy(), sizes)
     ends = torch.from_numpy(starts_of(sizes)).to(values.device)
-    return np.diff(offsets_of(values.long()).index_select(0, ends).cpu().numpy())
+    return np.diff(offsets_of(values).index_select(0, ends).cpu().numpy())
 
 
 def gather_segments(values: Tensor, sizes: Ints, order: Ints) -> Tensor:

@@ -93,6 +93,6 @@ def test_lists_of_weights_must_match_their_bags():
 
 
 def test_the_gpu_form_of_the_bounds_check_agrees():
-    values, sizes = torch.tensor([3, 9, -1, 5, 0, 2**62, -(2**63)]), np.array([2, 2, 1, 2])
-    expected = [9, 2**64 - 1, 0, 2**63]
+    values, sizes = torch.tensor([3, 9, -1, 5, 0, 2**62, -(2**63)]), np.array([2, 2, 0, 1, 2, 0])
+    expected = [9, 2**64 - 1, 0, 0, 2**63, 0]
     assert largest_on_device(values, sizes).tolist() == largest_per_segment(values, sizes).tolist() == expected

@@ -83,3 +83,8 @@ def test_shards_of_all_types_widths_and_modules_share_a_tbe(on_ranks):
     kinds = [kind for kind in ShardingType if kind != "data_parallel"] * 2
     placements = [plan_of(2, [table], kind)[table.name] for table, kind in zip(tables, kinds, strict=True)]
     assert on_ranks(2, count_lookups, Plan.from_placements(topology_of(2), tables, placements)) == [1, 1]
+
+
+def test_tables_that_declare_very_different_batch_sizes_are_not_padded_to_one():
+    tables = [Table(f"t{size}", 50, 8, batch_sizes=size) for size in (8, 9, 4096)]
+    assert count_lookups(plan_of(1, tables, "table_wise")) == 2

@@ -108,9 +108,11 @@ def save_and_fail(plan, folder, fault):
     owner, name = (Manifest, "write") if fault == "die at the switch" else (save._ChunkPlanner, "resolve_data")
     embeddings = ShardedEmbeddings(plan)
     is_failing = this_rank() == (name != "write")
-    with patch.object(owner, name, fail if is_failing else getattr(owner, name)):
-        with pytest.raises(OptplanError, match=r"rank 1 could not save: .*No space left"):
-            embeddings.save(folder)
+    with (
+        patch.object(owner, name, fail if is_failing else getattr(owner, name)),
+        pytest.raises(OptplanError, match=r"rank 1 could not save: .*No space left"),
+    ):
+        embeddings.save(folder)
 
 
 @pytest.mark.parametrize("fault", ["disk full", "die while writing", "die at the switch"])

@@ -1,0 +1,24 @@
+import weakref
+
+import torch
+
+from optplan.runtime.buffers import Buffers
+
+
+def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
+    buffers = Buffers(torch.device("cpu"))
+    view = buffers.take([1000, 100]).unsafe_split_with_sizes([60, 40], 1)[0].data
+    address, other = view.data_ptr(), buffers.take([1000, 100])
+    assert other.data_ptr() != address
+    del view
+    assert buffers.take([999, 100]).data_ptr() == address
+
+
+def test_a_buffer_that_a_whole_step_did_not_use_is_freed():
+    buffers = Buffers(torch.device("cpu"))
+    buffers.take([2**17])
+    buffer = weakref.ref(buffers._returned[2**17][0])
+    buffers.start_step()
+    assert buffer() is not None
+    buffers.start_step()
+    assert buffer() is None
