@@ -11,7 +11,7 @@ from optplan.solvers.lane import Lane
 from optplan.solvers.restarts import first_search, restart
 from optplan.solvers.settings import Solver
 
-_EARLY_RESTARTS = 3  # a better plan rules out more candidates before the large programs are built
+_EARLY_RESTARTS = 2  # a better plan rules out more candidates before the large programs are built
 
 
 def lp(lane: Lane, worker: Worker) -> None:

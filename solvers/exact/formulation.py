@@ -80,8 +80,8 @@ class Formulation:
         peaks = row, self.x[candidate], footprint.peak[entry] / self.unit[phase] / self.count[candidate]
         self.program.add_rows(np.zeros(len(first)), peaks, (np.arange(len(first)), self.T[phase[first]], -1))
 
-    def add_cells(self, cell: int) -> None:
-        """Says how many pieces of each candidate sit in each cell of this many ranks."""
+    def add_cells(self, cell: int, divisible: Flags | bool = False) -> None:
+        """Says how many pieces of each candidate sit in each cell of this many ranks. `divisible` ones may split."""
         problem, candidates = self.problem, self.problem.candidates
         chosen = np.flatnonzero(candidates.span < problem.ranks)
         self.y_cell[chosen] = np.maximum(candidates.span[chosen], cell)
@@ -90,28 +90,14 @@ class Formulation:
         allowed = np.cumsum(np.pad(problem.masks, ((0, 0), (1, 0))), axis=1)
         mask, size = candidates.mask[candidate], self.y_cell[candidate]
         is_open = allowed[mask, (place + 1) * size] > allowed[mask, place * size]
-        y = self.program.add_variables(self._most_pieces[candidate] * is_open)
+        relaxed = np.broadcast_to(divisible, len(self.x))[candidate]
+        y = self.program.add_variables(self._most_pieces[candidate] * is_open, relaxed=relaxed)
         self.y_first[chosen] = y[place == 0]
         all_pieces = np.arange(len(chosen)), self.x[chosen], -candidates.pieces[chosen]
         self.program.add_rows(np.zeros(len(chosen)), (row, y, 1), all_pieces, equal=True)
         self._loads_within_cells(cell)
         if cell == 1:
             self._pieces_share_a_host(chosen[candidates.one_host[chosen]])
-
-    def order_hosts(self, host: int) -> None:
-        """Where hosts are interchangeable, only assignments whose hosts fall in load need to be looked at."""
-        problem, footprint = self.problem, self.footprint
-        span = problem.candidates.span
-        lopsided = (span[footprint.candidate] == problem.ranks) & (footprint.least < footprint.piece)
-        if lopsided.any() or problem.candidates.mask.any() or np.ptp(problem.capacity, axis=1).any():
-            return
-        chosen = np.flatnonzero((span == host) & (self.y_first >= 0))
-        load = (
-            footprint.by_candidate(footprint.piece * footprint.weight * (footprint.resource == 0))[chosen] / self.scale
-        )
-        hosts = np.arange(problem.ranks // host - 1)[:, None]
-        y = self.y_first[chosen] + hosts
-        self.program.add_rows(np.zeros(len(hosts)), (hosts, y + 1, load), (hosts, y, -load))
 
     def decode(self, values: Floats) -> Assignment:
         """A piece that the program does not pin to ranks has the start -1."""

@@ -16,6 +16,7 @@ _WORK_PER_NODE_ENTRY = 3e-7
 _NODE_OVERHEAD_ENTRIES = 2000
 _ROOT_NODES = 40
 # With thousands of fractional columns, these take many seconds that no node limit counts.
+_MANY_COLUMNS = 1000
 _LEAN_ROOT = dict.fromkeys(
     ["mip_heuristic_run_rins", "mip_heuristic_run_rens", "mip_heuristic_run_root_reduced_cost", "mip_allow_restart"],
     False,
@@ -37,7 +38,7 @@ def solve(program: Program, effort: Effort, report: Callable[[Solution], None]) 
         gapAbs=0,
         mip_max_nodes=int(min(1 + effort.work / node_work, 2**31 - 1)),
         random_seed=effort.seed % 2**31,
-        **({} if not program.relaxed.any() else _LEAN_ROOT),
+        **(_LEAN_ROOT if program.relaxed.sum() > _MANY_COLUMNS else {}),
     )
     solver.report = report
     model = _encode(program, matrix)

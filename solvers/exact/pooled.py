@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.models.shard_batch import Flags
+from optplan.models.shard_batch import Flags, Floats
 from optplan.solvers.exact.cuts import violated_cuts
 from optplan.solvers.exact.formulation import Cut
 from optplan.solvers.exact.oracle import Oracle, Question
@@ -37,22 +37,26 @@ def solve_pooled(oracle: Oracle, work: float) -> None:
     tighten(oracle, oracle.question(reduced, cutoff if proves else 0, dust), work, _LARGE_GAP)
 
 
-def tighten(oracle: Oracle, question: Question, work: float, gap: float = _GAP) -> None:
-    """Solves, adds the cuts that the solution violates, and repeats. The last choice is then placed."""
+def tighten(oracle: Oracle, question: Question, work: float, gap: float = _GAP) -> Floats | None:
+    """Solves, adds the cuts that the solution violates, and repeats. Places the last solution, and returns it."""
     lane, formulation = oracle.lane, question.formulation
     cuts: set[Cut] = set()
-    hints = len(lane.record.hints)
+    values = None
     for _ in range(_CUT_ROUNDS):
         solution = oracle.ask(question, Effort(work / 3, gap))
         work -= solution.work
-        new = [] if solution.values is None else sorted(set(violated_cuts(formulation, solution.values)) - cuts)
+        if solution.values is None:
+            break
+        values = solution.values
+        new = sorted(set(violated_cuts(formulation, values)) - cuts)
         if not new or work <= 0:
             break
         for cut in new:
             formulation.add_cut(cut, formulation.problem.ranks)
         cuts.update(new)
-    if len(lane.record.hints) > hints:
+    if values is not None:
         search_from_hint(lane, lane.record.hints[-1])
+    return values
 
 
 def _memory_is_roomy(record: Record) -> bool:

@@ -1,6 +1,5 @@
 """Each part of a solver on its own, so that the search cannot hide a wrong bound or an idle engine."""
 
-import math
 import random
 
 import numpy as np
@@ -11,12 +10,13 @@ from optplan.models.encoding import encode
 from optplan.models.job import Job
 from optplan.models.problem import Assignment
 from optplan.solvers.budget import Budget
-from optplan.solvers.exact import pooled
+from optplan.solvers.exact import placed, pooled
 from optplan.solvers.exact import worker as workers
 from optplan.solvers.exact.neighbourhood import improve_neighbourhood
 from optplan.solvers.exact.oracle import Oracle
 from optplan.solvers.exact.placed import solve_placed
 from optplan.solvers.lane import Lane
+from optplan.solvers.presolve import fitting
 from optplan.solvers.record import Record
 from optplan.solvers.settings import Settings
 from optplan.solvers.solve import solve
@@ -43,15 +43,19 @@ def without_search(oracle, monkeypatch):
     return oracle.lane.record
 
 
-@pytest.mark.parametrize("seed", range(24))
+def each_item_fits_alone(seed):
+    problem = encode(tiny_job(seed)).problem
+    return np.logical_or.reduceat(fitting(problem), problem.first_candidate[:-1]).all()
+
+
+@pytest.mark.parametrize("seed", list(filter(each_item_fits_alone, range(24))))
 def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(oracle_for, seed, monkeypatch):
     best = known_optimum(seed)
-    if best == math.inf:
-        return
     oracle = oracle_for(encode(tiny_job(seed)).problem)
     record = without_search(oracle, monkeypatch)
-    record.prove(best / 2)  # only sets the scale
+    record.prove(min(best / 2, 1))  # only sets the scale
     monkeypatch.setattr(pooled, "_MAJOR_KINDS", 1 + seed % 4)
+    monkeypatch.setattr(placed, "_FEW_VARIABLES", 0)
     pooled.solve_pooled(oracle, 5)
     solve_placed(oracle, 5, by_rank=False)
     assert record.bound <= best
