@@ -14,7 +14,7 @@ from optplan.models.perf_models import BUILT_IN
 from optplan.models.splits import span_of
 from optplan.models.table import Table
 
-CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75, 1.0)
+CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75)
 
 _FEWEST_PIECES_TRIED = 8
 _WHOLE_ON_ONE_RANK = (ShardingType.TABLE_WISE, ShardingType.COLUMN_WISE, ShardingType.TABLE_COLUMN_WISE)
@@ -124,9 +124,8 @@ def _widths(job: Job, table: Table, constraints: Constraints, sharding_type: Sha
         # Defaults give way where `max_partition` leaves nothing else.
         widths = widths or [width for width in possible[:1] if width >= (constraints.min_partition or 0)]
         if not widths:
-            raise InvalidInput(
-                f"no multiple of 4 from {constraints.min_partition or 4} to {constraints.widest} divides dim {table.dim}"
-            )
+            least, most = constraints.min_partition or 4, constraints.widest
+            raise InvalidInput(f"no multiple of 4 from {least} to {most} divides dim {table.dim}")
     if not widths:
         raise InvalidInput(f"dim {table.dim} is wider than max_partition {constraints.widest}, so columns must split")
     return widths
@@ -155,7 +154,9 @@ def _load_factors(job: Job, table: Table, constraints: Constraints) -> tuple[flo
     profile = job.profile_of(table.name)
     if constraints.cache_load_factor or profile is None or not profile.miss_curves:
         return (constraints.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR,)
-    return CACHE_LOAD_FACTORS
+    # A cache of every row costs more time and more memory than the fused kernel.
+    may_be_fused = ComputeKernel.FUSED in (constraints.compute_kernels or ComputeKernel)
+    return CACHE_LOAD_FACTORS if may_be_fused else (*CACHE_LOAD_FACTORS, 1.0)
 
 
 def _row_weights(job: Job, constraints: Constraints, kernel: ComputeKernel) -> list[tuple[int, ...] | None]:

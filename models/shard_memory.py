@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optplan.models.enums import ComputeKernel, Device, Memory, Optimizer
-from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+from optplan.models.shard_batch import ID_BYTES, Flags, Floats, ShardBatch
 from optplan.models.shard_cache import cache_slots, has_miss_curve, scratch_rows
 
 CACHE_TAG_BYTES = 16
@@ -32,8 +32,9 @@ class ShardMemory(NamedTuple):
 def shard_memory(batch: ShardBatch) -> ShardMemory:
     fast = batch.job.topology.fast_memory
     if batch.kernel is ComputeKernel.QUANT:
-        weights = _quantised_bytes(batch)
-        return ShardMemory({fast: weights}, weights)
+        # Only integer rows have a scale and a bias, but TorchRec counts them for all.
+        state = _quantised_bytes(batch, has_scale=batch.tables.element_bytes <= 1)
+        return ShardMemory({fast: _quantised_bytes(batch, has_scale=True)}, state)
     rows = batch.shards.rows.astype(np.float64)
     state = rows * (weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch))
     buffers = _buffer_bytes(batch)
@@ -102,8 +103,8 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
     return {Memory.DDR: cached + tags, Memory.SSD: files}
 
 
-def _quantised_bytes(batch: ShardBatch) -> Floats:
-    row_bytes = weight_bytes_per_row(batch) + _SCALE_AND_BIAS_BYTES  # TorchRec counts them for FP16 too
+def _quantised_bytes(batch: ShardBatch, has_scale: Flags | bool) -> Floats:
+    row_bytes = weight_bytes_per_row(batch) + _SCALE_AND_BIAS_BYTES * has_scale
     if batch.job.topology.device is Device.CUDA:
         row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
     return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)

@@ -5,7 +5,7 @@ import csv
 import gzip
 import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -35,7 +35,7 @@ def read_csv(path: Path, features: Collection[str]) -> Iterator[Chunk]:
         header_line, separator, titles = _find_header(start, features)
         places = match_columns(titles, features)
         columns = {feature: BagParser(feature) for feature in places}
-        for numbers, rows in _row_groups(chain(start[header_line:], lines), header_line, separator, titles):
+        for numbers, rows in _row_groups(chain(start[header_line:], lines), header_line, separator, titles, places):
             yield {
                 feature: parser.parse([row[places[feature]] for row in rows], "line", numbers)
                 for feature, parser in columns.items()
@@ -58,7 +58,7 @@ class BagParser:
                 f"{unit} {numbers[bad]}: feature {self._feature!r} needs whole numbers of up to 64 bits, separated "
                 f"by |, not {cells[bad][:80]!r}"
             ) from None
-        if not self._holds_lists and len(several := np.flatnonzero(lengths > 1)):
+        if not self._holds_lists and (several := np.flatnonzero(lengths > 1).tolist()):
             if all(_GROUPED.fullmatch(cells[index]) for index in several):
                 raise InvalidInput(
                     f"{unit} {numbers[several[0]]}: feature {self._feature!r} has {cells[several[0]]!r}, which could "
@@ -118,8 +118,15 @@ def _find_header(lines: list[str], features: Collection[str]) -> tuple[int, str,
     return max(headers, key=lambda header: len(wanted.intersection(title.strip().casefold() for title in header[2])))
 
 
+def _is_filler(row: list[str], width: int, has_other_columns: bool) -> bool:
+    """A blank line or a comment. Where every column is a feature, a line of empty cells is a sample without ids."""
+    if not any(row):
+        return has_other_columns or len(row) < width
+    return row[0].startswith("# ") or (row[0].startswith("#") and len(row) < width)
+
+
 def _row_groups(
-    lines: Iterator[str], header_line: int, separator: str, titles: list[str]
+    lines: Iterator[str], header_line: int, separator: str, titles: list[str], places: Mapping[str, int]
 ) -> Iterator[tuple[list[int], list[list[str]]]]:
     """Line numbers and cells, a chunk at a time."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -127,8 +134,8 @@ def _row_groups(
     numbers, rows, characters = [], [], 0
     try:
         for row in reader:
-            if not row or row == titles or row[0].startswith("#"):  # files that were joined repeat their header
-                continue
+            if row == titles or _is_filler(row, width, has_other_columns=len(places) < width):
+                continue  # files that were joined repeat their header
             if len(row) < width or any(row[len(titles) :]):
                 raise csv.Error(f"has {len(row)} cells, but the header has {width}; separate the ids of a bag by |")
             numbers.append(header_line + reader.line_num)

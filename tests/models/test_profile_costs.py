@@ -112,6 +112,12 @@ def test_the_solver_gives_each_cache_the_memory_that_it_gains_from(device):
     assert plan.lower_bound_ms <= plan.critical_path_ms < fixed.critical_path_ms
 
 
+def test_a_table_that_must_be_cached_may_cache_every_row():
+    plan = optimize(GPUS, [EVEN], constraints={"*": Constraints(compute_kernels="key_value")}, profile=PROFILE)
+
+    assert plan["even"].cache_load_factor == 1
+
+
 def test_ssd_capacity_decides_which_table_is_offloaded():
     tables = [Table("crowded", ROWS, 16), EVEN]
 

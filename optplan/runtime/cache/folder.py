@@ -2,7 +2,6 @@
 
 import fcntl
 import gc
-import itertools
 import mmap
 import os
 import secrets
@@ -44,7 +43,6 @@ class Folder:
     def __init__(self, storage_dir: Path, rank: int) -> None:
         self.path = storage_dir / f"rank-{rank}"
         self._storage_dir = storage_dir  # while it lives, no other object has its id
-        self._numbers = itertools.count()
         with _naming_failures(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -57,7 +55,7 @@ class Folder:
                 raise
 
     def new_path(self) -> Path:
-        return self.path / f"{next(self._numbers)}{_SUFFIX}"
+        return self.path / f"{secrets.token_hex(8)}{_SUFFIX}"
 
     def _remove_leftovers(self) -> None:
         leftovers = sorted(self.path.glob(f"*{_SUFFIX}"))

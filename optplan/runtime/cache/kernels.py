@@ -6,7 +6,7 @@ Every loop jumps about a large array, and so asks the processor for the memory t
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -54,7 +54,7 @@ def _address(array: NDArray[Any], row: int) -> int:
 def _touch_row_soon(array: NDArray[Any], row: int) -> None:
     start = _address(array, row)
     for address in range(start & -_LINE_BYTES, start + min(array.strides[0], _MOST_BYTES_AHEAD), _LINE_BYTES):
-        _touch_soon(address)  # type: ignore[call-arg]
+        _touch_soon(address)
 
 
 @_compiled
@@ -142,7 +142,7 @@ def look_up(index: NDArray[Any], has_page: NDArray[np.bool_], rows_per_page: int
     """The record of each row, or `NOWHERE`. `index` counts from 1, and its missing pages must not be read."""
     records = np.empty(len(rows), np.int64)
     for place in range(len(rows)):
-        _touch_soon(_address(index, rows[min(place + 2 * _AHEAD, len(rows) - 1)]))  # type: ignore[call-arg]
+        _touch_soon(_address(index, rows[min(place + 2 * _AHEAD, len(rows) - 1)]))
         row = rows[place]
         records[place] = np.int64(index[row]) - 1 if has_page[np.uint64(row) // np.uint64(rows_per_page)] else NOWHERE
     return records
@@ -158,5 +158,5 @@ def transfer(records: Bytes, positions: Ints, planes: tuple[Bytes, ...], slots: 
         for plane in planes:
             _touch_row_soon(plane, slots[coming])
             row = _address(plane, slots[index])
-            _copy_bytes(part if to_records else row, row if to_records else part, plane.shape[1])  # type: ignore[call-arg]
+            _copy_bytes(part if to_records else row, row if to_records else part, plane.shape[1])
             part += plane.shape[1]

@@ -154,7 +154,7 @@ class KeyValueLookup(Lookup):
     def _finish(self, request: _Request, *, changed: bool) -> None:
         if self.context.device.type == "cuda":  # once they are unpinned, another stream may replace these rows
             torch.cuda.current_stream(self.context.device).synchronize()
-        with self._lock:
+        with self._lock, suppress(StorageError):  # the next call raises it, and then on every rank
             self._current = None
             self._unpin(request, changed=changed)
 

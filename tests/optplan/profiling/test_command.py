@@ -34,7 +34,11 @@ def test_from_samples_to_a_plan_that_holds_its_profile(capsys):
     assert main(["plan", "job.toml", "--solver", "greedy", "-o", "plan.json"]) == 0
     plan = Plan.load("plan.json")
 
-    assert (name, rows, pooling, ) == ("item", "100,000", "3")
+    assert (
+        name,
+        rows,
+        pooling,
+    ) == ("item", "100,000", "3")
     assert float(busiest[:-1]) == pytest.approx(100 * np.mean(np.load("samples.npz")["item"] < 12_500), abs=1.2)
     assert 50 > float(misses[0][:-1]) > float(misses[1][:-1]) > float(misses[2][:-1]) > 0
     assert plan.job.profile == Profile.load("profile.json")

@@ -47,6 +47,8 @@ CSV_FILES = {
     "semicolons": text().replace(",", ";").encode(),
     "gzip": gzip.compress(text().encode()),
     "title and blank lines": ("Samples of today\n\n" + text().replace("\n", "\n\n")).encode(),
+    "comments and empty rows": text().replace("\n", "\n,,\n  \n#note\n# a, b, c\n", 9).encode(),
+    "errors in another column": text(line="#N/A,{},{}".format).encode(),
     "spaces and capitals": text("Label, User , ITEMS", "1, {} , {}".format).encode(),
     "pandas": text(",user,items", '0,{}.0,"{}"'.format, str).encode(),
     "bags with spaces": text(bag=lambda ids: " ".join(map(str, ids)) or "NaN").encode(),
@@ -85,6 +87,12 @@ def test_a_bad_csv_is_refused_by_name(tmp_path, content, message):
 
     with pytest.raises(InvalidInput, match=f"bad.csv: .*{message}"):
         read(tmp_path / "bad.csv")
+
+
+def test_a_line_of_empty_features_is_a_sample(tmp_path):
+    (tmp_path / "samples.csv").write_text("user,items\n" + "1,2|3\n,\n" * 1000)
+
+    assert [table.pooling_factors for table in read(tmp_path / "samples.csv").tables] == [{"items": 1}, {"user": 0.5}]
 
 
 ARRAYS = {

@@ -176,8 +176,10 @@ def overwrite(path, offset):
 )
 def test_a_file_damaged_during_the_run_is_an_error_and_not_a_crash(tmp_path, damage, message):
     embeddings = Twins(PLAN, tmp_path).train(BATCHES).cached
+    output = embeddings(BATCHES[1])["t"]
     damage(row_file(tmp_path))
 
+    output.sum().backward()
     embeddings.prefetch(BATCHES[0])
     for call in (lambda: embeddings(BATCHES[0]), lambda: embeddings.full_weight("t"), embeddings.flush):
         with pytest.raises(StorageError, match=message):
@@ -189,7 +191,7 @@ def test_a_full_disk_is_an_error_and_training_goes_on_once_there_is_room(tmp_pat
 
     with full_disk():
         twins.cached.prefetch(BATCHES[2])
-        with pytest.raises(StorageError, match=r"cannot keep rows in .*0\.rows: File too large"):
+        with pytest.raises(StorageError, match=r"cannot keep rows in .*\.rows: File too large"):
             twins.cached(BATCHES[2])
         twins.cached.flush()
         with pytest.raises(StorageError, match="File too large"):
