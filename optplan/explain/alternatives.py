@@ -118,13 +118,14 @@ class Vacancy:
         floor = load.max(axis=(1, 2), initial=0)
         one_host = kind is ShardingType.TABLE_COLUMN_WISE and pieces > 1
         stride = self._job.topology.local_world_size if one_host else len(room)
-        best, proved = None, True
+        best, places, proved = np.inf, None, True
         for first in range(0, len(room), stride):
             some = slice(first, first + stride)
-            if spots := best_spots(load[:, some], piece, floor, room[some], pieces, best.cost if best else np.inf):
-                proved &= spots.proved
-                best = Spots(spots.cost, spots.places + first, proved)
-        return best
+            spots = best_spots(load[:, some], piece, floor, room[some], pieces, best)
+            proved &= spots.proved
+            if spots.cost < best:
+                best, places = spots.cost, spots.places + first
+        return None if places is None else Spots(best, places, proved)
 
     def _base_times(self, kind: ShardingType) -> dict[str, Floats]:
         """The other tables' times, with the fixed cost of this type's collective counted once."""

@@ -22,10 +22,8 @@ class Spots(NamedTuple):
     proved: bool
 
 
-def best_spots(
-    load: Floats, piece: Floats, floor: Floats, room: Ints, pieces: int, beat: float = np.inf
-) -> Spots | None:
-    """The best places for the pieces, or `None` if there is no room or no cost below `beat`.
+def best_spots(load: Floats, piece: Floats, floor: Floats, room: Ints, pieces: int, beat: float = np.inf) -> Spots:
+    """The best places for the pieces, or none at an infinite cost if there is no room or no cost below `beat`.
 
     Args:
         load: Resources x places x the ranks of a place: what is there already.
@@ -33,10 +31,8 @@ def best_spots(
         floor: Each resource's peak without the pieces.
         room: How many pieces each place can take.
     """
-    if room.sum() < pieces:
-        return None
     places, heights = _slots(load, piece, floor, room, pieces, beat)
-    best, chosen = beat, None
+    best, chosen = beat, np.arange(0)
     branches = [(np.arange(len(places)), floor)]
     for _ in range(_MOST_BRANCHES):
         if not branches:
@@ -52,7 +48,7 @@ def best_spots(
             best, chosen = cost, slots[cheapest]
         if least.sum() < best * _BETTER:
             branches += _halves(raised, slots, least, raised[cheapest].max(axis=0))
-    return None if chosen is None else Spots(float(best), np.sort(places[chosen]), not branches)
+    return Spots(float(best) if len(chosen) else np.inf, np.sort(places[chosen]), not branches)
 
 
 def _slots(load: Floats, piece: Floats, floor: Floats, room: Ints, pieces: int, beat: float) -> tuple[Ints, Floats]:

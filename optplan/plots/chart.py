@@ -30,7 +30,7 @@ SERIES_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e
 
 _MOST_ROUND_TICKS = 7
 _MOST_RANK_TICKS = 16
-_MOST_RANKS_APART = 48
+_MOST_RANKS_APART = 24
 _MOST_BARS = 256
 _LONGEST_LABEL = 32
 
@@ -111,7 +111,8 @@ class RankBar(NamedTuple):
 
 def rank_axis(world_size: int, downwards: bool = False) -> Axis:
     step = 1
-    while world_size > step * _MOST_RANK_TICKS:
+    most = _MOST_RANK_TICKS if world_size <= 128 else _MOST_RANK_TICKS // 2  # longer numbers need more room
+    while world_size > step * most:
         step *= 2
     ends = (world_size - 0.5, -0.5) if downwards else (-0.5, world_size - 0.5)
     return Axis("rank", *ends, [(rank, str(rank)) for rank in range(0, world_size, step)])

@@ -53,10 +53,10 @@ def placement_chart(plan: Plan, tables: Iterable[str] | str | None = None) -> Ch
         cells[placements[0].sharding_type] += _cells(plan, row, label, placements)
         ticks.append((row, f"{label}{_offloaded(placements)} · {format_bytes(_size(plan, placements))}"))
     layers: list[Boxes | Line] = [Boxes("", FAINT, ground)]
-    layers += [Boxes(kind.value, colour, cells[kind]) for kind, colour in TYPE_COLOURS.items() if kind in cells]
     hosts = range(topology.local_world_size, topology.world_size, topology.local_world_size)
     if len(hosts) <= _MOST_HOST_LINES and topology.local_world_size > 1:
         layers += [Line("", "#ffffff", [(first - 0.5, -0.5), (first - 0.5, len(rows) - 0.5)]) for first in hosts]
+    layers += [Boxes(kind.value, colour, cells[kind]) for kind, colour in TYPE_COLOURS.items() if kind in cells]
 
     shaded = any(box.opacity < 1 for boxes in cells.values() for box in boxes)
     return Chart(

@@ -28,7 +28,7 @@ def test_the_spots_are_the_best_of_all(whole_numbers):
         ]
         spots = best_spots(load, piece, load.max(axis=(1, 2)), room, pieces)
         if not costs:
-            assert spots is None
+            assert spots.cost == np.inf
             continue
         assert spots.proved
         assert (np.bincount(spots.places, minlength=places) <= room).all()
