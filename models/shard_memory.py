@@ -104,7 +104,7 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
 
 
 def _quantised_bytes(batch: ShardBatch, has_scale: Flags | bool) -> Floats:
-    row_bytes = weight_bytes_per_row(batch) + _SCALE_AND_BIAS_BYTES * has_scale
+    row_bytes: Floats = weight_bytes_per_row(batch) + np.where(has_scale, _SCALE_AND_BIAS_BYTES, 0.0)
     if batch.job.topology.device is Device.CUDA:
         row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
     return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)

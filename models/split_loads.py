@@ -69,7 +69,7 @@ def split_loads(job: Job, tables: Sequence[int], splits: Sequence[tuple[Split, .
         _even_runs(np.flatnonzero(even & ~skewed), rows, span),
         _single_runs(np.flatnonzero(even & skewed), rows, span),
     ]
-    for split in np.flatnonzero(weighted):
+    for split in np.flatnonzero(weighted).tolist():
         weights = splits[owner[split]][position[split]].row_weights
         parts.append(_uneven_runs(job, split, *uneven_split(job, table[split], weights)))
     runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
@@ -102,7 +102,7 @@ def _even_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
     start, stop = edges[:-1].ravel(), edges[1:].ravel()
     first_row = np.concatenate([0 * rows, full * block, rows])
     runs = np.tile(split, 3), start, stop, first_row, np.concatenate([block, short, 0 * rows]), start < 0
-    return _Runs(*(column[stop > start] for column in runs))
+    return _Runs._make(column[stop > start] for column in runs)
 
 
 def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
