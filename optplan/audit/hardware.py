@@ -86,7 +86,9 @@ def _with_hosts(log: PlannerLog, notes: list[str]) -> Topology:
 def _sample(logged: Sequence[tuple[LoggedTable, Placement]]) -> list[tuple[LoggedTable, Placement]]:
     """Tables of every sharding type and kernel, spread from the slowest to the quickest."""
     kinds: dict[object, list[tuple[LoggedTable, Placement]]] = {}
-    for pair in sorted(logged, key=lambda pair: -pair[0].total_ms):
+    # The log does not say which feature has the ids, and that matters where their batch sizes differ.
+    exact = [pair for pair in logged if len(set(pair[0].batch_sizes or ())) < 2]
+    for pair in sorted(exact or logged, key=lambda pair: -pair[0].total_ms):
         kinds.setdefault((pair[0].sharding_type, pair[0].kernel), []).append(pair)
     return [pair for pairs in kinds.values() for pair in pairs[:: -(-len(pairs) // _TABLES_FITTED_OF_EACH_KIND)]]
 

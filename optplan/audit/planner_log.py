@@ -74,13 +74,14 @@ class _Report:
             self.ranks.add(int(cells[-7][:9]))
         elif self.titles and len(cells) >= len(self.titles) and cells[1 - len(self.titles)] in _SHARDING_TYPES:
             self.rows.append((number, tuple(cells[-len(self.titles) :])))
-        else:
+        elif len(cells) > 1 and cells[-2].endswith("#"):  # the lines of a section are indented
+            self.sections.setdefault(self.section, {})[cells[-1].partition(":")[0]] = cells[-1]
+        elif "# " in cells[-1]:
             text = cells[-1].rpartition("# ")[2]
-            key, colon, value = text.partition(":")
-            if colon and not value:
-                self.section = key
-            elif colon:  # only the lines of a section are indented
-                self.sections.setdefault(self.section if text == cells[-1] else "", {})[key] = text
+            key, _, value = text.partition(":")
+            self.section = key
+            if value:
+                self.sections[""][key] = text
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def _table(row: dict[str, str]) -> LoggedTable:
     total_ms, *rounded_ms = _numbers(row["Perf (ms)"])
     storage = next((cell for title, cell in row.items() if title.startswith("Storage")), "")
     dims = [int(dim) for dim in _numbers(row["Emb Dim (CW Dim)"])]
-    if not dims:
+    if not dims or not all(dims):
         raise InvalidInput("it has no dim")
     load_factor = row.get("Cache Load Factor", "None")
     return LoggedTable(

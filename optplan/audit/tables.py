@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
-from optplan.models.constraints import Constraints
+from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR, Constraints
 from optplan.models.enums import ComputeKernel, DataType, Device, Optimizer, Pooling, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.placement import Placement
@@ -18,6 +18,7 @@ from optplan.models.topology import Topology
 _ROUNDING = GIB / 1000
 _STATE_PER_WEIGHT = {Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}  # as TorchRec counts it
 _MOST_COPIES_OF_IDS = 10  # that any of TorchRec's pipelines keeps
+_MOST_BYTES_PER_ROW = 24  # of a column shard, for row-wise state and a cache's index
 
 
 def optimizer_of(log: PlannerLog) -> Optimizer | None:
@@ -120,7 +121,9 @@ def _shown_data_type(table: LoggedTable, log: PlannerLog, state_per_weight: int)
     """The type that a table's storage proves, where its weights are not lost among its buffers."""
     if table.kernel is ComputeKernel.QUANT:
         return DataType.INT8
-    copies = log.world_size if table.sharding_type is ShardingType.DATA_PARALLEL else 1
+    copies: float = log.world_size if table.sharding_type is ShardingType.DATA_PARALLEL else 1
+    if table.kernel is ComputeKernel.FUSED_UVM_CACHING:
+        copies += table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR
     as_fp32 = 4 * table.rows * table.dim * (1 + state_per_weight) * copies
     if 0 < table.stored_bytes < as_fp32 - _ROUNDING:
         return DataType.FP16
@@ -128,7 +131,7 @@ def _shown_data_type(table: LoggedTable, log: PlannerLog, state_per_weight: int)
     vectors = table.ids_per_sample if table.is_sequence else table.num_poolings_sum
     per_shard = _MOST_COPIES_OF_IDS * ID_BYTES * table.ids_per_sample + 4 * vectors * table.width
     buffers = samples * per_shard * len(table.ranks)
-    row_state = 4 * table.rows * len(table.ranks)
-    if not table.kernel.is_cached and table.stored_bytes > as_fp32 / 2 + buffers + row_state + _ROUNDING:
+    row_state = _MOST_BYTES_PER_ROW * table.rows * (table.dim // table.width) * copies
+    if table.stored_bytes > as_fp32 / 2 + buffers + row_state + _ROUNDING:
         return DataType.FP32
     return None

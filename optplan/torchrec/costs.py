@@ -11,7 +11,7 @@ from torchrec.distributed.planner.types import Enumerator, ShardingOption
 
 from optplan.models import checker, encoding, pricing
 from optplan.models.encoding import Encoding
-from optplan.models.enums import ComputeKernel, Memory
+from optplan.models.enums import ComputeKernel, Memory, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
 from optplan.models.perf_models import PerfModel, ShardTimes
@@ -21,7 +21,7 @@ from optplan.torchrec.estimates import estimate, has_stock_estimators
 from optplan.torchrec.model_tables import ModelTable, is_standard
 from optplan.torchrec.option_loads import shard_costs, shard_loads
 from optplan.torchrec.option_problem import option_encoding
-from optplan.torchrec.option_splits import Candidate, listed_candidates, widened_candidates
+from optplan.torchrec.option_splits import costed_choices
 from optplan.torchrec.placements import as_option, nearest_kernel
 
 
@@ -57,24 +57,21 @@ class EnumeratorCosts(OwnCosts):
         ordered = [self.tables[table.name] for table in job.tables]
         model = _OfEstimates(job.perf_model, rated_by)
         # With a perf model of its own, a job keeps the sharding types that would otherwise be redundant.
-        self._rules = (
-            job if not rated_by and _are_types_alike(job, ordered, enumerator) else replace(job, perf_model=model)
-        )
-        self._candidates = self._costed_candidates(ordered)
-        self._costs = [
-            shard_costs(job, table, [candidate.option for candidate in candidates])
-            for table, candidates in zip(ordered, self._candidates, strict=True)
-        ]
+        are_alike = not rated_by and _are_types_alike(job, ordered, enumerator)
+        self._rules = job if are_alike else replace(job, perf_model=model)
+        self._choices = costed_choices(self._rules, ordered, enumerator)
         digest = hashlib.blake2b(digest_size=16)
-        for costs in self._costs:
-            digest.update(np.concatenate(costs).astype("<f8").tobytes())
+        for choices in self._choices:
+            digest.update(np.concatenate(choices.costs).astype("<f8").tobytes())
         model.version = f"{job.perf_model.version}, {digest.hexdigest()}"
         self.job = replace(job, perf_model=model)
-        self.last_encoding: Encoding
 
-    def encode(self, job: Job, *, merge_identical: bool = True, keep_groups: bool = True) -> Encoding:
-        self.last_encoding = option_encoding(self._rules, self._candidates, self._costs, merge_identical)
-        return self.last_encoding
+    def encode(
+        self, job: Job, *, merge_identical: bool = True, keep_groups: bool = True, preferred: ShardingType | None = None
+    ) -> Encoding:
+        """With `preferred`, a table that may have that sharding type is offered no other."""
+        choices = [each.of_type(preferred) or each for each in self._choices] if preferred else self._choices
+        return option_encoding(self._rules, choices, merge_identical)
 
     def price(self, placements: Sequence[Placement]) -> Price:
         job, world_size = self.job, self.job.topology.world_size
@@ -104,37 +101,20 @@ class EnumeratorCosts(OwnCosts):
             return super().options(placements)
         return [self._listed_option(placement) for placement in placements]
 
-    def _costed_candidates(self, tables: list[ModelTable]) -> list[list[Candidate]]:
-        if is_standard(self._enumerator):
-            candidates = widened_candidates(self._rules, tables, self._enumerator)
-        else:
-            candidates = [listed_candidates(self.job, table) for table in tables]
-        for table in (table for table, each in zip(tables, candidates, strict=True) if not each):
-            raise InvalidInput(
-                f"table {table.name!r} has no option that can be used: TorchRec gives wrong numbers for uneven row "
-                "shards, and optplan places neither unequal column shards nor several of the key_value kernel"
-            )
-        if is_standard(self._enumerator) or self.job.profile:
-            self._enumerator.populate_estimates([candidate.option for each in candidates for candidate in each])
-        return candidates
-
     def _listed_option(self, placement: Placement) -> ShardingOption:
-        wanted = placement.sharding_type, placement.compute_kernel, [list(shard.size) for shard in placement.shards]
-        for _, listed, _ in self._candidates[self.job.table_index[placement.table]]:
-            sizes = [list(shard.size) for shard in listed.shards]
-            is_cached_alike = listed.cache_load_factor in (
-                None,
-                placement.cache_load_factor or listed.cache_load_factor,
-            )
-            if is_cached_alike and (listed.sharding_type, nearest_kernel(listed.compute_kernel), sizes) == wanted:
-                option = copy.copy(listed)
-                option.shards = [
-                    replace(s, rank=at.rank) for s, at in zip(listed.shards, placement.shards, strict=True)
-                ]
+        kind, sizes = placement.sharding_type, [list(shard.size) for shard in placement.shards]
+        wanted = kind, placement.compute_kernel, placement.cache_load_factor or 0, sizes
+        for split, listed, _ in self._choices[self.job.table_index[placement.table]].candidates:
+            if (
+                split.sharding_type,
+                split.kernel,
+                split.cache_load_factor,
+                [list(s.size) for s in listed.shards],
+            ) == wanted:
+                option, ranks = copy.copy(listed), [shard.rank for shard in placement.shards]
+                option.shards = [replace(shard, rank=rank) for shard, rank in zip(listed.shards, ranks, strict=True)]
                 return option
-        raise InvalidInput(
-            f"table {placement.table!r}: the enumerator does not offer its {placement.sharding_type} split"
-        )
+        raise InvalidInput(f"table {placement.table!r}: the enumerator does not offer its {kind} split")
 
 
 class _OfEstimates(PerfModel):

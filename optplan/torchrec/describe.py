@@ -83,5 +83,5 @@ def _is_modelled_table(table: ModelTable) -> bool:
         and first.output_dtype is None
         and not (cache and (cache.prefetch_pipeline or cache.stats))
         and not table.fused_params.get("prefetch_pipeline")
-        and not (table.constraints.use_virtual_table or getattr(table.config, "use_virtual_table", False))
+        and not table.has_buckets
     )

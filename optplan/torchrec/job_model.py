@@ -103,14 +103,17 @@ def torchrec_names(job: Job) -> dict[str, str]:
 
 def _attribute_names(wanted: Iterable[str]) -> list[str]:
     """Distinct names that torch takes for submodules: without dots, and not those of its own attributes."""
-    taken, names = set(dir(nn.ModuleDict())), []
-    for name in wanted:
-        name = name.replace(".", "_")
-        while name in taken:
+    wanted, reserved = list(wanted), set(dir(nn.ModuleDict()))
+    names: dict[int, str] = {}
+    for index in sorted(
+        range(len(wanted)), key=lambda i: "." in wanted[i] or wanted[i] in reserved
+    ):  # legal ones first
+        name = wanted[index].replace(".", "_")
+        while name in reserved:
             name += "_"
-        taken.add(name)
-        names.append(name)
-    return names
+        reserved.add(name)
+        names[index] = name
+    return [names[index] for index in range(len(wanted))]
 
 
 def _parameter_constraints(table: Table, allowed: Constraints) -> ParameterConstraints:

@@ -13,6 +13,7 @@ from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import Enumerator, ShardingOption
 from torchrec.distributed.planner.utils import get_num_poolings
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from optplan.models.enums import ComputeKernel, DataType, Pooling, ShardingType
 from optplan.models.errors import InvalidInput
@@ -45,6 +46,12 @@ class ModelTable:
         return {option.compute_kernel for option in self.options}
 
     @property
+    def has_buckets(self) -> bool:
+        """Such a table is split between its buckets, and TorchRec does handle the uneven row shards that result."""
+        is_managed = isinstance(self.options[0].module[1], BaseManagedCollisionEmbeddingCollection)
+        return is_managed or self.constraints.use_virtual_table or getattr(self.config, "use_virtual_table", False)
+
+    @property
     def has_every_pair(self) -> bool:
         """Whether each of its sharding types may take each of its kernels, but for dense, which is data-parallel's."""
         pairs = {(option.sharding_type, option.compute_kernel) for option in self.options}
@@ -75,6 +82,7 @@ def find_tables(
     configs = {path: _configs(module) for path, module in modules.items()}
     tables = []
     for options in options_of.values():
+        options.sort(key=lambda option: (option.sharding_type, option.compute_kernel))  # they come in a set's order
         first = options[0]
         name = first.name if times_named[first.name] == 1 else first.fqn
         given, config = constraints.get(first.name) or ParameterConstraints(), configs[first.path].get(first.name)

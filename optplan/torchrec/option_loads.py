@@ -44,6 +44,9 @@ def shard_costs(job: Job, table: ModelTable, options: Iterable[ShardingOption]) 
                 [perf.prefetch_compute, perf.fwd_compute, perf.fwd_comms, perf.bwd_comms, perf.bwd_compute, *used]
             )
         costs.append(np.array(rows, dtype=np.float64))
+        if (pieces := len({shard.offset[1] for shard in option.shards})) > 1:
+            # Solvers take pieces to be alike. If a user's estimator tells them apart, each counts as the dearest.
+            costs[-1] = np.tile(costs[-1].reshape(pieces, -1, len(rows[0])).max(axis=0), (pieces, 1))
     return costs
 
 

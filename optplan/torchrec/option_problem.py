@@ -11,13 +11,12 @@ from optplan.models.problem import Candidates, Loads, Problem, expand, slots_for
 from optplan.models.shard_batch import Floats
 from optplan.models.split_loads import memory_order
 from optplan.torchrec.option_loads import shard_loads
-from optplan.torchrec.option_splits import Candidate
+from optplan.torchrec.option_splits import Candidate, Choices
 
 
-def option_encoding(
-    job: Job, candidates: Sequence[Sequence[Candidate]], costs: Sequence[Sequence[Floats]], merge_identical: bool
-) -> Encoding:
-    """`candidates` and their `shard_costs` are listed for each of the job's tables."""
+def option_encoding(job: Job, choices: Sequence[Choices], merge_identical: bool) -> Encoding:
+    """`choices` is in the order of the job's tables."""
+    candidates, costs = zip(*choices, strict=True)
     splits = [tuple(candidate.split for candidate in each) for each in candidates]
     kinds: dict[object, int] = {}
     keys = [
@@ -30,14 +29,10 @@ def option_encoding(
     listed = [candidate for example in examples for candidate in candidates[example]]
     tables = [job.tables[example] for example in examples[kind]]
 
-    # Stock estimates are the same for every piece. A user's may not be: then the dearest keeps the plan within memory.
-    by_piece = [cost for example in examples for cost in costs[example]]
-    by_piece = [
-        cost.reshape(-1, len(each.edges) - 1, cost.shape[1]) for each, cost in zip(listed, by_piece, strict=True)
-    ]
-    are_pieces_alike = all((cost == cost[0]).all() for cost in by_piece if len(cost) > 1)
+    listed_costs = (cost for example in examples for cost in costs[example])
+    of_one_piece = [cost[: len(each.edges) - 1] for each, cost in zip(listed, listed_costs, strict=True)]
     collectives = [(table.module, each.split.sharding_type) for table, each in zip(tables, listed, strict=True)]
-    loads, phases = _loads(job, listed, collectives, [cost.max(axis=0) for cost in by_piece])
+    loads, phases = _loads(job, listed, collectives, of_one_piece)
 
     setups = {collective: number for number, collective in enumerate(dict.fromkeys(collectives))}
     pieces = np.array([table.dim // each.split.width for table, each in zip(tables, listed, strict=True)])
@@ -63,7 +58,7 @@ def option_encoding(
         setup_cost=np.zeros(len(setups)),
     )
     picks = [np.arange(len(splits[example]))[:, None] for example in examples]
-    return Encoding(job, problem, [[index] for index in range(len(splits))], splits, picks, are_pieces_alike)
+    return Encoding(job, problem, [[index] for index in range(len(splits))], splits, picks, complete=True)
 
 
 def _loads(

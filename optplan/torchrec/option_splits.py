@@ -1,22 +1,24 @@
 """The candidates of a job that TorchRec must cost: each is one of our splits, and a sharding option for it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from torchrec.distributed.planner.types import Enumerator, Shard, ShardingOption
 from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets
-from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from optplan.models.candidates import Split, splits_of_tables
 from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.enums import ComputeKernel, ShardingType
+from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
+from optplan.models.shard_batch import Floats
 from optplan.models.splits import even_rows, span_of
-from optplan.torchrec.estimates import has_stock_estimators
-from optplan.torchrec.model_tables import ModelTable
+from optplan.torchrec.estimates import cost_key, estimate, has_stock_estimators
+from optplan.torchrec.model_tables import ModelTable, is_standard
+from optplan.torchrec.option_loads import shard_costs
 from optplan.torchrec.placements import cache_load_factor, nearest_kernel
 
 
@@ -28,73 +30,82 @@ class Candidate(NamedTuple):
     edges: Sequence[int]
 
 
-def widened_candidates(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator) -> list[list[Candidate]]:
-    """For a standard enumerator: its sharding types and kernels, in every width that we try. None is costed yet."""
-    any_kernel = {name: replace(allowed, compute_kernels=None) for name, allowed in job.constraints.items()}
-    in_brief = has_stock_estimators(enumerator)
-    return [
-        list(_widen(job, table, splits, enumerator, in_brief))
-        for table, splits in zip(tables, splits_of_tables(replace(job, constraints=any_kernel)), strict=True)
-    ]
+class Choices(NamedTuple):
+    """A table's candidates, and the `shard_costs` of each."""
+
+    candidates: list[Candidate]
+    costs: list[Floats]
+
+    def of_type(self, sharding_type: ShardingType) -> "Choices | None":
+        kept = [index for index, each in enumerate(self.candidates) if each.split.sharding_type is sharding_type]
+        return Choices([self.candidates[i] for i in kept], [self.costs[i] for i in kept]) if kept else None
 
 
-def listed_candidates(job: Job, table: ModelTable) -> list[Candidate]:
-    """For an enumerator with rules of its own: just its options, less those that we or TorchRec cannot place."""
-    candidates = []
+def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator) -> list[Choices]:
+    """For each of the job's tables. Those that must cost the same share one answer."""
+    keys = [cost_key(enumerator, table) for table in tables]
+    examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
+    if is_standard(enumerator):
+        any_kernel = {name: replace(allowed, compute_kernels=None) for name, allowed in job.constraints.items()}
+        splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None))
+        found = {i: _usable(tables[i], _widened(job, tables[i], splits[i], enumerator)) for i in examples.values()}
+    else:
+        found = {i: _usable(tables[i], _listed(job, tables[i])) for i in examples.values()}
+    if is_standard(enumerator) or job.profile:
+        estimate(enumerator, [candidate.option for candidates in found.values() for candidate in candidates])
+    choices = {i: Choices(each, shard_costs(job, tables[i], [c.option for c in each])) for i, each in found.items()}
+    return [choices[examples[key]] for key in keys]
+
+
+def _listed(job: Job, table: ModelTable) -> Iterator[Candidate]:
+    """For an enumerator with rules of its own: just its options, as far as their pieces are equal."""
     for option in table.options:
-        kind, width = ShardingType(option.sharding_type), option.shards[0].size[1]
-        span = span_of(kind, job.topology)
-        rows = [shard.size[0] for shard in option.shards[:span]]
-        split = _split(table, option, width, rows)
-        in_equal_pieces = [list(s.size) for s in option.shards] == [[n, width] for n in rows] * (
-            table.table.dim // width
-        )
-        if in_equal_pieces and len(rows) == span and _is_safe(table, split):
-            candidates.append(Candidate(split, option, range(span + 1)))
-    return candidates
+        span, width = span_of(ShardingType(option.sharding_type), job.topology), option.shards[0].size[1]
+        sizes = [list(shard.size) for shard in option.shards]
+        rows = [height for height, _ in sizes[:span]]
+        if len(rows) == span and sizes == [[height, width] for height in rows] * (table.table.dim // width):
+            yield Candidate(_split(table, option, width, rows), option, range(span + 1))
 
 
-def _widen(
-    job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator, in_brief: bool
-) -> Iterator[Candidate]:
+def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator) -> Iterator[Candidate]:
+    """For a standard enumerator: its sharding types and kernels, in every width that we try."""
     shapes = dict.fromkeys((split.sharding_type, split.width) for split in splits)
-    for option in sorted(table.options, key=lambda option: (option.sharding_type, option.compute_kernel)):
-        widths = [width for kind, width in shapes if kind == option.sharding_type]
-        if table.table.dtype.is_integer:  # its columns are packed bytes, so only TorchRec's own split is known to work
-            widths = [option.shards[0].size[1]]
-        if table.column_width and option.sharding_type == ShardingType.COLUMN_WISE:
-            widths = [table.column_width]
-        rows = _rows(job, table, option, enumerator) if widths else []
+    in_brief = has_stock_estimators(enumerator)
+    for kind, options in groupby(table.options, lambda option: ShardingType(option.sharding_type)):
+        widths = [width for sharding_type, width in shapes if sharding_type is kind]
+        if not widths:
+            continue
+        rows = _rows(job, table, kind, enumerator)
         runs = [(height, len(list(same))) for height, same in groupby(rows)] if in_brief else [(n, 1) for n in rows]
-        edges = [0]
-        for _, count in runs:
-            edges.append(edges[-1] + count)
-        for width in widths:
-            if _is_safe(table, split := _split(table, option, width, rows)):
-                widened = copy.copy(option)
-                widened.shards = _shards(table, split, [height for height, _ in runs], in_brief)
-                yield Candidate(split, widened, edges)
+        heights, counts = zip(*runs, strict=True)
+        for option in options:
+            if table.column_width and kind is ShardingType.COLUMN_WISE:
+                widths = [table.column_width]
+            elif table.table.dtype.is_integer:  # its columns are packed, so only TorchRec's own split is known to work
+                widths = [option.shards[0].size[1]]
+            for width in widths:
+                split, widened = _split(table, option, width, rows), copy.copy(option)
+                widened.shards = _shards(split, heights, width if in_brief else table.table.dim)
+                yield Candidate(split, widened, [0, *accumulate(counts)])
 
 
-def _rows(job: Job, table: ModelTable, option: ShardingOption, enumerator: Enumerator) -> list[int]:
+def _rows(job: Job, table: ModelTable, kind: ShardingType, enumerator: Enumerator) -> list[int]:
     """The rows on each rank of one piece."""
-    kind = ShardingType(option.sharding_type)
-    span = span_of(kind, job.topology)
-    if kind is ShardingType.ROW_WISE and _has_buckets(table):
+    span, option = span_of(kind, job.topology), table.options[0]
+    if kind is ShardingType.ROW_WISE and table.has_buckets:
         buckets = enumerator._get_num_buckets(option.name, option.module[1])
         sizes, _ = calculate_shard_sizes_and_offsets(option.tensor, span, span, kind.value, num_buckets=buckets)
         return [rows for rows, _ in sizes]
     return even_rows(table.table.rows, span).tolist() if kind.splits_rows else [table.table.rows] * span
 
 
-def _shards(table: ModelTable, split: Split, heights: list[int], first_piece_only: bool) -> list[Shard]:
-    shards = []
-    for column in range(0, split.width if first_piece_only else table.table.dim, split.width):
-        row = 0
-        for height in heights:
-            shards.append(Shard([height, split.width], [row, column]))
-            row += height * split.sharding_type.splits_rows
-    return shards
+def _shards(split: Split, heights: Sequence[int], columns: int) -> list[Shard]:
+    first_rows = list(accumulate(heights[:-1], initial=0)) if split.sharding_type.splits_rows else [0] * len(heights)
+    return [
+        Shard([height, split.width], [row, column])
+        for column in range(0, columns, split.width)
+        for row, height in zip(first_rows, heights, strict=True)
+    ]
 
 
 def _split(table: ModelTable, option: ShardingOption, width: int, rows: list[int]) -> Split:
@@ -104,15 +115,23 @@ def _split(table: ModelTable, option: ShardingOption, width: int, rows: list[int
     return Split(kind, kernel, width, cached, None if is_even else tuple(rows))
 
 
+def _usable(table: ModelTable, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The first safe candidate for each split."""
+    kept: dict[Split, Candidate] = {}
+    for candidate in candidates:
+        if _is_safe(table, candidate.split):
+            kept.setdefault(candidate.split, candidate)
+    if not kept:
+        raise InvalidInput(
+            f"table {table.name!r} has no option that can be used: TorchRec gives wrong numbers for uneven row shards, "
+            "and optplan places neither unequal column shards nor several of the key_value kernel"
+        )
+    return list(kept.values())
+
+
 def _is_safe(table: ModelTable, split: Split) -> bool:
     if split.sharding_type is ShardingType.COLUMN_WISE:
         # Two key_value shards of a table must not share a rank, and a solver may put them so.
         may_split = split.kernel is not ComputeKernel.KEY_VALUE
         return table.column_width in (None, split.width) and (may_split or split.width == table.table.dim)
-    return split.row_weights is None or (split.sharding_type is ShardingType.ROW_WISE and _has_buckets(table))
-
-
-def _has_buckets(table: ModelTable) -> bool:
-    """Such a table is split between its buckets, and TorchRec does handle the uneven shards that result."""
-    is_managed = isinstance(table.options[0].module[1], BaseManagedCollisionEmbeddingCollection)
-    return is_managed or getattr(table.config, "use_virtual_table", False)
+    return split.row_weights is None or (split.sharding_type is ShardingType.ROW_WISE and table.has_buckets)

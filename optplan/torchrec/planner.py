@@ -188,16 +188,16 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
     def _solve(self, costs: OwnCosts, seconds_spent: float) -> Plan:
         previous, limit = self._previous_plan(costs), self._settings.time_limit
         settings = replace(self._settings, time_limit=max(limit - seconds_spent, limit * _LEAST_SHARE_FOR_SEARCH))
-        if (model := self._black_box) and isinstance(costs, EnumeratorCosts):
-            settings = replace(
-                settings, rating=lambda found: model.rate(costs.options(costs.last_encoding.decode(found)))
-            )
 
         def solve(start: Plan | None) -> Plan:
-            from optplan.planning import plan_job  # the solvers take a while to import, and a replay needs none
+            # The solvers take a while to import, and a replay needs none.
+            from optplan.planning import plan_job
+            from optplan.torchrec.black_box import best_rated
 
-            hooks = {"encode": costs.encode, "check": costs.check}
-            return plan_job(costs.job, settings, start=start, previous=previous, max_moved=self._max_moved, **hooks)
+            options: dict[str, Any] = {"start": start, "previous": previous, "max_moved": self._max_moved}
+            if self._black_box and isinstance(costs, EnumeratorCosts):
+                return best_rated(self._black_box, costs, settings, **options)
+            return plan_job(costs.job, settings, encode=costs.encode, check=costs.check, **options)
 
         if self._store is None:
             return solve(None)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from torchrec.distributed.planner.types import ShardingOption
 
-from optplan.models.enums import ComputeKernel, Pooling, ShardingType
+from optplan.models.enums import ComputeKernel, Device, Pooling, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.topology import Topology
 from optplan.torchrec.model_tables import ModelTable, by_collection
+from optplan.torchrec.placements import nearest_kernel
 from optplan.torchrec.shapes import DIVIDED_LATER, ROW_WISE_MEAN, Collection
 
 
@@ -21,10 +22,12 @@ def _narrowed_collection(tables: list[ModelTable], topology: Topology) -> list[M
     collection = Collection([table.table for table in tables], tables[0].options[0].batch_size, topology)
 
     def own_fault(table: ModelTable, option: ShardingOption) -> str | None:
-        if option.dependency:
+        if option.dependency is not None:
             return "optplan cannot keep an embedding tower's tables on one host; use TorchRec's planner for towers"
         if option.compute_kernel == ComputeKernel.DENSE and option.sharding_type != ShardingType.DATA_PARALLEL:
             return "TorchRec takes the dense kernel only for data-parallel tables"
+        if topology.device is Device.CPU and nearest_kernel(option.compute_kernel).is_managed:
+            return "managed memory needs CUDA"  # the sharders of managed-collision modules offer it anyway
         return collection.type_fault(table.table, ShardingType(option.sharding_type))
 
     tables = [_narrowed(table, own_fault) for table in tables]

@@ -1,0 +1,47 @@
+"""Planning for a TorchRec `PerfModel`, which can only rate whole plans."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torchrec.distributed.planner.types import PerfModel
+
+from optplan.models.encoding import Encoding
+from optplan.models.enums import ShardingType
+from optplan.models.errors import Infeasible, NoPlanFound
+from optplan.models.job import Job
+from optplan.models.placement import Placement
+from optplan.plan import Plan
+from optplan.planning import plan_job
+from optplan.solvers.settings import Settings
+from optplan.torchrec.costs import EnumeratorCosts
+
+
+def best_rated(model: PerfModel, costs: EnumeratorCosts, settings: Settings, **plan_options: Any) -> Plan:
+    """Runs the greedy solver with the model as its rating: once freely, and once for each sharding type alone."""
+    offered = {kind for allowed in costs.job.constraints.values() for kind in allowed.sharding_types or ()}
+    alone = [kind for kind in ShardingType if kind in offered and len(offered) > 1 and not plan_options.get("previous")]
+    share = 1 / (len(alone) + 1)
+    work_limit = settings.work_limit and settings.work_limit * share
+    part = replace(settings, time_limit=settings.time_limit * share, work_limit=work_limit)
+
+    def rate(placements: Sequence[Placement]) -> float:
+        return model.rate(costs.options(placements))
+
+    def run(preferred: ShardingType | None, **options: Any) -> Plan:
+        encodings: list[Encoding] = []
+
+        def encode(job: Job, **how: bool) -> Encoding:
+            encodings.append(costs.encode(job, **how, preferred=preferred))
+            return encodings[-1]
+
+        rated = replace(part, rating=lambda assignment: rate(encodings[-1].decode(assignment)))
+        return plan_job(costs.job, rated, encode=encode, check=costs.check, **options)
+
+    plans = [run(None, **plan_options)]
+    for kind in alone:
+        with suppress(Infeasible, NoPlanFound):
+            plans.append(run(kind))
+    best = min(plans, key=lambda plan: rate(plan.placements))
+    return replace(plans[0], placements=best.placements, price=best.price)  # only the free run's bound is for all plans
