@@ -63,8 +63,11 @@ class OptimizerSettings:
             square.lerp_(gradient.square(), 1 - self.betas[1])
             weights.addcdiv_(mean, (square / square_bias).sqrt_().add_(self.eps), value=-self.learning_rate / mean_bias)
         else:
-            squares = gradient.square()
-            states[0].add_(squares.mean(1, keepdim=True) if self.is_rowwise else squares)
+            if self.is_rowwise:
+                norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+                states[0].addcmul_(norms, norms, value=1 / gradient.shape[1])
+            else:
+                states[0].addcmul_(gradient, gradient)
             weights.addcdiv_(gradient, states[0].sqrt().add_(self.eps), value=-self.learning_rate)
 
     def update_rows(self, values: Sequence[Tensor], rows: Tensor, gradient: Tensor) -> None:

@@ -1,10 +1,10 @@
 """Runs a plan's embeddings under a small MLP, and measures them."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,25 +12,24 @@ from optplan.models.job import Job
 from optplan.plan import Plan
 from optplan.runtime.batch import Batch
 from optplan.runtime.bench.memory import allocated_bytes, peak_bytes
+from optplan.runtime.bench.timing import Timing, Workload, time_in_turns, time_phases
 from optplan.runtime.embeddings import ShardedEmbeddings
-from optplan.runtime.ranks import Ranks, synchronize
-from optplan.runtime.synthetic import random_batch
+from optplan.runtime.ranks import Ranks
 
-_BATCHES = 4
 _HIDDEN_UNITS = 32
 _LEARNING_RATE = 0.01
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One rank's median seconds per step, and its bytes.
+    """The median times of a step, and one rank's bytes.
 
-    `embeddings_seconds` is what the planner models: their forward, and their backward from a prebuilt gradient.
+    `embeddings` is what the planner models: their forward, and their backward from a prebuilt gradient.
     `peak_bytes` is how far the process grew in running them.
     """
 
-    embeddings_seconds: float
-    network_seconds: float
+    embeddings: Timing
+    network_ms: float
     state_bytes: int
     peak_bytes: int
 
@@ -55,23 +54,18 @@ class Head(nn.Module):
 
 def measure(plan: Plan, steps: int) -> Measurement:
     """Run it on every rank of a process group."""
-    job, ranks = plan.job, Ranks()
-    batches = [random_batch(job.tables, job.batch_size, seed=_BATCHES * ranks.rank + n) for n in range(_BATCHES)]
-    before = peak_bytes(torch.device(job.topology.device))
+    workload = Workload(plan.job)
+    before = peak_bytes(workload.device)
     embeddings = ShardedEmbeddings(plan, _LEARNING_RATE)
-    alone = _median_seconds(_embeddings_step(embeddings, batches), batches, steps, ranks, embeddings.device)
-    peak = peak_bytes(embeddings.device) - before
-    whole = _median_seconds(_network_step(embeddings, ranks), batches, steps, ranks, embeddings.device)
+
+    def median_ms(step: Callable[[], object]) -> float:
+        return float(np.median(time_in_turns([step], 1, steps, workload.device)))
+
+    alone = Timing(median_ms(partial(workload.step, embeddings)), time_phases(embeddings, workload, steps))
+    peak = peak_bytes(workload.device) - before
+    network_step = _network_step(embeddings, Ranks())
+    whole = median_ms(lambda: network_step(next(workload.batches)))
     return Measurement(alone, whole, allocated_bytes(embeddings), peak)
-
-
-def _embeddings_step(embeddings: ShardedEmbeddings, batches: Sequence[Batch]) -> Callable[[Batch], object]:
-    if embeddings.plan.job.inference:
-        return embeddings
-    sizes = {batch: [output.shape for output in embeddings(batch).values()] for batch in batches}
-    noise = torch.randn(max(size.numel() for batch in batches for size in sizes[batch]), device=embeddings.device)
-    gradients = {batch: [noise[: size.numel()].view(size) for size in sizes[batch]] for batch in batches}
-    return lambda batch: torch.autograd.backward(list(embeddings(batch).values()), gradients[batch])
 
 
 def _network_step(embeddings: ShardedEmbeddings, ranks: Ranks) -> Callable[[Batch], object]:
@@ -89,16 +83,3 @@ def _network_step(embeddings: ShardedEmbeddings, ranks: Ranks) -> Callable[[Batc
         optimizer.step()
 
     return step
-
-
-def _median_seconds(
-    step: Callable[[Batch], object], batches: Sequence[Batch], steps: int, ranks: Ranks, device: torch.device
-) -> float:
-    seconds = []
-    for index in range(-2, steps):  # two steps warm up
-        ranks.barrier()
-        start = time.perf_counter()
-        step(batches[index % len(batches)])
-        synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    return median(seconds[2:])

@@ -1,7 +1,7 @@
 """The `fused` kernels: FBGEMM's split TBE, whose backward applies the optimizer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput
+from optplan.runtime.lookups import plain_loop
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
 from optplan.runtime.lookups.row_gradients import RowGradients, by_table
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
@@ -64,24 +65,28 @@ class FusedLookup(TbeLookup):
         # Row-wise Adagrad averages a row's squared gradient over its padding too. Scaling the gradient up by this
         # factor gives the average over the true width, and scaling the rate down by it then gives the true step.
         self._gradient_scale = math.sqrt(shards[0].padded_width / shards[0].width) if settings.is_rowwise else 1.0
+        has_two_loops = (
+            on_cpu and self.tbe.optimizer is EmbOptimType.EXACT_ROWWISE_ADAGRAD and weights[0].dtype == torch.float32
+        )
+        self._plain_loop = plain_loop.PlainLoopBackward(self.tbe) if has_two_loops and plain_loop.is_faster() else None
 
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         return self._run(self.kernel_input(bags), training)
 
     def _run(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         settings = self.context.optimizer
-        self.tbe.set_learning_rate(settings.learning_rate / self._gradient_scale)
+        learning_rate = settings.learning_rate / self._gradient_scale
+        self.tbe.set_learning_rate(learning_rate)
         if settings.kind is Optimizer.ADAM:
             self.tbe.iter_cpu.fill_(settings.steps)  # FBGEMM would count every forward as a step
             self.tbe.iter.fill_(settings.steps)
-        with torch.set_grad_enabled(training):
+        with torch.set_grad_enabled(training and not self._plain_loop):
             output = self.tbe(*bags, None if bags.weights is None else self.no_gradient_for_weights)
-        return output.data, partial(self._backward, output) if training else None
+        backward = partial(self._plain_loop, bags, learning_rate) if self._plain_loop else output.backward
+        return output.data, partial(self._scaled, backward) if training else None
 
-    def _backward(self, output: Tensor, gradient: Tensor) -> None:
-        if self._gradient_scale != 1:
-            gradient.mul_(self._gradient_scale)
-        output.backward(gradient)
+    def _scaled(self, backward: Callable[[Tensor], object], gradient: Tensor) -> None:
+        backward(gradient if self._gradient_scale == 1 else gradient.mul_(self._gradient_scale))
 
     def _tbe_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"optimizer": _FBGEMM_OPTIMIZERS[self.context.optimizer.kind]}

@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,7 @@ from optplan import ShardingType, Table, Topology
 from optplan.cli.main import main
 from optplan.runtime.bench.twin import twin_job, twin_plan
 from optplan.runtime.synthetic import random_batch
+from optplan.runtime.timer import Stage
 from tests.optplan.runtime.plans import assorted_tables, plan_of
 
 SMALL = ["--memory", "2MiB", "--batch-size", "16", "--steps", "1", "--solver", "greedy", "--time-limit", "0.5"]
@@ -33,6 +35,15 @@ def test_flags_choose_the_plan_and_both_kinds_of_figure_are_printed(capsys, argu
     assert code == 0 and f"Plan: {plan}\n" in text
     assert re.search(r"embeddings +[\d.]+ +[\d.]+\n", text)
     assert re.search(r"\n +0 +([\d.]+ .iB) +\1 ", text)  # the modelled state is the measured one
+
+
+def test_each_phase_of_a_calibrated_plan_is_modelled_and_measured(capsys):
+    machine = Path(__file__).parents[2] / "models" / "fixtures" / "machine_v1.toml"
+    code, text = bench(capsys, "--topology", machine, "--sharding-types", "row_wise")
+    rows = re.findall(r"^((?:input|forward|backward) .*?) +([\d.]+) +([\d.]+)$", text, re.MULTILINE)
+    assert code == 0 and "not calibrated" not in text
+    assert [name.partition(" (")[0] for name, *_ in rows] == list(Stage)
+    assert all(float(modelled) > 0 and float(measured) > 0 for _, modelled, measured in rows)
 
 
 def test_a_saved_plan_runs_as_its_twin(capsys, tmp_path):

@@ -1,0 +1,103 @@
+"""Times plans on the runtime. Every function here is collective, and returns the same figures on all ranks."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optplan.models.enums import Device
+from optplan.models.job import Job
+from optplan.models.pricing import Phase
+from optplan.models.shard_batch import Floats
+from optplan.plan import Plan
+from optplan.runtime.batch import Batch
+from optplan.runtime.embeddings import ShardedEmbeddings
+from optplan.runtime.ranks import Ranks, synchronize
+from optplan.runtime.synthetic import random_batch
+
+_BATCHES = 4  # with fewer, the rows of a step would still be in the processor's cache from the last one
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Median milliseconds. `step_ms` is of steps as they really run, and `phases` of steps with barriers in them."""
+
+    step_ms: float
+    phases: tuple[Phase, ...]
+
+
+class Workload:
+    """This rank's synthetic batches for a job, and gradients that are built once for each."""
+
+    def __init__(self, job: Job) -> None:
+        self.device = torch.device("cuda" if job.topology.device is Device.CUDA else "cpu")
+        seeds = range(_BATCHES * Ranks().rank, _BATCHES * (Ranks().rank + 1))
+        batches = [_moved(random_batch(job.tables, job.batch_size, seed=seed), self.device) for seed in seeds]
+        self.batches = cycle(batches)
+        self._noise = torch.empty(0, device=self.device)
+        self._gradients: dict[tuple[torch.Size, ...], list[Tensor]] = {}
+
+    def step(self, forward: Callable[[Batch], dict[str, Tensor]]) -> None:
+        """Forward on the next batch, and backward if the outputs can take it."""
+        outputs = [output for output in forward(next(self.batches)).values() if output.requires_grad]
+        shapes = tuple(output.shape for output in outputs)
+        if shapes not in self._gradients:  # those of sequence tables differ from batch to batch
+            sizes = [shape.numel() for shape in shapes]
+            if len(self._noise) < sum(sizes):
+                self._noise = torch.rand(sum(sizes) * 9 // 8, device=self.device)
+            parts = self._noise[: sum(sizes)].split_with_sizes(sizes)
+            self._gradients[shapes] = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        if outputs:
+            torch.autograd.backward(outputs, self._gradients[shapes])
+
+
+def time_plans(plans: Sequence[Plan], rounds: int = 3, steps: int = 3, phase_steps: int = 3) -> list[Timing]:
+    """Times plans of one job in turns, so that a drift in the machine's speed falls on all alike."""
+    workload, tables = Workload(plans[0].job), plans[0].job.tables
+    weights = {table.name: torch.full([1, 1], 0.1).expand(table.rows, table.dim) for table in tables}  # quick to load
+    with ExitStack() as stack:
+        modules = [stack.enter_context(closing(ShardedEmbeddings(plan, weights=weights))) for plan in plans]
+        step_ms = time_in_turns([partial(workload.step, module) for module in modules], rounds, steps, workload.device)
+        return [
+            Timing(float(ms), time_phases(module, workload, phase_steps) if phase_steps else ())
+            for module, ms in zip(modules, np.median(step_ms, axis=1), strict=True)
+        ]
+
+
+def time_in_turns(tasks: Sequence[Callable[[], object]], rounds: int, repeats: int, device: torch.device) -> Floats:
+    """Milliseconds on the slowest rank, by task and run. Each turn starts with one more run, to warm the caches."""
+    ranks, seconds = Ranks(), np.zeros((len(tasks), rounds, repeats))
+    for turn in range(rounds):
+        for index in np.random.default_rng(turn).permutation(len(tasks)):
+            tasks[index]()
+            for repeat in range(repeats):
+                synchronize(device)
+                ranks.barrier()
+                start = time.perf_counter()
+                tasks[index]()
+                synchronize(device)
+                seconds[index, turn, repeat] = time.perf_counter() - start
+    return 1000 * np.max(ranks.gather(seconds), axis=0).reshape(len(tasks), -1)
+
+
+def time_phases(embeddings: ShardedEmbeddings, workload: Workload, steps: int) -> tuple[Phase, ...]:
+    """Each rank's median milliseconds in each phase, with a barrier before every one."""
+    workload.step(embeddings)
+    samples = []
+    for _ in range(steps):
+        with embeddings.timed() as timer:
+            workload.step(embeddings)
+        samples.append(timer.seconds)
+    by_rank = Ranks().gather({str(key): 1000 * float(np.median([s[key] for s in samples])) for key in samples[0]})
+    return tuple(Phase(name, tuple(times[name] for times in by_rank)) for name in by_rank[0])
+
+
+def _moved(batch: Batch, device: torch.device) -> Batch:
+    weights = None if batch.weights is None else batch.weights.to(device)
+    return replace(batch, ids=batch.ids.to(device), lengths=batch.lengths.to(device), weights=weights)
