@@ -31,7 +31,7 @@ def check(job: Job, placements: Sequence[Placement]) -> Price:
 
 
 def check_legal(job: Job, placements: Sequence[Placement]) -> None:
-    """Raises `InvalidInput` unless each table is placed once, in a shape that can run and that its constraints allow."""
+    """Raises `InvalidInput` unless each table is placed once, in a shape that runs and that its constraints allow."""
     times_placed = Counter(placement.table for placement in placements)
     for table in job.tables:
         if times_placed[table.name] != 1:
@@ -56,21 +56,25 @@ def check_legal(job: Job, placements: Sequence[Placement]) -> None:
 
 def _tiling_faults(table: Table, placement: Placement, topology: Topology) -> Iterator[str]:
     """The shards must cover the table exactly: in blocks of columns from left to right, each from top to bottom."""
-    shards = placement.shards.array.tolist()
-    if not shards:
+    shards = placement.shards.array
+    if not len(shards):
         yield "it has no shards"
-    replicated = placement.sharding_type is ShardingType.DATA_PARALLEL
-    block, next_row = (0, shards[0][4]), 0
-    for rank, row, column, rows, width in shards:
-        if not 0 <= rank < topology.world_size:
-            yield f"rank {rank} is outside the topology"
-        if next_row == table.rows and (replicated or column != block[0]):
-            block, next_row = block if replicated else (sum(block), width), 0
-        if (row, column, width) != (next_row, *block) or rows < 0 or width < 1:
-            yield f"the shard at offset {[row, column]} leaves a gap or overlaps another"
-        next_row += rows
-    if (next_row, sum(block)) != (table.rows, table.dim):
-        yield f"the shards do not cover its {table.rows:,} x {table.dim} exactly"
+    ranks, row, column, rows, width = shards.T
+    if ranks.min() < 0 or ranks.max() >= topology.world_size:
+        yield f"rank {ranks.min() if ranks.min() < 0 else ranks.max()} is outside the topology"
+    uncovered = f"the shards do not cover its {table.rows:,} x {table.dim} exactly"
+    if len(shards) == 1 or placement.sharding_type is ShardingType.DATA_PARALLEL:
+        if (shards[:, 1:] != (0, 0, table.rows, table.dim)).any():
+            yield uncovered
+        return
+    bottom, right = row + rows, column + width
+    below_last = (row[1:] == bottom[:-1]) & (column[1:] == column[:-1]) & (width[1:] == width[:-1])
+    beside_last = (row[1:] == 0) & (bottom[:-1] == table.rows) & (column[1:] == right[:-1])
+    in_place = np.append(row[0] == column[0] == 0, below_last | beside_last) & (rows >= 0) & (width > 0)
+    if not in_place.all():
+        yield f"the shard at offset {shards[in_place.argmin(), 1:3].tolist()} leaves a gap or overlaps another"
+    if (bottom[-1], right[-1]) != (table.rows, table.dim):
+        yield uncovered
 
 
 def _layout_faults(table: Table, placement: Placement, topology: Topology) -> Iterator[str]:
@@ -94,7 +98,7 @@ def _layout_faults(table: Table, placement: Placement, topology: Topology) -> It
         yield "it needs one copy on each rank, in rank order"
     if kind.fills_host:
         pod = topology.ranks_per_pod
-        if len(ranks) != pod * len(set(columns.tolist())):
+        if len(ranks) != pod * (1 + np.count_nonzero(np.diff(columns))):
             yield f"each block of columns needs {pod} shards, one for each rank of a host"
         blocks = ranks.reshape(-1, pod)
         if (blocks != blocks[:, :1] // pod * pod + np.arange(pod)).any():
@@ -119,15 +123,15 @@ def _kernel_faults(placement: Placement, job: Job) -> Iterator[str]:
 
 def _constraint_faults(placement: Placement, job: Job) -> Iterator[str]:
     allowed = job.constraints_of(placement.table)
-    ranks, widths = placement.shards.array[:, 0], placement.shards.array[:, 4].tolist()
+    ranks, widths = placement.shards.array[:, 0], placement.shards.array[:, 4]
     if allowed.sharding_types and placement.sharding_type not in allowed.sharding_types:
         yield "its sharding_types constraint does not allow this type"
     if allowed.compute_kernels and placement.compute_kernel not in allowed.compute_kernels:
         yield f"its compute_kernels constraint does not allow {placement.compute_kernel}"
-    if max(widths) > allowed.widest:
-        yield f"a shard is {max(widths)} wide, and the limit is {allowed.widest}"
-    if allowed.min_partition and placement.shards[-1].offset[1] and min(widths) < allowed.min_partition:
-        yield f"a shard is {min(widths)} wide, and its min_partition is {allowed.min_partition}"
+    if widths.max() > allowed.widest:
+        yield f"a shard is {widths.max()} wide, and the limit is {allowed.widest}"
+    if allowed.min_partition and placement.shards[-1].offset[1] and widths.min() < allowed.min_partition:
+        yield f"a shard is {widths.min()} wide, and its min_partition is {allowed.min_partition}"
     if allowed.cache_load_factor and placement.cache_load_factor not in (None, allowed.cache_load_factor):
         yield f"its cache_load_factor must be {allowed.cache_load_factor}"
     if allowed.ranks and not set(allowed.ranks).issuperset(ranks.tolist()):

@@ -12,6 +12,7 @@ from optplan.models.candidates import ABSORBED_BY, Split, has_stock_phases, spli
 from optplan.models.enums import ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
+from optplan.models.limits import MAX_SHARDS
 from optplan.models.placement import Placement
 from optplan.models.problem import Assignment, Candidates, Problem, expand, slots_for, tidy_loads
 from optplan.models.shard_batch import Ints
@@ -44,9 +45,14 @@ class Encoding:
 
     def decode(self, assignment: Assignment) -> list[Placement]:
         """In the order of the job's tables."""
-        placements = {}
+        candidates, placements = self.problem.candidates, {}
+        if (count := (candidates.pieces * candidates.span)[assignment.choice].sum()) > MAX_SHARDS:
+            raise InvalidInput(
+                f"the plan has {count:,} shards, and the limit is {MAX_SHARDS:,}. Constrain the small tables' "
+                "sharding_types, so that they do not have a shard on every rank."
+            )
         for item, candidate in enumerate(assignment.choice):
-            starts = assignment.starts[self.problem.first_slot[item] :][: self.problem.candidates.pieces[candidate]]
+            starts = assignment.starts[self.problem.first_slot[item] :][: candidates.pieces[candidate]]
             for index, split in self.splits_for(item, candidate):
                 table = self.job.tables[index]
                 if split.row_weights is None:
@@ -123,7 +129,7 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
 
     span = priced.span[lead]
     masks, mask = _masks(job, examples, kind, span)
-    cost = np.bincount(part_candidate, priced.cost[part_split])
+    cost = np.bincount(part_candidate, priced.cost[part_split]).astype(np.float64)
     candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, setups)
     return Problem(
         ranks_per_host=job.topology.local_world_size,

@@ -2,6 +2,7 @@
 
 MAX_TABLES = 100_000
 MAX_RANKS = 16_384
+MAX_SHARDS = 50_000_000  # in one plan; only many data-parallel tables on very many ranks come near
 MAX_ROWS = 2**40
 MAX_DIM = 65_536
 MAX_FEATURES_PER_TABLE = 10_000

@@ -16,7 +16,7 @@ _NO_MATCH = 1e6
 
 
 def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> Assignment:
-    """The placements may be another job's. An item's choice is -1, and so is a piece's start, where they do not carry over."""
+    """The placements may be another job's. A choice or a start that does not carry over is -1."""
     job, problem = encoding.job, encoding.problem
     by_name = {placement.table: placement for placement in placements}
     choice, starts = np.full(len(encoding.items), -1), np.full(problem.first_slot[-1], -1)

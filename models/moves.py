@@ -17,6 +17,11 @@ class Stays(Columns):
     start: Ints
     kept: Floats
 
+    @classmethod
+    def none(cls) -> "Stays":
+        empty = np.zeros(0, np.int64)
+        return cls(empty, empty, empty, np.zeros(0))
+
 
 @dataclass(frozen=True)
 class Moves:

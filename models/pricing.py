@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -50,21 +51,22 @@ class Price:
 def price(job: Job, placements: Sequence[Placement]) -> Price:
     """Prices placements of a legal shape, whether or not they fit."""
     world_size = job.topology.world_size
-    ranks, shards = shard_columns(job, placements)
+    first_ranks, repeats, shards = _runs(job, placements)
     phases: dict[str, Floats] = defaultdict(lambda: np.zeros(world_size))
     used = {memory: np.zeros(world_size) for memory in Memory}
     state = np.zeros(world_size)
     collectives: dict[tuple[str, ShardingType], None] = {}
     for index, batch in batches(job, shards):
         collectives[batch.module, batch.sharding_type] = None
+        by_rank = partial(_by_rank, _ranks_of(first_ranks[index], repeats[index]), repeats[index], world_size)
         for name, times in phase_times(job.perf_model, shard_times(batch)).items():
-            phases[name] += np.bincount(ranks[index], times, world_size)
+            phases[name] += by_rank(times)
         for name, times in shared_phase_times(batch).items():
-            phases[name] += times.sum()
+            phases[name] += times @ repeats[index]
         memory_use = shard_memory(batch)
-        state += np.bincount(ranks[index], memory_use.state, world_size)
+        state += by_rank(memory_use.state)
         for memory, amounts in memory_use.used.items():
-            used[memory] += np.bincount(ranks[index], amounts, world_size)
+            used[memory] += by_rank(amounts)
     for collective in collectives:
         for name, times in phase_times(job.perf_model, fixed_times(job, *collective)).items():
             phases[name] += times
@@ -77,18 +79,45 @@ def price(job: Job, placements: Sequence[Placement]) -> Price:
 
 def shard_columns(job: Job, placements: Sequence[Placement]) -> tuple[Ints, ShardColumns]:
     """Every shard of these placements in order, and its rank."""
-    counts = [len(placement.shards) for placement in placements]
-    ranks, first_row, _, rows, width = np.concatenate([placement.shards.array for placement in placements]).T
-    return ranks, ShardColumns(
-        table=np.repeat([job.table_index[p.table] for p in placements], counts),
-        sharding_type=np.repeat([SHARDING_TYPES.index(p.sharding_type) for p in placements], counts),
-        kernel=np.repeat([KERNELS.index(p.compute_kernel) for p in placements], counts),
-        first_row=first_row,
-        rows=rows,
-        width=width,
-        cache_load_factor=np.repeat([p.cache_load_factor or 0.0 for p in placements], counts),
-        uneven=np.repeat([is_uneven(job, p) for p in placements], counts),
+    shards, owner = _stacked(placements)
+    return shards[:, 0], _columns(job, placements, shards, owner)
+
+
+def _runs(job: Job, placements: Sequence[Placement]) -> tuple[Ints, Ints, ShardColumns]:
+    """A table's like shards on consecutive ranks are priced once. Returns each run's first rank, length and shard."""
+    shards, owner = _stacked(placements)
+    ranks, _, _, rows, width = shards.T
+    continues = (np.diff(owner) == 0) & (np.diff(ranks) == 1) & (np.diff(rows) == 0) & (np.diff(width) == 0)
+    if job.profile is not None:  # ids may crowd into some rows
+        continues &= np.diff(shards[:, 1]) == 0
+    first = np.flatnonzero(np.append(True, ~continues))
+    return ranks[first], np.diff(first, append=len(ranks)), _columns(job, placements, shards[first], owner[first])
+
+
+def _stacked(placements: Sequence[Placement]) -> tuple[Ints, Ints]:
+    owner = np.repeat(np.arange(len(placements)), [len(placement.shards) for placement in placements])
+    return np.concatenate([placement.shards.array for placement in placements]), owner
+
+
+def _columns(job: Job, placements: Sequence[Placement], shards: Ints, owner: Ints) -> ShardColumns:
+    return ShardColumns(
+        table=np.array([job.table_index[p.table] for p in placements])[owner],
+        sharding_type=np.array([SHARDING_TYPES.index(p.sharding_type) for p in placements])[owner],
+        kernel=np.array([KERNELS.index(p.compute_kernel) for p in placements])[owner],
+        first_row=shards[:, 1],
+        rows=shards[:, 3],
+        width=shards[:, 4],
+        cache_load_factor=np.array([p.cache_load_factor or 0.0 for p in placements])[owner],
+        uneven=np.array([is_uneven(job, p) for p in placements])[owner],
     )
+
+
+def _ranks_of(first_ranks: Ints, repeats: Ints) -> Ints:
+    return np.repeat(first_ranks - np.cumsum(repeats) + repeats, repeats) + np.arange(repeats.sum())
+
+
+def _by_rank(ranks: Ints, repeats: Ints, world_size: int, amounts: Floats) -> Floats:
+    return np.bincount(ranks, np.repeat(amounts, repeats), world_size).astype(np.float64)
 
 
 def is_uneven(job: Job, placement: Placement) -> bool:

@@ -1,7 +1,7 @@
 """Shards as parallel arrays, which is what the time and memory formulas read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -28,7 +28,8 @@ class Columns:
         return type(self)(*map(np.concatenate, zip(*(vars(part).values() for part in (self, *others)), strict=True)))
 
     def take(self, index: Ints | Flags) -> Self:
-        return type(self)(**{field.name: getattr(self, field.name)[index] for field in fields(self)})  # type: ignore[arg-type]
+        index = np.flatnonzero(index) if index.dtype == bool else index  # a mask would be scanned for each column
+        return type(self)(*(column.take(index, axis=0) for column in vars(self).values()))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """Checks on single values. Each returns the value in its canonical form, or raises `InvalidInput` naming the field."""
 
 import difflib
-import math
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, SupportsInt, TypeVar, cast
 
 import numpy as np
 
@@ -27,10 +26,10 @@ def whole_number(field: str, value: object, low: int, high: int) -> int:
         raise InvalidInput(f"{field} must be a whole number, not {value!r}")
     if not isinstance(value, Integral) and not float(value).is_integer():
         raise InvalidInput(f"{field} must be a whole number, not {value!r}")
-    whole = math.floor(value)
+    whole = int(cast(SupportsInt, value))
     if not low <= whole <= high:
         raise InvalidInput(f"{field} must be between {low:,} and {high:,}, not {whole:,}")
-    return int(whole)
+    return whole
 
 
 def number(field: str, value: object, low: float, high: float) -> float:

@@ -17,14 +17,12 @@ from optplan.models.splits import span_of
 from optplan.plan import Plan
 from optplan.transfers import bytes_per_row
 
-_NONE = np.zeros(0, np.int64)
-
 
 def move_costs(encoding: Encoding, previous: Plan, budget: int | None) -> Moves:
     """Each of the encoding's items must have a kind of its own."""
     job, problem = encoding.job, encoding.problem
     total = np.zeros(len(problem.candidates.kind))
-    parts = [Stays(_NONE, _NONE, _NONE, np.zeros(0))]
+    parts = [Stays.none()]
     for item, tables in enumerate(encoding.items):
         kind = problem.item_kind[item]
         candidates = np.arange(problem.first_candidate[kind], problem.first_candidate[kind + 1])
@@ -43,7 +41,7 @@ def _table_costs(job: Job, index: int, splits: list[Split], old_job: Job, old: P
     table, world_size = job.tables[index], job.topology.world_size
     was_replicated = old.sharding_type is ShardingType.DATA_PARALLEL
     if was_replicated and len(old.shards) >= world_size:
-        return np.zeros(len(splits)), Stays(_NONE, _NONE, _NONE, np.zeros(0))
+        return np.zeros(len(splits)), Stays.none()
     rank, first_row, first_column, rows, width = old.shards.array.T
     end_row = np.minimum(first_row + rows, table.rows)
     widths = np.array([split.width for split in splits])
@@ -64,7 +62,9 @@ def _table_costs(job: Job, index: int, splits: list[Split], old_job: Job, old: P
     start = rank[shard] - rank[shard] % span[owner[row]]
     keys, position = np.unique(row * world_size + start, return_inverse=True)
     row, start = np.divmod(keys, world_size)
-    return total, Stays(owner[row], piece[row], start, np.bincount(position, kept[kept > 0], len(keys)).astype(float))
+    return total.astype(np.float64), Stays(
+        owner[row], piece[row], start, np.bincount(position, kept[kept > 0], len(keys)).astype(float)
+    )
 
 
 def _rows_on(job: Job, index: int, split: Split, ranks: Ints) -> tuple[Ints, Ints]:

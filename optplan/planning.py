@@ -34,7 +34,7 @@ _FRESH_SHARE = 0.6  # of a replan's time goes to finding out what the best plan 
 _BOUND_SHARE = 0.25  # goes to the bound, where that needs a problem of its own
 _UNPROVED_MARGIN = 1e-3  # a longer search might have found a plan this much better
 _SECONDS_PER_TABLE_AFTER = 1e-4  # to decode and check
-_SECONDS_PER_SHARD_AFTER = 2e-7
+_SECONDS_PER_SHARD_AFTER = 1e-7
 
 
 def plan_job(

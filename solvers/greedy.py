@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from optplan.models.problem import Assignment
-from optplan.solvers.budget import Budget
 from optplan.solvers.lane import Lane
-from optplan.solvers.presolve import fitting, reduce
+from optplan.solvers.presolve import promising, reduce
 from optplan.solvers.prices import price_memory
 from optplan.solvers.search.annealing import Schedule
 from optplan.solvers.search.space import Space, assignment_of
@@ -19,11 +18,12 @@ from optplan.solvers.search.space import Space, assignment_of
 _PROPOSALS = [(0.1, 0.95), (0.0, 0.95), (0.03, 0.95), (0.3, 0.95), (1.0, 0.95), (0.1, 0.8), (0.1, 0.5)]
 _BISECTIONS = 8
 _REPAIRS = 8
+_DEAREST_FALLBACK = 2  # times the objective
 
 
 def proposals(lane: Lane) -> Iterator[Assignment]:
     """Largest-first placements, which may overflow. There is always one, however little time is left."""
-    reduced = reduce(lane.problem, fitting(lane.problem))
+    reduced = reduce(lane.problem, promising(lane.floor))
     space = Space(reduced.problem)
     footprint, tried = space.footprint, set()
     for peak_weight, fill in _PROPOSALS:
@@ -53,19 +53,17 @@ def solve_greedily(lane: Lane, tolerance: float, rating: Callable[[Assignment], 
 
     best = min([record.assignment, *found], key=rate)
     first_rating = rate(best)
-    return _lowest_peak(
-        lane, best, lambda other: rate(other) <= first_rating + tolerance * abs(first_rating), lane.budget
-    )
+    return _lowest_peak(lane, best, lambda other: rate(other) <= first_rating + tolerance * abs(first_rating))
 
 
-def _lowest_peak(lane: Lane, best: Assignment, acceptable: Callable[[Assignment], bool], budget: Budget) -> Assignment:
+def _lowest_peak(lane: Lane, best: Assignment, acceptable: Callable[[Assignment], bool]) -> Assignment:
     """Bisects on a cap for the first memory, placing the same candidates afresh under each."""
     problem = lane.problem
     used = problem.load_of(best)[problem.phases]
     low, high = used.mean(), used.max()
-    keep = np.isin(problem.candidates.kind, problem.item_kind) & fitting(problem)
+    keep = promising(lane.floor, _DEAREST_FALLBACK * problem.objective(best))
     for _ in range(_BISECTIONS):
-        if budget.halted() or high - low < 1e-3 * high:
+        if lane.budget.halted() or high - low < 1e-3 * high:
             break
         cap = (low + high) / 2
         capacity = np.vstack([np.minimum(problem.capacity[0], cap), problem.capacity[1:]])

@@ -3,8 +3,9 @@
 import numpy as np
 
 from optplan.models.problem import Assignment
+from optplan.models.shard_batch import Floats
 from optplan.solvers.budget import Budget
-from optplan.solvers.presolve import Reduced, fitting, promising, reduce
+from optplan.solvers.presolve import Reduced, promising, reduce
 from optplan.solvers.record import Record
 from optplan.solvers.search.annealing import Limits, Schedule, anneal, short_work
 from optplan.solvers.search.space import Space
@@ -13,13 +14,12 @@ _DETOUR = 1.03  # a search may pass through candidates that are this much too de
 
 
 class Lane:
-    """Takes its decisions from its own `record` and its own random numbers."""
+    """Takes its decisions from its own `record` and its own random numbers. `floor` is from `presolve.floors`."""
 
-    def __init__(self, record: Record, budget: Budget, seed: list[int]) -> None:
-        self.record, self.budget = record, budget
+    def __init__(self, record: Record, floor: Floats, budget: Budget, seed: list[int]) -> None:
+        self.record, self.floor, self.budget = record, floor, budget
         self.problem = record.problem
         self.random = np.random.default_rng(seed)
-        self._fitting = fitting(self.problem)
         self._searched: tuple[float, Reduced, Space] | None = None
 
     @property
@@ -32,7 +32,7 @@ class Lane:
 
     def reduced(self, margin: float = 1.0) -> Reduced:
         """The problem without the candidates that cannot come within `margin` of the best assignment."""
-        return reduce(self.problem, self._fitting & promising(self.problem, self.record.objective * margin))
+        return reduce(self.problem, promising(self.floor, self.record.objective * margin))
 
     def seed(self) -> int:
         return int(self.random.integers(2**31))

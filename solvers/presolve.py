@@ -6,8 +6,8 @@ import numpy as np
 
 from optplan.models.fit import shortfall
 from optplan.models.problem import Assignment, Problem, tidy_loads
-from optplan.models.shard_batch import Flags, Ints
-from optplan.solvers.prices import Footprint, price_memory
+from optplan.models.shard_batch import Flags, Floats, Ints
+from optplan.solvers.prices import Footprint, cannot_fit, price_memory
 
 _ROUNDING = 1e-9
 
@@ -35,14 +35,28 @@ class Reduced:
 
 
 def fitting(problem: Problem) -> Flags:
-    return ~shortfall(problem).any(axis=1)
+    return shortfall(problem).sum(axis=1) == 0
 
 
-def promising(problem: Problem, cutoff: float) -> Flags:
-    """The candidates that may be part of an assignment that costs no more than `cutoff`."""
-    footprint = Footprint.of(problem)
-    prices = price_memory(footprint, footprint.mean_cost)
-    return np.maximum(footprint.solo_cost, prices.bound + prices.reduced_cost) <= cutoff * (1 + _ROUNDING)
+def floors(problem: Problem) -> Floats:
+    """For each candidate, a lower bound on any assignment that uses it. It is infinite if the candidate cannot fit."""
+    fits = fitting(problem)
+    floor = np.full(len(fits), np.inf)
+    if np.logical_or.reduceat(fits, problem.first_candidate[:-1]).all():
+        footprint = Footprint.of(problem.only(fits))
+        if not cannot_fit(footprint, prices := price_memory(footprint, footprint.mean_cost)):
+            floor[fits] = np.maximum(footprint.solo_cost, prices.bound + prices.reduced_cost)
+    return floor
+
+
+def quick_bound(problem: Problem, floor: Floats) -> float:
+    """A proof that needs no engine: every kind must use some candidate."""
+    return float(np.minimum.reduceat(floor, problem.first_candidate[:-1]).max())
+
+
+def promising(floor: Floats, cutoff: float = np.inf) -> Flags:
+    """The candidates that may be part of an assignment that fits and costs no more than `cutoff`."""
+    return (floor < np.inf) & (floor <= cutoff * (1 + _ROUNDING))
 
 
 def reduce(problem: Problem, keep: Flags) -> Reduced:
@@ -103,7 +117,7 @@ def _merge_phases(problem: Problem) -> Problem:
     edges = np.searchsorted(loads.resource[order], np.arange(problem.phases + 1))
     leaders: dict[bytes, list[tuple[int, np.ndarray]]] = {}
     weight = np.zeros(problem.phases)
-    for phase in np.flatnonzero(np.diff(edges)):
+    for phase in np.flatnonzero(np.diff(edges)).tolist():
         own = loads.take(order[edges[phase] : edges[phase + 1]])
         alike = leaders.setdefault(np.stack([own.candidate, own.start, own.stop]).tobytes(), [])
         for leader, amounts in alike:

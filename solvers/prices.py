@@ -9,7 +9,7 @@ from optplan.models.fit import stacking
 from optplan.models.problem import Problem
 from optplan.models.shard_batch import Floats, Ints
 
-_BISECTIONS = 40
+_BISECTIONS = 18
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Footprint:
         loads, candidates = problem.loads, problem.candidates
         first = np.flatnonzero(np.diff(loads.candidate * problem.resources + loads.resource, prepend=-1))
         candidate, ranks = loads.candidate[first], loads.stop - loads.start
-        total = np.add.reduceat(loads.amount * ranks, first) * candidates.pieces[candidate]
+        total = np.add.reduceat(loads.amount * ranks * candidates.pieces[loads.candidate], first).astype(np.float64)
         covers_span = np.add.reduceat(ranks, first) == candidates.span[candidate]
         least = np.minimum.reduceat(loads.amount, first) * covers_span
         return cls(problem, candidate, loads.resource[first], total, np.maximum.reduceat(loads.amount, first), least)
@@ -79,8 +79,8 @@ class Prices:
 
 def cheapest_of_kinds(problem: Problem, cost: Floats) -> Ints:
     first = problem.first_candidate[:-1]
-    lowest = np.minimum.reduceat(cost, first)[problem.candidates.kind]
-    return np.minimum.reduceat(np.where(cost <= lowest, np.arange(len(cost)), len(cost)), first)
+    lowest = np.flatnonzero(cost <= np.minimum.reduceat(cost, first)[problem.candidates.kind])
+    return lowest[np.searchsorted(lowest, first)]
 
 
 def price_memory(footprint: Footprint, cost: Floats, fill: float = 1.0) -> Prices:
@@ -91,31 +91,32 @@ def price_memory(footprint: Footprint, cost: Floats, fill: float = 1.0) -> Price
     problem, shares = footprint.problem, footprint.memory_share
     price = np.zeros(len(shares))
 
-    def overfills(memory: int) -> bool:
-        return bool(shares[memory, cheapest_of_kinds(problem, cost + price @ shares)] @ problem.kind_count > fill)
+    def overfills(memory: int, others: Floats) -> bool:
+        cheapest = cheapest_of_kinds(problem, others + price[memory] * shares[memory])
+        return bool(shares[memory, cheapest] @ problem.kind_count > fill)
 
     scale = cost[cheapest_of_kinds(problem, cost)] @ problem.kind_count or 1.0
-    for memory in [*range(len(shares))] * 2:  # twice, as one price pushes tables into another memory
-        if overfills(memory):
-            low, high = max(price[memory], 1e-9 * scale), 1e6 * scale
-            for _ in range(_BISECTIONS):
-                price[memory] = np.sqrt(low * high)
-                low, high = (price[memory], high) if overfills(memory) else (low, price[memory])
-            price[memory] = high
+    for _ in range(2):  # again, as one price pushes tables into another memory
+        for memory in range(len(shares)):
+            others = cost + price @ shares - price[memory] * shares[memory] if price.any() else cost
+            if overfills(memory, others):
+                low, high = max(price[memory], 1e-9 * scale), 1e6 * scale
+                for _ in range(_BISECTIONS):
+                    price[memory] = np.sqrt(low * high)
+                    low, high = (price[memory], high) if overfills(memory, others) else (low, price[memory])
+                price[memory] = high
+        if not price.any():
+            break
     priced = cost + price @ shares
     cheapest = cheapest_of_kinds(problem, priced)
     bound = priced[cheapest] @ problem.kind_count - price.sum() * (1 + 1e-12)
     return Prices(priced, cheapest, priced - priced[cheapest][problem.candidates.kind], float(bound))
 
 
-def quick_bound(footprint: Footprint) -> float:
-    """The best of three proofs that need no engine. It is infinite if the items cannot fit."""
+def cannot_fit(footprint: Footprint, prices: Prices) -> bool:
+    """Whether one memory is too small in total, or the prices prove a bound that no assignment could reach."""
     problem = footprint.problem
     first = problem.first_candidate[:-1]
-    if (np.minimum.reduceat(footprint.memory_share, first, axis=1) @ problem.kind_count > 1 + 1e-12).any():
-        return np.inf
-    balanced = np.minimum.reduceat(footprint.mean_cost, first) @ problem.kind_count
-    hardest_item = np.minimum.reduceat(footprint.solo_cost, first).max()
-    bound = float(max(balanced, hardest_item, price_memory(footprint, footprint.mean_cost).bound))
+    least_fill = np.minimum.reduceat(footprint.memory_share, first, axis=1) @ problem.kind_count
     all_on_one_rank = np.maximum.reduceat(footprint.solo_cost * problem.candidates.pieces, first) @ problem.kind_count
-    return np.inf if bound > 2 * all_on_one_rank + 1 else bound
+    return bool((least_fill > 1 + 1e-12).any() or prices.bound > 2 * all_on_one_rank + 1)

@@ -9,7 +9,7 @@ import numpy as np
 from optplan.models.moves import Moves
 from optplan.models.problem import Assignment, Problem
 from optplan.solvers.budget import Budget
-from optplan.solvers.presolve import fitting, promising, reduce
+from optplan.solvers.presolve import floors, promising, reduce
 from optplan.solvers.result import Termination
 from optplan.solvers.search.annealing import Limits, anneal, draw_schedule, short_work
 from optplan.solvers.search.space import Space
@@ -29,7 +29,7 @@ def replan(
     """
     most_moved = math.inf if moves.budget is None else moves.budget
     ceiling = ceiling if moves.budget is None else math.inf
-    reduced = reduce(problem, fitting(problem) & promising(problem, ceiling))
+    reduced = reduce(problem, promising(floors(problem), ceiling))
     space = Space(reduced.problem, moves.only(reduced.keep))
     anchor = Assignment(np.where(anchor.choice < 0, fresh.choice, anchor.choice), anchor.starts)
 

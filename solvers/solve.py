@@ -4,18 +4,16 @@ import math
 import time
 from dataclasses import replace
 
-import numpy as np
-
 from optplan.models.problem import Assignment, Problem
 from optplan.solvers.budget import Budget
 from optplan.solvers.exact import worker as workers
 from optplan.solvers.greedy import proposals, solve_greedily
 from optplan.solvers.lane import Lane
-from optplan.solvers.presolve import fitting
-from optplan.solvers.prices import Footprint, quick_bound
+from optplan.solvers.presolve import floors, quick_bound
 from optplan.solvers.record import Record
 from optplan.solvers.restarts import scout
 from optplan.solvers.result import Result, Termination
+from optplan.solvers.search.annealing import short_work
 from optplan.solvers.settings import Progress, Settings, Solver
 from optplan.solvers.strategies import STRATEGIES
 from optplan.solvers.supervisor import supervise
@@ -23,6 +21,7 @@ from optplan.solvers.tidy import tidy
 from optplan.solvers.warm_up import first_engine, warm_up
 
 _TIDY_SHARE = 0.015
+_LAYOUT_WORK_PER_LOAD = 4e-7  # presolving and laying out a search, which cannot be cut short
 _PROGRESS_SECONDS = 0.2
 
 
@@ -40,7 +39,10 @@ class _Solve:
         self.started = time.perf_counter()
         self.work = settings.work_limit or settings.time_limit
         self.deadline = math.inf if settings.work_limit else self.started + settings.time_limit - spent
-        self.budget = Budget(self.work, self.deadline - 2 * _TIDY_SHARE * min(self.work, 30))
+        self.floor = floors(problem)
+        layout = _LAYOUT_WORK_PER_LOAD * len(problem.loads.amount)
+        self.tidy_work = min(_TIDY_SHARE * self.work, short_work(problem) / 2) if layout < 0.1 * self.work else 0.0
+        self.budget = Budget(self.work, self.deadline - 1.5 * self.tidy_work - 2 * layout)
         self.shared = Record(problem)
         self.leading = Record(problem, parent=self.shared)
         self.history: list[Progress] = []
@@ -48,9 +50,7 @@ class _Solve:
         self.balanced: Assignment | None = None
 
     def run(self, start: Assignment | None) -> Result:
-        fits = fitting(self.problem)
-        placeable = np.logical_or.reduceat(fits, self.problem.first_candidate[:-1]).all()
-        self.leading.prove(quick_bound(Footprint.of(self.problem.only(fits))) if placeable else math.inf)
+        self.leading.prove(quick_bound(self.problem, self.floor))
         if self.leading.proved:
             return self._result(None, Termination.PROOF)
         if start:
@@ -71,7 +71,8 @@ class _Solve:
         return self._result(self._tidied(self.shared.assignment), limit)
 
     def _lane(self, record: Record, number: int) -> Lane:
-        return Lane(record, self.budget if number == 0 else replace(self.budget), [self.settings.seed, number])
+        budget = self.budget if number == 0 else replace(self.budget)  # each lane counts its own work
+        return Lane(record, self.floor, budget, [self.settings.seed, number])
 
     def _greedy(self) -> None:
         self.balanced = solve_greedily(self._lane(self.leading, 0), self.settings.tolerance, self.settings.rating)
@@ -95,11 +96,10 @@ class _Solve:
         self.budget.stop.wait()
 
     def _tidied(self, assignment: Assignment | None) -> Assignment | None:
-        if assignment is None:
-            return None
-        work = min(_TIDY_SHARE * min(self.work, 30), self._lane(self.leading, 0).short_work / 2)
+        if assignment is None or not self.tidy_work:
+            return assignment
         try:
-            return tidy(self.problem, assignment, work, Budget(work, self.deadline))
+            return tidy(self.problem, assignment, self.tidy_work, Budget(self.tidy_work, self.deadline))
         except KeyboardInterrupt:
             return assignment
 

@@ -1,6 +1,6 @@
 """Runs the solver's threads, while the caller's thread reports progress and listens for Ctrl-C."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from optplan.solvers.budget import Budget
@@ -9,7 +9,7 @@ _POLL_SECONDS = 0.02
 
 
 def supervise(
-    tasks: list[Callable[[], object]], budget: Budget, watch: Callable[[], None], *, wait_for_all: bool = False
+    tasks: Sequence[Callable[[], object]], budget: Budget, watch: Callable[[], None], *, wait_for_all: bool = False
 ) -> bool:
     """Returns whether the user interrupted. By default, the first task to end stops the others."""
     until = ALL_COMPLETED if wait_for_all else FIRST_COMPLETED

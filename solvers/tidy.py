@@ -1,4 +1,4 @@
-"""Among assignments of equal cost, prefers fewer setups, then fewer shards, then a lower peak memory."""
+"""Among assignments of equal cost, prefers fewer setups, fewer shards, less offloading, and a lower peak memory."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from optplan.solvers.search.annealing import Limits, Schedule, anneal
 from optplan.solvers.search.space import Space
 
 _ROUNDING = 1e-10
+_OFFLOAD_COST, _FULL_MEMORY_COST = 0.6, 0.3  # against 1 for a shard
 
 
 def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) -> Assignment:
@@ -20,11 +21,12 @@ def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) 
     first_memory = loads.take(loads.resource == problem.phases)
     peak = replace(first_memory, resource=0 * first_memory.resource)
     shards = (candidates.pieces * candidates.span).astype(np.float64)
+    offloads = np.bincount(loads.candidate, loads.resource > problem.phases, len(shards)) > 0
     second = replace(
         problem,
-        weight=np.array([0.5 / max(problem.capacity[0].max(), 1)]),  # all of a memory counts for less than one shard
+        weight=np.array([_FULL_MEMORY_COST / max(problem.capacity[0].max(), 1)]),
         capacity=np.vstack([lengths.clip(0) * (1 + _ROUNDING), problem.capacity]),
-        candidates=replace(candidates, cost=shards),
+        candidates=replace(candidates, cost=shards + _OFFLOAD_COST * offloads),
         loads=tidy_loads(peak.joined(replace(loads, resource=loads.resource + 1))),
         setup_cost=np.full(len(problem.setup_cost), len(assignment.choice) * shards.max()),
     )

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 from optplan.models.problem import Assignment, Candidates, Loads, Problem
-from optplan.solvers.exact import worker as workers
 from optplan.solvers.budget import Budget
+from optplan.solvers.exact import worker as workers
 from optplan.solvers.search.annealing import Limits, Schedule, anneal
 from optplan.solvers.search.space import Space
 from optplan.solvers.settings import Solver

@@ -109,12 +109,11 @@ class Formulation:
             problem.first_candidate[problem.item_kind], problem.first_candidate[problem.item_kind + 1] - 1
         )
         starts = np.full(problem.first_slot[-1], -1)
-        for candidate in np.unique(
-            choice[(self.y_first[choice] >= 0) & (self.y_cell[choice] == candidates.span[choice])]
-        ):
-            places = np.arange(0, problem.ranks, candidates.span[candidate])
+        pinned = (self.y_first >= 0) & (self.y_cell == candidates.span)
+        for candidate in np.unique(choice[pinned[choice]]).tolist():
+            places = np.arange(0, problem.ranks, int(candidates.span[candidate]))
             counts = values[self.y_first[candidate] :][: len(places)].round().astype(np.int64)
-            slots = problem.first_slot[:-1][choice == candidate, None] + np.arange(candidates.pieces[candidate])
+            slots = problem.first_slot[:-1][choice == candidate, None] + np.arange(int(candidates.pieces[candidate]))
             if counts.sum() == slots.size:
                 starts[slots.ravel()] = np.repeat(places, counts)
         return Assignment(choice, starts)

@@ -18,15 +18,17 @@ from optplan.solvers.restarts import search_from_hint
 
 IMPROVEMENT = 2e-5  # these programs look only for assignments that are better by this part
 _MOST_HOST_VARIABLES, _MOST_RANK_VARIABLES = 2500, 1200  # beyond these, engines add nothing in seconds
-# Branching on small pieces drowns an engine in ties, so at first only those above this part of the longest phase are whole.
 _LARGE_ON_A_HOST = 0.1  # smaller pieces balance so well that placing them on hosts proves nothing new
 _FEW_VARIABLES = 40
+# Branching on small pieces drowns an engine in ties, so at first only those above a part of the longest phase are whole
 _WHOLE_FROM = {Engine.HIGHS: (1 / 3, 1 / 8, 0), Engine.CPSAT: (0,)}
 
 
 def solve_placed(oracle: Oracle, work: float, *, by_rank: bool) -> None:
     """First without memory, which often does not matter, and has far fewer candidates."""
     lane = oracle.lane
+    if len(lane.problem.kind_count) > _MOST_HOST_VARIABLES:
+        return
     if not lane.done and lane.record.assignment and len((reduced := lane.reduced()).problem.capacity):
         finished = _climb(oracle, without_memory(reduced), work, by_rank)
         if not (finished and by_rank):

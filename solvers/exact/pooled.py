@@ -16,19 +16,22 @@ from optplan.solvers.restarts import search_from_hint
 _CUT_ROUNDS = 8
 _GAP, _LARGE_GAP = 2e-5, 1e-3
 _MAJOR_KINDS = 80
-_MOST_KINDS = {Engine.HIGHS: 10_000, Engine.CPSAT: 200}  # PuLP is slow to pass more on, and CP-SAT has no fractions
+_MOST_KINDS = 15_000  # with more, loads balance so well that the quick bound is as good
+_MOST_WHOLE_KINDS = 200  # for CP-SAT, which has no fractions
 _ROOMY = 0.9
 
 
 def solve_pooled(oracle: Oracle, work: float) -> None:
     lane = oracle.lane
+    if lane.done or len(lane.problem.kind_count) > _MOST_KINDS:
+        return
     reduced, cutoff = lane.reduced(), lane.record.objective
     if len(reduced.problem.kind_count) <= _MAJOR_KINDS:
         tighten(oracle, oracle.question(reduced, cutoff), work)
         return
     if _memory_is_roomy(lane.record):
         reduced = without_memory(reduced)
-    reduced, dust, proves = _with_dust(reduced, _MOST_KINDS[oracle.engine])
+    reduced, dust, proves = _with_dust(reduced, _MOST_KINDS if oracle.engine is Engine.HIGHS else _MOST_WHOLE_KINDS)
     if oracle.engine is Engine.HIGHS:  # all in fractions first, as that is quick and the rest may not finish
         question = oracle.question(reduced, cutoff if proves else 0, dust)
         question.formulation.program.relaxed[:] = True

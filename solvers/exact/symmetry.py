@@ -18,7 +18,7 @@ def order_hosts(formulation: Formulation, host: int) -> None:
 
 
 def order_ranks(formulation: Formulation, host: int, size: Floats, large: Flags) -> None:
-    """The largest items take the first ranks if each is one of a kind. Otherwise a host's ranks fall in large pieces."""
+    """The largest items take the first ranks, or if they come in numbers, a host's ranks fall in large pieces."""
     problem, candidates = formulation.problem, formulation.problem.candidates
     on_one_rank = (candidates.span == 1) & (formulation.y_first >= 0)
     if not _interchangeable(formulation, 1) or candidates.one_host.any():

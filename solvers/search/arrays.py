@@ -1,9 +1,9 @@
 """The data that the compiled code works on. Numba takes named tuples of arrays, but no dataclasses.
 
 The search minimises a smooth stand-in for the objective. Each resource has a *level*, and a rank that is `x` above
-the level is penalised by `slope * huber(x, softness)`. A phase's energy is its level plus those penalties, at the level
-that makes this least: the mean load for a large softness, and the greatest load as the softness goes to zero. A memory's
-level is its capacity.
+the level is penalised by `slope * huber(x, softness)`. A phase's energy is its level plus those penalties, at the
+level that makes this least: the mean load for a large softness, and the greatest load as the softness goes to zero.
+A memory's level is its capacity.
 """
 
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class Knobs(NamedTuple):
 
 
 class Best(NamedTuple):
-    """The best assignment that fits. `score` holds its objective and moved bytes, and `limit` the most allowed of each."""
+    """The best assignment that fits. `score` has its objective and moved bytes, and `limit` the most allowed."""
 
     choice: Ints
     starts: Ints

@@ -10,7 +10,6 @@ from optplan.solvers.search import kernel
 from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Knobs, Model, Scratch, State
 
 _TICKETS_PER_ITEM = 8
-_NONE = np.zeros(0, np.int64)
 _OVERFLOW_SLOPE = 1e3  # while placing, overflowing by a whole rank's memory outweighs the objective this many times
 
 
@@ -24,35 +23,58 @@ class Space:
         self.scale = float(footprint.mean_cost[self.prices.cheapest] @ problem.kind_count) or 1.0
         self.rank_capacity = np.maximum(problem.capacity.mean(axis=1), 1e-9)
         self.memory_softness = 1e-12 * self.rank_capacity
-        self.weight = np.append(problem.weight, np.ones(len(problem.capacity)))
+        self.model = self._model(moves)
+
+    def _model(self, moves: Moves | None) -> Model:
+        problem, footprint = self.problem, self.footprint
         candidates, loads = problem.candidates, problem.loads
-        moves = moves or Moves(np.zeros(len(candidates.kind)), Stays(_NONE, _NONE, _NONE, np.zeros(0)))
-        share = self.weight / np.append(np.full(problem.phases, self.scale), self.rank_capacity)
-        size = footprint.by_candidate(footprint.total * share[footprint.resource]) / candidates.pieces
-        arrays = (
-            *(problem.item_kind, problem.first_candidate, problem.first_slot, expand(np.diff(problem.first_slot))[0]),
-            self._lottery(),
-            *(candidates.pieces, candidates.span, candidates.one_host, candidates.mask, candidates.cost),
-            *(footprint.mean_cost, size, self._odds(), candidates.setups),
-            *(problem.first_load, loads.resource, loads.start, loads.stop, loads.amount * self.weight[loads.resource]),
-            *(problem.masks, problem.setup_cost, moves.total),
-            np.searchsorted(moves.stays.candidate, np.arange(len(candidates.kind) + 1)),
-            *(moves.stays.piece, moves.stays.start, moves.stays.kept),
+        moves = moves or Moves(np.zeros(len(candidates.kind)), Stays.none())
+        weight = np.append(problem.weight, np.ones(len(problem.capacity)))
+        share = weight / np.append(np.full(problem.phases, self.scale), self.rank_capacity)
+        model = Model(
+            phases=problem.phases,
+            ranks_per_host=int(problem.ranks_per_host),
+            item_kind=problem.item_kind,
+            first_candidate=problem.first_candidate,
+            first_slot=problem.first_slot,
+            slot_item=expand(np.diff(problem.first_slot))[0],
+            lottery=self._lottery(),
+            pieces=candidates.pieces,
+            span=candidates.span,
+            one_host=candidates.one_host,
+            mask=candidates.mask,
+            cost=candidates.cost,
+            mean_cost=footprint.mean_cost,
+            size=footprint.by_candidate(footprint.total * share[footprint.resource]) / candidates.pieces,
+            odds=self._odds(),
+            setups=candidates.setups,
+            first_load=problem.first_load,
+            resource=loads.resource,
+            start=loads.start,
+            stop=loads.stop,
+            amount=loads.amount * weight[loads.resource],
+            masks=problem.masks,
+            setup_cost=problem.setup_cost,
+            moved=moves.total,
+            first_stay=np.searchsorted(moves.stays.candidate, np.arange(len(candidates.kind) + 1)),
+            stay_piece=moves.stays.piece,
+            stay_start=moves.stays.start,
+            stay_kept=moves.stays.kept,
         )
-        # One layout for every array, so that the code is compiled once.
-        self.model = Model(problem.phases, int(problem.ranks_per_host), *(np.require(a, None, "CW") for a in arrays))
+        # One layout for every array, or the code would be compiled again for each.
+        return Model._make(np.require(v, None, ["C", "W"]) if isinstance(v, np.ndarray) else v for v in model)
 
     def place(self, choice: Ints, seed: int, starts: Ints | None = None, fallbacks: bool = False) -> State:
-        """Places these candidates largest first. Pieces with a start other than -1 in `starts` go there, first of all."""
+        """Places these candidates largest first. Pieces that `starts` places go there, before all others."""
         problem, model = self.problem, self.model
         state = self._empty_state(choice, seed)
-        given = np.full(len(state.starts), -1) if starts is None else np.require(starts, np.int64, "CW")
+        given = np.full(len(state.starts), -1) if starts is None else np.array(starts, np.int64)
         order = np.lexsort((-model.size[choice], model.span[choice] < problem.ranks, given[model.first_slot[:-1]] < 0))
         # With levels at zero and a wide parabola, a piece goes where the resources that it needs most are least used.
         expected = self.expected_loads(choice)
         softness = np.append(100 * expected, self.memory_softness)
         slope = np.append(np.ones(problem.phases), _OVERFLOW_SLOPE * self.scale / self.rank_capacity)
-        ranking = np.lexsort((self.prices.priced_cost, problem.candidates.kind)) if fallbacks else _NONE
+        ranking = np.lexsort((self.prices.priced_cost, problem.candidates.kind)) if fallbacks else order[:0]
         knobs = Knobs(softness, slope, 0.0, 0.0, 0.0)
         kernel.place(model, state, knobs, self.scratch(), order, given, ranking)
         return state

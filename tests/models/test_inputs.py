@@ -125,3 +125,10 @@ def test_inference_is_quantised_and_has_no_backward_phases():
     assert {placement.compute_kernel for placement in plan.placements} == {"quant"}
     assert not [phase for phase in plan.phases if "backward" in phase.name]
     assert plan.ddr_bytes == (1024 * (132 + 68 + 36),)
+
+
+def test_a_plan_of_too_many_shards_is_refused_before_it_is_built():
+    tables = [Table(f"t{index}", 10, 4) for index in range(4000)]
+    replicated = {"*": Constraints(sharding_types=["data_parallel"])}
+    with pytest.raises(InvalidInput, match="65,536,000 shards"):
+        optimize(Topology(16_384), tables, constraints=replicated, solver="greedy")

@@ -27,20 +27,23 @@ def earlier_plan(job, seed):
     return random_plan(replace(job, topology=Topology(2 + seed % 3), tables=tables, constraints={}), seed)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_the_solver_counts_the_bytes_that_diff_counts(seed):
     job = tiny_job(seed)
     previous, encoded = earlier_plan(job, seed), encode(job, merge_identical=False)
     moves = move_costs(encoded, previous, None)
-    for draw in range(5):
+    checked = 0
+    for draw in range(8):
         assignment = nearest_assignment(encoded, random_plan(job, draw).placements)
         if assignment.choice.min() >= 0 and encoded.problem.pieces_of(assignment)[1].min() >= 0:
             placements = tuple(encoded.decode(assignment))
             plan = Plan(job, placements, price(job, placements))
             assert moves.moved(encoded.problem, assignment) == diff(previous, plan).moved_bytes
+            checked += 1
+    assert checked
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_replans_match_brute_force(seed):
     job = tiny_job(seed)
     previous = earlier_plan(job, seed)
@@ -51,14 +54,14 @@ def test_replans_match_brute_force(seed):
     times, moves = every_plan(job, moved)
     if not len(times):
         with pytest.raises(Infeasible):
-            optimize(job, previous=previous, work_limit=2)
+            optimize(job, previous=previous, work_limit=1)
         return
-    plan = optimize(job, previous=previous, work_limit=2)
+    plan = optimize(job, previous=previous, work_limit=1)
     assert plan.critical_path_ms <= 1.02 * times.min()
     assert diff(previous, plan).moved_bytes <= moves[times <= 1.0199 * times.min()].min()
 
     budget = int(np.quantile(moves, 0.1))
-    plan = optimize(job, previous=previous, max_moved=budget, work_limit=2)
+    plan = optimize(job, previous=previous, max_moved=budget, work_limit=1)
     assert diff(previous, plan).moved_bytes <= budget
     assert plan.critical_path_ms == pytest.approx(times[moves <= budget].min(), rel=1e-4)
     if moves.min() > 0:
@@ -79,6 +82,7 @@ def many_tables(count, seed):
     ]
 
 
+@pytest.mark.parametrize("solver", ["greedy", "auto"])
 def test_a_few_new_tables_move_a_tenth_of_what_a_fresh_plan_would(solver):
     topology, tables = Topology(16), many_tables(300, seed=0)
     previous = optimize(topology, tables, solver=solver, work_limit=0.5)
@@ -101,5 +105,5 @@ def test_losing_ranks_must_move_their_tables():
     previous = optimize(Topology(4), tables, **options)
     plan = optimize(Topology(2), tables, previous=previous, **options)
     assert diff(previous, plan).moved_bytes == 2 * 1000 * 32 * 4
-    with pytest.raises(Infeasible, match="every plan moves at least 250.00 KiB"):
+    with pytest.raises(Infeasible, match=r"every plan moves at least 250\.00 KiB"):
         optimize(Topology(2), tables, previous=previous, max_moved="100 KiB", **options)

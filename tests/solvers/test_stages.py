@@ -16,7 +16,7 @@ from optplan.solvers.exact.neighbourhood import improve_neighbourhood
 from optplan.solvers.exact.oracle import Oracle
 from optplan.solvers.exact.placed import solve_placed
 from optplan.solvers.lane import Lane
-from optplan.solvers.presolve import fitting
+from optplan.solvers.presolve import floors, quick_bound
 from optplan.solvers.record import Record
 from optplan.solvers.settings import Settings
 from optplan.solvers.solve import solve
@@ -30,7 +30,7 @@ WHOLE = {"*": Constraints(sharding_types=["table_wise"], compute_kernels=["fused
 @pytest.fixture(params=list(workers.Engine))
 def oracle_for(request):
     worker = workers.borrow(request.param)
-    yield lambda problem: Oracle(Lane(Record(problem), Budget(20), [0]), worker, request.param)
+    yield lambda problem: Oracle(Lane(Record(problem), floors(problem), Budget(20), [0]), worker, request.param)
     workers.give_back(worker)
 
 
@@ -43,12 +43,12 @@ def without_search(oracle, monkeypatch):
     return oracle.lane.record
 
 
-def each_item_fits_alone(seed):
+def needs_an_engine(seed):
     problem = encode(tiny_job(seed)).problem
-    return np.logical_or.reduceat(fitting(problem), problem.first_candidate[:-1]).all()
+    return quick_bound(problem, floors(problem)) < np.inf
 
 
-@pytest.mark.parametrize("seed", list(filter(each_item_fits_alone, range(24))))
+@pytest.mark.parametrize("seed", list(filter(needs_an_engine, range(24))))
 def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(oracle_for, seed, monkeypatch):
     best = known_optimum(seed)
     oracle = oracle_for(encode(tiny_job(seed)).problem)
@@ -128,3 +128,10 @@ def test_greedy_follows_a_black_box_rating():
 
     few, many = (solve(problem, Settings("greedy", rating=lambda a, s=sign: s * pieces(a))) for sign in (1, -1))
     assert pieces(few.assignment) < pieces(many.assignment)
+
+
+def test_tables_that_fit_are_not_offloaded_just_because_their_rank_has_time():
+    tables = [Table("busy", 1000, 32, pooling_factors=5000), *(Table(name, 10**7, 32) for name in "abc")]
+    columns = {"*": Constraints(sharding_types=["column_wise"])}
+    plan = optimize(Topology(4), tables, constraints=columns, perf_model="busiest_rank", work_limit=1)
+    assert {placement.compute_kernel for placement in plan.placements} == {"fused"}
