@@ -19,6 +19,7 @@ from optplan.plots.memory_bars import memory_chart
 from optplan.plots.placement_map import placement_chart
 from optplan.plots.timeline import timeline_chart
 from optplan.report.figure import as_figure, text
+from optplan.solvers.settings import OPTIMAL_GAP
 from optplan.text import Grid, as_html, counted
 
 _MOST_ROWS_OPEN = 12
@@ -85,7 +86,10 @@ def _search(plan: Plan) -> str:
     if plan.report is None:
         return ""
     charts = [as_figure(progress_chart({"": plan}))] if plan.report.history else []
-    return _section("Search", " ".join(f"{line}." for line in summary_lines(plan)[2:]), *charts)
+    lines = summary_lines(plan)[2:]
+    if any(ms and ms * (1 + OPTIMAL_GAP) < plan.critical_path_ms for _, ms, _ in plan.report.history):
+        lines.append("In the end it gave up some time, within its tolerance, for less memory or fewer moved bytes")
+    return _section("Search", " ".join(f"{line}." for line in lines), *charts)
 
 
 def _inputs(plan: Plan) -> str:
@@ -100,7 +104,7 @@ def _inputs(plan: Plan) -> str:
             rows.append((f"usable {memory} per rank", " to ".join(amounts)))
     rows += [(key, f"{value / 1e9:,.4g} GB/s") for key, value in vars(topology).items() if key.endswith("_bandwidth")]
     rows += [
-        ("calibration", "none" if topology.calibration is None else "measured, in place of the bandwidths above"),
+        ("calibration", "none" if topology.calibration is None else "measured by optplan calibrate"),
         ("perf model", job.perf_model.name),
         ("constraints", f"on {counted(len(job.constraints), 'table')}" if job.constraints else "none"),
         ("profile", f"of {counted(len(job.profile.by_name), 'table')}" if job.profile else "none"),

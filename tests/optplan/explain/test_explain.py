@@ -6,11 +6,11 @@ import pytest
 
 from optplan import Constraints, InvalidInput, Placement, Plan, PlanMismatch, Profile, Table, Topology
 from optplan.cli.main import main
-from optplan.models.calibration import ACTIVITIES, Calibration
 from optplan.models.candidates import splits_of
 from optplan.models.checker import check
 from optplan.models.profile import TableProfile
 from optplan.models.splits import make_shards, span_of
+from tests.models.calibrations import random_calibration
 from tests.optplan.sample_plans import TABLES, ComputeOnly, mixed_plan, place, plan_of
 
 GIB = 2**30
@@ -89,12 +89,7 @@ def test_any_perf_model(perf_model):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_calibrations_fixed_costs_are_counted_once(seed):
-    random = np.random.default_rng(seed)
-    costs = {
-        activity: {unit: random.random() * (1e5 if unit in ("collectives", "blocks") else 1) for unit in units}
-        for activity, units in ACTIVITIES.items()
-    }
-    assert_exact(random_plan(seed, topology={"calibration": Calibration("1 MiB", costs)}), f"t{seed}")
+    assert_exact(random_plan(seed, topology={"calibration": random_calibration(seed)}), f"t{seed}")
 
 
 @pytest.mark.parametrize("name", ["t0", "t1"], ids=["profiled", "not profiled"])

@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from optplan import PerfModel, Table, Topology
 from optplan.cli.main import main
 from optplan.report import as_page
+from optplan.solvers.settings import Progress
 from tests.optplan.sample_plans import mixed_plan, plan_of, solved
 
 
@@ -56,6 +58,13 @@ def test_a_plan_that_was_given_claims_no_bound():
     page = Page(mixed_plan())
     assert page.texts[page.texts.index("lower bound, proved") + 1] == "none"
     assert "Search" not in page.texts
+
+
+def test_a_plan_slower_than_one_seen_on_the_way_says_why():
+    plan = solved(mixed_plan())
+    faster = Progress(0.2, 0.99 * plan.critical_path_ms, 0.0)
+    assert "within its tolerance" not in as_page(plan)
+    assert "within its tolerance" in as_page(replace(plan, report=replace(plan.report, history=(faster,))))
 
 
 @pytest.mark.parametrize(
