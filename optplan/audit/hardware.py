@@ -40,7 +40,7 @@ def sized_topology(log: PlannerLog, notes: list[str]) -> Topology:
     if not planning[0]:
         return replace(topology, device=Device.CPU, ddr=ddr)
     total = planning[0] + sum(log.amounts("Reserved Memory"))
-    return replace(topology, hbm=total, ddr=ddr, reserved_fraction=1 - hbm / total)
+    return replace(topology, hbm=int(total), ddr=ddr, reserved_fraction=1 - hbm / total)
 
 
 def fitted_topology(job: Job, logged: Sequence[tuple[LoggedTable, Placement]], notes: list[str]) -> Topology:

@@ -9,7 +9,7 @@ from torchrec.distributed.planner import shard_estimators
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.estimator.config import EmbeddingPerfEstimatorConfig
 from torchrec.distributed.planner.estimator.estimator import EmbeddingPerfEstimator
-from torchrec.distributed.planner.types import Enumerator, ShardingOption
+from torchrec.distributed.planner.types import Enumerator, Perf, ShardingOption, Storage
 
 from optplan.torchrec.model_tables import ModelTable, is_standard
 from optplan.torchrec.optimizers import optimizer_of
@@ -57,7 +57,7 @@ def estimate(enumerator: Enumerator, options: Sequence[ShardingOption]) -> None:
         costed = {tuple(shard.size): shard for shard in sample.shards}
         for shard in option.shards:
             if (twin := costed[tuple(shard.size)]) is not shard:
-                shard.perf, shard.storage = replace(twin.perf), replace(twin.storage)
+                shard.perf, shard.storage = Perf(**vars(twin.perf)), Storage(**vars(twin.storage))
 
 
 class _QuickConfig(EmbeddingPerfEstimatorConfig):

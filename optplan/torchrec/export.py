@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torchrec.distributed.planner import ParameterConstraints, planners
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.types import ShardingOption
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
@@ -37,7 +38,8 @@ def to_sharding_plan(
     topology = to_torchrec_topology(plan.job.topology)
     enumerator = EmbeddingEnumerator(topology, plan.job.batch_size, constraints)
     tables = find_tables(model, get_default_sharders() if sharders is None else sharders, enumerator, constraints)
-    names, job, options = _names_in_plan(plan, tables), plan.job, []
+    names, job = _names_in_plan(plan, tables), plan.job
+    options: list[ShardingOption] = []
     for members in by_collection(tables):
         placements = [plan[names[table.name]] for table in members]
         collection = Collection([job.table(placement.table) for placement in placements], job.batch_size, job.topology)

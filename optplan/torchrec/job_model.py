@@ -45,7 +45,7 @@ class JobModel(nn.Module):
         for table in job.tables:
             groups[table.module, table.weighted, table.dim if table.is_sequence else 0].append(table)
         keys = _attribute_names(module for module, _, _ in groups)
-        self.collections = nn.ModuleDict(zip(keys, map(self._collection, groups.values()), strict=True))
+        self.collections = nn.ModuleDict(dict(zip(keys, map(self._collection, groups.values()), strict=True)))
         self._weighted = {key: weighted for key, (_, weighted, _) in zip(keys, groups, strict=True)}
         for weight in self.parameters():  # what `apply_optimizer_in_backward` sets, less its hooks
             weight._optimizer_classes = [_OPTIMIZER_CLASSES[job.optimizer]]  # type: ignore[attr-defined]

@@ -36,7 +36,7 @@ def as_option(table: ModelTable, placement: Placement) -> ShardingOption:
     if nearest_kernel(option.compute_kernel) is not kernel:
         option.compute_kernel = kernel.value
     option.sharding_type, option.partition_by = kind, get_partition_by_type(kind)
-    option.shards = [TorchRecShard(list(shard.size), list(shard.offset), rank=shard.rank) for shard in placement.shards]
+    option.shards = [TorchRecShard(row[3:], row[1:3], rank=row[0]) for row in placement.shards.array.tolist()]
     if placement.cache_load_factor not in (None, cache_load_factor(table) or DEFAULT_CACHE_LOAD_FACTOR):
         option.cache_params = replace(option.cache_params or CacheParams(), load_factor=placement.cache_load_factor)
     return option

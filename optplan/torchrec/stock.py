@@ -1,5 +1,6 @@
 """TorchRec's own planner as one more solver, to compare with."""
 
+import logging
 import time
 from typing import Any
 
@@ -24,6 +25,7 @@ def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan
     """
     model = JobModel(job)
     arguments = model.planner_arguments() | {"stats": NoopEmbeddingStats(), "timeout_seconds": time_limit}
+    logging.root.addFilter(_is_news)
     started = time.perf_counter()
     try:
         theirs = EmbeddingShardingPlanner(**arguments | planner_options).plan(model, model.sharders())
@@ -31,6 +33,8 @@ def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan
         raise NoPlanFound(f"TorchRec's planner found no plan: {error}") from None
     except RuntimeError as error:
         raise InvalidInput(f"TorchRec's planner cannot take this job: {error}") from error
+    finally:
+        logging.root.removeFilter(_is_news)
     seconds = time.perf_counter() - started
     shardings = {name: sharding for module in theirs.plan.values() for name, sharding in module.items()}
     names = torchrec_names(job)
@@ -41,3 +45,8 @@ def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan
         raise InvalidInput(f"TorchRec's planner cannot honour this job's constraints: {error}") from None
     report = SolveReport("torchrec", time_limit, 0, seconds, "finished" if seconds < time_limit else "time_limit")
     return Plan(job, placements, price(job, placements), report=report)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """TorchRec warns of every data-parallel table that it has no sharding spec, which none has."""
+    return not str(record.msg).startswith("Sharding spec not found")

@@ -1,5 +1,7 @@
 """Topologies to and from TorchRec's, whose bandwidths are bytes per millisecond."""
 
+from typing import Any
+
 from torchrec.distributed.planner import Topology as TorchRecTopology
 from torchrec.distributed.planner.types import CustomTopologyData
 
@@ -36,12 +38,13 @@ def to_torchrec_topology(topology: Topology) -> TorchRecTopology:
 def from_torchrec_topology(reserved: TorchRecTopology) -> Topology:
     """`reserved` is what a storage reservation has left for the tables, so nothing more is kept back."""
     local_world_size = min(reserved.local_world_size, reserved.world_size)
+    figures: dict[str, Any] = {ours: getattr(reserved, theirs) * 1000 for ours, theirs in _BANDWIDTHS.items()}
+    figures |= {memory.value: [max(0, getattr(d.storage, memory)) for d in reserved.devices] for memory in Memory}
     return Topology(
         reserved.world_size,
         local_world_size=local_world_size,
         pod_size=reserved.intra_group_size // reserved.local_world_size,
         device=Device.CPU if reserved.compute_device == "cpu" else Device.CUDA,
         reserved_fraction=0,
-        **{memory.value: [max(0, getattr(d.storage, memory)) for d in reserved.devices] for memory in Memory},
-        **{ours: getattr(reserved, theirs) * 1000 for ours, theirs in _BANDWIDTHS.items()},
+        **figures,
     )

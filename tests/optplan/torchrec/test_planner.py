@@ -1,16 +1,10 @@
-"""The drop-in planner, without running its plans."""
+"""The drop-in planner honours what the stock planner is told."""
 
-import copy
 import inspect
-import random
-import warnings
-from dataclasses import replace
 
 import pytest
 
-import optplan
-from optplan import Infeasible, InvalidInput, Plan, PlanMismatch, PlanStore, examples
-from optplan.models.profile import Profile, TableProfile
+from optplan import Infeasible, InvalidInput
 
 torchrec = pytest.importorskip("torchrec")
 
@@ -19,167 +13,23 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType  # noqa: E402
 from torchrec.distributed import types  # noqa: E402
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder  # noqa: E402
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology  # noqa: E402
-from torchrec.distributed.planner.enumerators import EmbeddingEnumerator  # noqa: E402
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner  # noqa: E402
 from torchrec.distributed.planner.perf_models import NoopPerfModel  # noqa: E402
 from torchrec.distributed.planner.proposers import GreedyProposer  # noqa: E402
-from torchrec.distributed.planner.shard_estimators import EmbeddingPerfEstimator, EmbeddingStorageEstimator  # noqa: E402
-from torchrec.distributed.planner.stats import EmbeddingStats, _calculate_critical_path  # noqa: E402
+from torchrec.distributed.planner.stats import EmbeddingStats  # noqa: E402
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation  # noqa: E402
 from torchrec.distributed.planner.types import CustomTopologyData, PerfModel, PlannerError  # noqa: E402
 
 from optplan.torchrec import (  # noqa: E402
-    DefaultTrafficWarning,
-    JobModel,
     OptimalShardingPlanner,
-    stock_plan,
-    to_sharding_plan,
 )
-from optplan.torchrec.costs import EnumeratorCosts, OwnCosts  # noqa: E402
-from optplan.torchrec.estimates import estimate  # noqa: E402
-
-GIB = 2**30
-META = torch.device("meta")
-SHAPES = {"a": (2_000_000, 256), "b": (500_000, 128), "c": (40_000, 64), "d": (10, 16)}
-
-
-def bags(shapes=SHAPES, **config):
-    configs = [
-        torchrec.EmbeddingBagConfig(*shape, name, feature_names=[name], **config) for name, shape in shapes.items()
-    ]
-    return torchrec.EmbeddingBagCollection(configs, device=META)
-
-
-def traffic(names=SHAPES, **fields):
-    return {name: ParameterConstraints(pooling_factors=[20.0], **fields) for name in names}
-
-
-@pytest.fixture(params=["own costs", "enumerator's costs"])
-def planner(request):
-    """Makes planners. In the second kind, the constraints are inside an enumerator, and TorchRec costs the options."""
-
-    def make(topology=None, constraints=None, **options):
-        topology, constraints = topology or Topology(4, "cuda", local_world_size=2), constraints or traffic()
-        if request.param == "own costs":
-            options["constraints"] = constraints
-        else:
-            options["enumerator"] = EmbeddingEnumerator(topology, 512, constraints)
-        defaults = {"storage_reservation": FixedPercentageStorageReservation(0), "solver": "greedy", "work_limit": 0.05}
-        return OptimalShardingPlanner(topology, 512, **defaults | options)
-
-    return make
-
-
-def shardings(sharding_plan):
-    return {name: sharding for module in sharding_plan.plan.values() for name, sharding in module.items()}
+from tests.optplan.torchrec.small_models import GIB, META, SHAPES, bags, shardings, traffic  # noqa: E402
 
 
 def test_it_takes_the_stock_planners_arguments_in_their_order():
     theirs, ours = (list(inspect.signature(c).parameters) for c in (EmbeddingShardingPlanner, OptimalShardingPlanner))
 
     assert ours[: len(theirs)] == theirs
-
-
-@pytest.mark.parametrize("own_enumerator", [False, True])
-def test_it_beats_the_stock_planner_by_torchrecs_own_measure(own_enumerator):
-    job = examples.load("hugectr-7")
-    job = replace(job, constraints={"*": optplan.Constraints(sharding_types=list(optplan.ShardingType))})
-    model = JobModel(job)
-    arguments = model.planner_arguments()
-    if own_enumerator:
-        arguments["enumerator"] = EmbeddingEnumerator(
-            arguments["topology"], job.batch_size, arguments.pop("constraints")
-        )
-    ours = OptimalShardingPlanner(**arguments, solver="greedy", work_limit=0.2)
-
-    ours.plan(model, model.sharders())
-
-    measured = _calculate_critical_path(ours._best_plan).total()
-    assert measured == pytest.approx(ours.last_plan.critical_path_ms, rel=1e-6)
-    assert measured < stock_plan(examples.load("hugectr-7")).critical_path_ms / 3
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_both_kinds_of_costs_give_the_same_phases(seed):
-    rng = random.Random(seed)
-    shapes = {f"t{n}": (rng.randint(1, 10**7), rng.choice([16, 128, 512])) for n in range(8)}
-    configs = [
-        torchrec.EmbeddingBagConfig(*shape, name, feature_names=[f"{name}_{n}" for n in range(rng.randint(1, 3))])
-        for name, shape in shapes.items()
-    ]
-    model = torchrec.EmbeddingBagCollection(configs, is_weighted=seed % 2 == 1, device=META)
-    every_type = [kind.value for kind in types.ShardingType]
-    given = {name: ParameterConstraints(every_type, pooling_factors=[rng.uniform(0, 30)]) for name in shapes}
-    made = OptimalShardingPlanner(
-        Topology(8, "cuda", 4 * GIB, local_world_size=4), 512, constraints=given, solver="greedy", work_limit=0.05
-    )
-
-    made.plan(model)
-
-    assert type(made._costs(model, [EmbeddingBagCollectionSharder()])) is OwnCosts
-    assert made.last_plan.critical_path_ms == pytest.approx(_calculate_critical_path(made._best_plan).total(), rel=1e-6)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"topology": Topology(4, "cuda", bwd_compute_multiplier=5)},
-        {"topology": Topology(4, "mtia")},
-        {"sharder": {"prefetch_pipeline": True}},
-        {"sharder": {"optimizer": EmbOptimType.LAMB}},
-        {"constraints": traffic(output_dtype=torchrec.DataType.FP16)},
-        {"constraints": traffic(compute_kernels=["key_value"])},
-    ],
-)
-def test_what_we_do_not_model_is_costed_by_torchrec(change):
-    sharders = [EmbeddingBagCollectionSharder(fused_params=change.get("sharder"))]
-    topology, constraints = change.get("topology", Topology(4, "cuda")), change.get("constraints", traffic())
-    made = OptimalShardingPlanner(topology, 512, constraints=constraints, solver="greedy", work_limit=0.05)
-
-    made.plan(bags(), sharders)
-
-    assert type(made._costs(bags(), sharders)) is EnumeratorCosts
-    assert made.last_plan.critical_path_ms == pytest.approx(_calculate_critical_path(made._best_plan).total(), rel=1e-6)
-
-
-def test_costing_without_repeats_gives_torchrecs_own_figures():
-    topology, model, sharders = Topology(8, "cuda", local_world_size=4), bags(), [EmbeddingBagCollectionSharder()]
-    enumerator = EmbeddingEnumerator(topology, 512, traffic(sharding_types=[kind.value for kind in types.ShardingType]))
-    expected = enumerator.enumerate(model, sharders)
-    options = copy.deepcopy(expected)
-    for shard in (shard for option in options for shard in option.shards):
-        shard.perf = shard.storage = None
-
-    estimate(enumerator, options)
-
-    assert [option.shards for option in options] == [option.shards for option in expected]
-
-
-def test_tables_that_differ_only_in_a_constraint_are_costed_apart(planner):
-    constraints = traffic("abc", sharding_types=["table_wise"], output_dtype=torchrec.DataType.FP16)
-    constraints["b"].num_poolings = [9.0]
-    made = planner(Topology(2, "cuda"), constraints)
-
-    ranks = {name: each.ranks for name, each in shardings(made.plan(bags(dict.fromkeys("abc", (1000, 64))))).items()}
-
-    assert ranks["a"] == ranks["c"] != ranks["b"]
-
-
-def test_a_users_estimator_decides_the_plan():
-    class ShunsAllButRowWise(EmbeddingPerfEstimator):
-        def estimate(self, sharding_options, sharder_data_map):
-            super().estimate(sharding_options, sharder_data_map)
-            for option in sharding_options:
-                for shard in option.shards:
-                    shard.perf.fwd_compute += 1000 * (option.sharding_type != "row_wise")
-
-    topology = Topology(4, "cuda")
-    estimators = [ShunsAllButRowWise(topology), EmbeddingStorageEstimator(topology)]
-    enumerator = EmbeddingEnumerator(topology, 512, traffic(), estimators)
-
-    plan = OptimalShardingPlanner(topology, enumerator=enumerator, solver="greedy", work_limit=0.05).plan(bags())
-
-    assert {sharding.sharding_type for sharding in shardings(plan).values()} == {"row_wise"}
 
 
 def test_constraints_are_honoured_and_carried_over(planner):
@@ -357,108 +207,3 @@ def test_exact_solvers_take_only_the_perf_models_that_they_can_see_into(planner)
     assert made.last_plan.critical_path_ms == pytest.approx(NoopPerfModel(topology).rate(made._best_plan))
     with pytest.raises(InvalidInput, match="greedy"):
         planner(performance_model=Prefers("row_wise"), solver="lp")
-
-
-def test_default_traffic_warns_and_says_how_to_pass_a_profile():
-    with pytest.warns(DefaultTrafficWarning, match=r"No batch_size.* 3 of 4 tables.*`optplan profile`.*profile="):
-        OptimalShardingPlanner(Topology(2, "cuda"), constraints=traffic("a"), solver="greedy", work_limit=0.05).plan(
-            bags()
-        )
-
-
-def test_a_pooling_factor_of_one_is_not_taken_for_the_default(planner):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", DefaultTrafficWarning)
-        assert (
-            planner(constraints={name: ParameterConstraints(pooling_factors=[1.0]) for name in SHAPES})
-            .plan(bags())
-            .plan
-        )
-
-
-def test_a_profile_gives_each_feature_its_pooling_factor(planner):
-    model = torchrec.EmbeddingBagCollection(
-        [torchrec.EmbeddingBagConfig(1000, 64, "a", feature_names=["x", "y"])], device=META
-    )
-    profiled = planner(
-        constraints={"a": ParameterConstraints()},
-        profile=Profile([TableProfile("a", 1000, pooling_factors={"x": 30, "y": 5})]),
-    )
-    told = planner(constraints={"a": ParameterConstraints(pooling_factors=[30.0, 5.0])})
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", DefaultTrafficWarning)
-        assert profiled.plan(model) == told.plan(model)
-    assert profiled.last_plan.critical_path_ms == pytest.approx(told.last_plan.critical_path_ms)
-
-
-def test_a_stored_plan_is_replayed_without_solving_in_any_table_order(planner, tmp_path, monkeypatch):
-    first = planner(store=tmp_path / "plans.db")
-    plan = first.plan(bags())
-    monkeypatch.setattr("optplan.planning.plan_job", lambda *_, **__: pytest.fail("it solved"))
-
-    again = planner(store=PlanStore(tmp_path / "plans.db"))
-
-    assert again.plan(bags(dict(reversed(SHAPES.items())))) == plan
-    assert again.last_plan == first.last_plan == PlanStore(tmp_path / "plans.db").get(1)
-
-
-def test_other_costs_are_other_inputs_to_the_store(planner, tmp_path):
-    for multiplier in (3, 4):
-        planner(Topology(4, "cuda", bwd_compute_multiplier=multiplier), store=tmp_path / "plans.db").plan(bags())
-
-    assert len({record.fingerprint for record in PlanStore(tmp_path / "plans.db").records()}) == 2
-
-
-@pytest.mark.parametrize("form", ["ShardingPlan", "Plan", "file"])
-def test_a_replan_within_no_budget_moves_nothing(planner, form, tmp_path):
-    stock = EmbeddingShardingPlanner(Topology(4, "cuda", local_world_size=2), 512, constraints=traffic())
-    theirs = stock.plan(bags(), [EmbeddingBagCollectionSharder()])
-    old = planner().from_sharding_plan(theirs, bags())
-    old.save(tmp_path / "old.json")
-    previous = {"ShardingPlan": theirs, "Plan": old, "file": tmp_path / "old.json"}[form]
-    made = planner(constraints=traffic([*SHAPES, "new"]), previous=previous, max_moved=0)
-
-    made.plan(bags(SHAPES | {"new": (10_000, 128)}))
-
-    change = optplan.diff(old, made.last_plan)
-    assert (change.added, change.moved_bytes) == (("new",), 0)
-
-
-def test_plans_convert_both_ways(planner, tmp_path):
-    model = torch.nn.ModuleDict({"first": bags(), "second": bags({"a": (100, 32)})})
-    made = planner()
-    sharding_plan = made.plan(model)
-    made.last_plan.save(tmp_path / "plan.json")
-
-    assert list(made.last_plan) == ["b", "c", "d", "first.a", "second.a"]
-    assert to_sharding_plan(Plan.load(tmp_path / "plan.json"), model) == sharding_plan
-    assert made.from_sharding_plan(sharding_plan, model) == made.last_plan
-
-
-def test_plans_for_other_tables_do_not_convert(planner):
-    made = planner()
-    sharding_plan = made.plan(bags())
-    other = bags({"a": (3_000_000, 256), "b": SHAPES["b"], "c": SHAPES["c"], "e": (4, 4)})
-
-    with pytest.raises(
-        PlanMismatch,
-        match=r"'a' is 3,000,000 x 256, not 2,000,000 x 256.*'e' is not in the plan.*'d' is not in the model",
-    ):
-        to_sharding_plan(made.last_plan, other)
-    with pytest.raises(PlanMismatch, match="'a' is 3,000,000 x 256"):
-        made.from_sharding_plan(sharding_plan, other)
-
-
-def test_a_model_without_tables_gets_an_empty_plan(planner):
-    assert planner().plan(torch.nn.Linear(2, 2)).plan == {}
-
-
-def test_a_jobs_model_takes_names_that_torch_refuses():
-    tables = [optplan.Table(name, 100, 8, module="a.b") for name in ("items", "user.id", "user_id")]
-    job = optplan.api.as_job(optplan.Topology(2), tables)
-
-    plan = stock_plan(job)
-
-    assert list(plan) == ["items", "user.id", "user_id"]
-    assert set(shardings(to_sharding_plan(plan, JobModel(job)))) == {"items_", "user_id", "user_id_"}
