@@ -3,25 +3,28 @@
     optplan calibrate --world-size 2 -o machine.toml
     python -m benchmarks.calibration machine.toml
 
-A step is the embeddings' forward and backward, from a prebuilt gradient. The plans take turns.
+A step is the embeddings' forward and backward, from a prebuilt gradient. The plans take turns. The least of many
+noisy times is too low, so the fastest plans meet the picks again in a playoff.
 """
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.calibration_workloads import add_workload_arguments, scaled_job, uncalibrated
-from optplan import Constraints, Plan, optimize
+from optplan import Constraints, Plan, Topology, optimize
 from optplan.models.job import Job
 from optplan.models.pricing import price
-from optplan.runtime.calibration.measure import time_plans
+from optplan.runtime.bench.timing import time_plans
 from optplan.runtime.calibration.probes import random_plan
 from optplan.runtime.calibration.report import relative_errors
 from optplan.runtime.launch import LocalRanks
 
+FINALISTS = 4
 RIVALS = (["table_wise"], ["column_wise"], ["row_wise"], ["table_wise", "data_parallel"], ["row_wise", "data_parallel"])
 
 
@@ -37,31 +40,45 @@ def varied_plans(job: Job, args: argparse.Namespace) -> list[Plan]:
     return plans
 
 
-def row(name: str, predicted: list[float], measured: list[float], picked: int) -> str:
-    correlation = spearmanr(predicted, measured).statistic
-    error = np.median(relative_errors(predicted, measured))
-    return f"| {name} | {correlation:.2f} | {error:.1%} | {measured[picked] / min(measured) - 1:.1%} |"
+def compare(job: Job, ranks: LocalRanks, args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each plan's milliseconds. A `playoff` has the two picks and then the fastest others, timed again for longer."""
+
+    def measure(plans: list[Plan], rounds: int) -> list[float]:
+        return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, 3, 0)[0]]
+
+    plans = varied_plans(job, args)
+    measured = measure(plans, args.rounds)
+    fastest = [index for index in np.argsort(measured) if index >= 2][:FINALISTS]
+    return {
+        "calibrated": [price(job, plan.placements).critical_path_ms for plan in plans],
+        "stock": [price(uncalibrated(job), plan.placements).critical_path_ms for plan in plans],
+        "measured": measured,
+        "playoff": measure([plans[index] for index in (0, 1, *fastest)], 4 * args.rounds),
+    }
+
+
+def rows(name: str, ms: dict[str, list[float]]) -> Iterator[str]:
+    for picked, model in enumerate(["calibrated", "stock"]):
+        correlation = spearmanr(ms[model], ms["measured"]).statistic
+        error = np.median(relative_errors(ms[model], ms["measured"]))
+        behind = " | ".join(f"{ms[run][picked] / min(ms[run]) - 1:.1%}" for run in ("measured", "playoff"))
+        yield f"| {name} | {model} | {correlation:.2f} | {error:.1%} | {behind} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_workload_arguments(parser)
     parser.add_argument("--plans", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=12, help="each has three timed steps of every plan")
+    parser.add_argument("--rounds", type=int, default=10, help="each has three timed steps of every plan")
     parser.add_argument("--json", type=Path, help="a file for every plan's milliseconds")
     args = parser.parse_args()
-    jobs = {name: scaled_job(name, args) for name in args.workloads}
-    print("| Workload, model | Spearman | Median error | Its pick, over the fastest |\n| --- | ---: | ---: | ---: |")
-    records = {}
-    topology = jobs[args.workloads[0]].topology
+    topology, records = Topology.load(args.machine), {}
+    print("| Workload | Model | Spearman | Median error | Its pick over the fastest | In the playoff |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
     with LocalRanks(topology.world_size, topology.device) as ranks:
-        for name, job in jobs.items():
-            plans = varied_plans(job, args)
-            measured = [timing.step_ms for timing in ranks.run(time_plans, plans, args.rounds, 3, 0)[0]]
-            records[name] = {"measured": measured}
-            for picked, (model, priced) in enumerate({"calibrated": job, "stock": uncalibrated(job)}.items()):
-                records[name][model] = [price(priced, plan.placements).critical_path_ms for plan in plans]
-                print(row(f"{name}, {model}", records[name][model], measured, picked), flush=True)
+        for name in args.workloads:
+            records[name] = compare(scaled_job(name, args), ranks, args)
+            print(*rows(name, records[name]), sep="\n", flush=True)
     if args.json:
         args.json.write_text(json.dumps(records))
 

@@ -10,6 +10,7 @@ TorchRec's planner plans twice, with its own bandwidths and with the measured on
 import argparse
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -22,9 +23,14 @@ from torchrec.distributed import DistributedModelParallel
 from benchmarks.calibration_workloads import add_workload_arguments, scaled_job, uncalibrated
 from optplan import Plan, ShardingType, Topology, optimize
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.calibration.measure import Workload, time_in_turns
+from optplan.runtime.bench.timing import Workload, time_in_turns
 from optplan.runtime.launch import LocalRanks
 from optplan.torchrec import JobModel, stock_plan, to_sharding_plan
+
+
+def silence_torchrec() -> None:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
 
 
 def keyed(batch: Batch) -> KeyedJaggedTensor:
@@ -62,7 +68,7 @@ def torchrec_step(plan: Plan, workload: Workload) -> Callable[[], None]:
 def measure(plans: list[Plan], rounds: int) -> np.ndarray:
     """Median milliseconds, by runtime (TorchRec's, then ours) and plan."""
     os.environ["LOCAL_WORLD_SIZE"] = str(plans[0].job.topology.local_world_size)
-    logging.disable(logging.WARNING)
+    silence_torchrec()
     workload = Workload(plans[0].job)
     steps = [runtime(plan, workload) for runtime in (torchrec_step, our_step) for plan in plans]
     return np.median(time_in_turns(steps, rounds, 3, workload.device), axis=1).reshape(2, -1)
@@ -73,6 +79,7 @@ def main() -> None:
     add_workload_arguments(parser)
     parser.add_argument("--rounds", type=int, default=15, help="each has three timed steps of every pairing")
     args = parser.parse_args()
+    silence_torchrec()
     topology = Topology.load(args.machine)
     nominal = Topology(topology.world_size, local_world_size=topology.local_world_size, device=topology.device)
     print("| Workload | TorchRec | Our plan, its runtime | Its plan, our runtime | optplan | Speed-up |")

@@ -1,6 +1,6 @@
 """The calibrated model: the work that the runtime does for a shard, counted in units that each have a measured cost.
 
-Splitting a block of columns in two never lowers a count's total, and none depends on a sharding type's name. That is
+No count depends on a sharding type's name, and splitting the columns of a row shard never lowers a total. That is
 what lets `candidates` drop the types that others absorb.
 """
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optplan.models.calibration import ACTIVITIES, Calibration
-from optplan.models.enums import Optimizer, Pooling, ShardingType
+from optplan.models.enums import Pooling, ShardingType
 from optplan.models.job import Job
 from optplan.models.perf_models import COMPONENTS, ShardTimes
 from optplan.models.shard_batch import Floats, ShardBatch
@@ -51,7 +51,7 @@ def collective_units() -> Units:
     return {"collectives": np.ones(1)}
 
 
-def holder_units(batch: ShardBatch, cache: float) -> Units:
+def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:
     """What the rank that holds each shard does for it. An empty shard is left out of the step."""
     tables, shards = batch.tables, batch.shards
     width, ids = _padded_width(batch), batch.ids
@@ -60,26 +60,34 @@ def holder_units(batch: ShardBatch, cache: float) -> Units:
     row_bytes = np.ceil(width * tables.element_bytes / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
     size = shards.rows * tables.dim * tables.element_bytes
     cold, rows = size / (size + cache), _rows_used(batch)
-    is_half, is_shared = tables.element_bytes < 4, (tables.features > 1) & tables.pooled
+    is_half = tables.element_bytes < 4
+    # A grid is priced on the path of its whole width, so that it is never cheaper than row-wise on one host.
+    is_wide = (tables.dim if batch.sharding_type.splits_rows else shards.width) > widest_in_loop
+    has_kernel = is_wide & ~is_half & ((tables.features == 1) | ~tables.pooled)
     link = _link_nanoseconds_per_byte(batch) * _WIRE_BYTES
+    update = {
+        "id_values": ids * width,
+        "rows": rows,
+        "row_values": rows * width,
+        "cold_rows": rows * cold,
+        "cold_row_values": rows * width * cold,
+    }
     units = {
         "shards": np.ones(len(ids)),
         "features": tables.features,
-        "bags": vectors,
+        "bags": bags,
+        "vectors": vectors,
         "ids": ids,
         "weighted_ids": ids * tables.weighted,
+        "sequence_ids": ids * ~tables.pooled,
         "cold_ids": ids * cold,
         "id_bytes": ids * row_bytes,
         "cold_bytes": ids * row_bytes * cold,
-        "id_values": ids * width,
+        **update,
+        **{f"kernel_{unit}": amount * has_kernel for unit, amount in update.items()},
+        **{f"loop_{unit}": amount * ~has_kernel for unit, amount in update.items()},
         "half_id_values": ids * width * is_half,
-        "shared_id_values": ids * width * (is_shared > is_half),
-        "rows": rows,
-        "cold_rows": rows * cold,
-        "row_values": rows * width,
-        "cold_row_values": rows * width * cold,
         "half_row_values": rows * width * is_half,
-        "shared_row_values": rows * width * (is_shared > is_half),
         "output_values": vectors * width,
         "sequence_values": vectors * width * ~tables.pooled,
         "table_rows": shards.rows,
@@ -125,12 +133,10 @@ def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
     }
     if job.inference:
         return forward
-    forward["fwd_compute"] += ["return_outputs", *["dense_lookup"] * replicated]
+    forward["fwd_compute"] += ["dense_lookup"] * replicated
     if replicated:
         return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{job.optimizer}"]}
-    update = ["group_gradients", f"fused_{job.optimizer}"]
-    if job.optimizer is Optimizer.ROWWISE_ADAGRAD:  # FBGEMM's vectorised kernel takes tables of one feature only
-        update.append("shared_rowwise_adagrad")
+    update = ["group_gradients", "fused_fp16", f"fused_{job.optimizer}"]
     return forward | {"bwd_comms": ["spread_gradients" if by_rows else "send_gradients"], "bwd_compute": update}
 
 

@@ -1,46 +1,42 @@
 """What each unit of work costs on some hardware, as `optplan calibrate` measured it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput
+from optplan.models.limits import MAX_DIM
 from optplan.models.units import Amount, parse_bytes
 from optplan.models.validation import freeze, number, suggestion, whole_number
 
 FORMAT_VERSION = 1
 
-_LOOKUP = ("lookups", "features", "bags", "ids", "id_bytes", "cold_ids", "cold_bytes", "output_values")
+_LOOKUP = ("lookups", "features", "vectors", "ids", "id_bytes", "cold_ids", "cold_bytes", "output_values")
 _EXCHANGE = ("collectives", "blocks", "features", "link", "output_values")
-_UPDATE = (
-    "shards",
-    "id_values",
-    "rows",
-    "row_values",
-    "cold_rows",
-    "cold_row_values",
-    "half_id_values",
-    "half_row_values",
-)
+_UPDATE = ("shards", "id_values", "rows", "row_values", "cold_rows", "cold_row_values")
+# FBGEMM's row-wise Adagrad has a generated kernel for FP32 tables of one feature, and a plain loop for the rest.
+_ROWWISE_UPDATE = ("shards", *(f"{path}_{unit}" for path in ("kernel", "loop") for unit in _UPDATE[1:]))
 
 ACTIVITIES: dict[str, tuple[str, ...]] = {
     "read_batch": ("steps", "own_features", "own_bags", "own_ids"),
-    "split_ids": ("collectives", "blocks", "bags", "block_ids"),
+    "split_ids": ("collectives", "blocks", "bags", "block_ids", "sequence_ids"),
     "send_ids": ("collectives", "features", "bags", "ids", "weighted_ids", "id_link"),
-    "lookup": (*_LOOKUP, "weighted_ids"),
+    "lookup": (*_LOOKUP, "weighted_ids", "mean_values"),
     "quant_lookup": _LOOKUP,
     "dense_lookup": ("collectives", "half_table_values"),
     "send_vectors": (*_EXCHANGE, "own_values", "joined_values"),
     "send_sums": (*_EXCHANGE, "sequence_values"),
-    "return_outputs": ("steps", "own_features", "own_values", "mean_values"),
     "send_gradients": (*_EXCHANGE, "own_values", "joined_values"),
     "spread_gradients": (*_EXCHANGE, "sequence_values"),
     "all_reduce": ("collectives", "features", "output_values", "table_link"),
-    "group_gradients": ("lookups", "bags", "ids", "cold_ids", "weighted_ids", "output_values"),
-    **{f"fused_{optimizer}": _UPDATE for optimizer in Optimizer},
-    "shared_rowwise_adagrad": ("shared_id_values", "shared_row_values"),
-    "dense_gradients": ("collectives", "bags", "ids", "id_values", "cold_bytes", "half_table_values"),
+    "group_gradients": ("lookups", "features", "vectors", "ids", "cold_ids", "weighted_ids", "output_values"),
+    "fused_fp16": ("half_id_values", "half_row_values"),
+    "fused_sgd": _UPDATE,
+    "fused_adagrad": _UPDATE,
+    "fused_rowwise_adagrad": _ROWWISE_UPDATE,
+    "fused_adam": _UPDATE,
+    "dense_gradients": ("collectives", "vectors", "ids", "id_values", "cold_bytes", "half_table_values"),
     **{f"dense_{optimizer}": ("shards", "table_rows", "table_values", "row_values") for optimizer in Optimizer},
 }
 """The parts of a step, each with the units of work that it is charged for. `calibrated_time` counts the units."""
@@ -54,24 +50,27 @@ class Calibration:
 
     Args:
         cache: The size of table at which half of the lookups miss the processor's caches.
+        widest_in_loop: Up to this width, the runtime prefers row-wise Adagrad's plain loop to its kernel.
         costs: Nanoseconds, by activity and unit of work. There must be one for each in `ACTIVITIES`.
     """
 
     cache: int
+    widest_in_loop: int
     costs: Mapping[str, Mapping[str, float]]
 
-    def __init__(self, cache: Amount, costs: Mapping[str, Mapping[str, float]]) -> None:
+    def __init__(self, cache: Amount, widest_in_loop: int, costs: Mapping[str, Mapping[str, float]]) -> None:
         checked = {}
         for activity, given in _exactly("costs", costs, ACTIVITIES).items():
             by_unit = _exactly(f"costs.{activity}", given, ACTIVITIES[activity])
             checked[activity] = {
                 unit: number(f"costs.{activity}.{unit}", cost, 0, _MOST_NANOSECONDS) for unit, cost in by_unit.items()
             }
-        freeze(self, cache=max(1, parse_bytes("cache", cache)), costs=checked)
+        widest_in_loop = whole_number("widest_in_loop", widest_in_loop, 0, MAX_DIM)
+        freeze(self, cache=max(1, parse_bytes("cache", cache)), widest_in_loop=widest_in_loop, costs=checked)
 
     def to_dict(self) -> dict[str, Any]:
         costs = {activity: dict(by_unit) for activity, by_unit in self.costs.items()}
-        return {"format_version": FORMAT_VERSION, "cache": self.cache, "costs": costs}
+        return {"format_version": FORMAT_VERSION, **vars(self), "costs": costs}
 
     @classmethod
     def from_dict(cls, section: object) -> "Calibration":
@@ -85,8 +84,9 @@ class Calibration:
                 raise InvalidInput(
                     f"has format_version {version}, and this optplan reads up to {FORMAT_VERSION}; upgrade it"
                 )
-            values = _exactly("the section", section, ["format_version", "cache", "costs"])
-            return cls(values["cache"], values["costs"])
+            keys = [field.name for field in fields(cls)]
+            values = _exactly("the section", section, ["format_version", *keys])
+            return cls(*(values[key] for key in keys))
         except InvalidInput as error:
             raise InvalidInput(f"calibration: {error}") from None
 

@@ -78,7 +78,7 @@ def kernel_bandwidth(batch: ShardBatch) -> float | Floats:
 
 
 def _measured_times(batch: ShardBatch, calibration: Calibration) -> ShardTimes:
-    units = holder_units(batch, calibration.cache)
+    units = holder_units(batch, calibration.cache, calibration.widest_in_loop)
     times = calibrated_times(calibration, batch.job, batch.module, batch.sharding_type, units)
     if not (batch.kernel.is_managed or batch.kernel.is_cached):
         return times

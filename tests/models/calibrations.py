@@ -16,14 +16,14 @@ def random_calibration(seed, leave_out=()):
     def cost(unit):
         return 0 if unit in leave_out else random.lognormal() * (20_000 if unit in _ONCE_A_STEP else 0.5)
 
-    return Calibration(2**22, {name: {unit: cost(unit) for unit in units} for name, units in ACTIVITIES.items()})
+    return Calibration(2**22, 32, {name: {unit: cost(unit) for unit in units} for name, units in ACTIVITIES.items()})
 
 
 def only(activity, unit, nanoseconds):
     """A calibration in which all else is free."""
     costs = {name: dict.fromkeys(units, 0) for name, units in ACTIVITIES.items()}
     costs[activity][unit] = nanoseconds
-    return Calibration(2**22, costs)
+    return Calibration(2**22, 32, costs)
 
 
 def calibrated(job, calibration):

@@ -14,6 +14,7 @@ from tests.models.calibrations import calibrated, only, random_calibration
 from tests.solvers.tiny import optimum, placements_of, tiny_job
 
 TABLE = Table("t", 1000, 64, pooling_factors=5)
+DISTINCT_ROWS = 1000 * (1 - 1 / math.e)  # of its 1,000, among the 1,000 ids of two ranks
 
 
 def placed(job, kind, first_ranks=(0,), kernel=None, table=0):
@@ -50,7 +51,8 @@ def ms(job, *placement, **options):
         ),
         ("send_vectors", "link", "table_wise", [0], "forward comms (embeddings, table_wise)", (25600, 0)),
         ("all_reduce", "collectives", "data_parallel", [0], "backward comms (embeddings, data_parallel)", (1, 1)),
-        ("fused_rowwise_adagrad", "rows", "table_wise", [0], "backward compute", (1000 * (1 - 1 / math.e), 0)),
+        ("fused_rowwise_adagrad", "kernel_rows", "table_wise", [0], "backward compute", (DISTINCT_ROWS, 0)),
+        ("fused_rowwise_adagrad", "loop_rows", "column_wise", [0, 1], "backward compute", (DISTINCT_ROWS,) * 2),
     ],
 )
 def test_units_are_counted_on_the_ranks_that_do_the_work(activity, unit, kind, first_ranks, phase, units_by_rank):
@@ -62,7 +64,7 @@ def test_units_are_counted_on_the_ranks_that_do_the_work(activity, unit, kind, f
 def test_every_unit_with_a_cost_is_counted_in_one_way():
     job = job_of(None)
     [(_, batch)] = batches(job, shard_columns(job, [placed(job, "table_wise")])[1])
-    counted = [*holder_units(batch, 1), *shared_units(batch), *collective_units()]
+    counted = [*holder_units(batch, 1, 0), *shared_units(batch), *collective_units()]
     assert sorted(counted) == sorted({unit for units in ACTIVITIES.values() for unit in units})
 
 

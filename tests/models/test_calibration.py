@@ -50,10 +50,10 @@ def test_a_plan_keeps_its_calibration_and_knows_another(tmp_path):
 def test_a_damaged_calibration_is_refused(damage, message):
     section = random_calibration(0).to_dict()
     damage(section)
-    with pytest.raises(InvalidInput, match=f"^calibration: .*{message}"):
+    with pytest.raises(InvalidInput, match=rf"^calibration: .*{message}"):
         Topology(2, calibration=section)
 
 
 def test_a_path_in_place_of_the_section_gets_advice():
-    with pytest.raises(InvalidInput, match="Topology.load"):
+    with pytest.raises(InvalidInput, match=r"Topology\.load"):
         Topology(2, calibration="machine.toml")

@@ -11,7 +11,7 @@ from scipy.stats import theilslopes
 
 from optplan.models.enums import Device
 from optplan.models.topology import Topology
-from optplan.runtime.calibration.measure import time_in_turns
+from optplan.runtime.bench.timing import time_in_turns
 from optplan.runtime.ranks import Channel, Exchange, Ranks
 from optplan.runtime.tensors import empty
 

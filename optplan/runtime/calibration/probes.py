@@ -16,7 +16,7 @@ from optplan.models.topology import Topology
 from optplan.plan import Plan
 
 _DIMS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
-_DIM_ODDS = np.array([1, 2, 4, 1, 5, 2, 8, 3, 8, 2, 4, 1]) / 41
+_DIM_ODDS = np.array([1, 2, 4, 1, 5, 2, 8, 3, 8, 2, 7, 2]) / 45
 _OTHER_JOBS: tuple[dict[str, Any], ...] = (
     {"optimizer": Optimizer.SGD},
     {"optimizer": Optimizer.ADAGRAD},
@@ -30,11 +30,12 @@ _UNUSUAL_TABLES: tuple[dict[str, Any], ...] = (
     {"pooling": "none"},
     {"weighted": True},
     {"num_poolings": [1, 1]},
+    {"num_poolings": [1, 1, 1]},
 )
 # How much larger a probe must be on a GPU to be more than the launches of its kernels.
 _WORK_SCALE = {Device.CPU: 1, Device.CUDA: 16}
 _MOST_VALUES_PER_RANK = 2**26
-_MOST_REPLICATED_VALUES = 2**22
+_MOST_REPLICATED_VALUES = 2**21
 _MOST_TABLES = 512
 _IN_FAST_MEMORY = (ComputeKernel.FUSED, ComputeKernel.DENSE, ComputeKernel.QUANT)
 

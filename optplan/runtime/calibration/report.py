@@ -14,7 +14,7 @@ from optplan.models.calibration import FORMAT_VERSION
 from optplan.models.enums import Device
 from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
-from optplan.runtime.calibration.measure import Timing
+from optplan.runtime.bench.timing import Timing
 from optplan.runtime.timer import Stage
 from optplan.text import Block, Grid, as_html, as_text, counted
 
@@ -112,6 +112,7 @@ def _topology_lines(topology: Topology) -> Iterator[str]:
     yield from (f'{key} = "{value}"' for key, value in _bandwidths(topology).items())
     if (calibration := topology.calibration) is not None:
         yield f"\n[topology.calibration]\nformat_version = {FORMAT_VERSION}\ncache = {calibration.cache:_}"
+        yield f"widest_in_loop = {calibration.widest_in_loop}"
         yield "\n[topology.calibration.costs]  # nanoseconds for each unit of work"
         for activity, costs in calibration.costs.items():
             yield f"{activity} = {{ {', '.join(f'{unit} = {cost!r}' for unit, cost in costs.items())} }}"

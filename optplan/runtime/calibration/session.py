@@ -14,12 +14,13 @@ from optplan.models.enums import Device
 from optplan.models.errors import InvalidInput
 from optplan.models.topology import Topology
 from optplan.models.validation import choice, number
+from optplan.runtime.bench.timing import time_plans
 from optplan.runtime.calibration.fit import Sample, cross_validated_fit
 from optplan.runtime.calibration.hardware import measure_topology
-from optplan.runtime.calibration.measure import time_plans
 from optplan.runtime.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.runtime.calibration.report import Report
 from optplan.runtime.launch import LocalRanks
+from optplan.runtime.lookups import plain_loop
 from optplan.runtime.ranks import Ranks
 
 DEFAULT_SECONDS = 110
@@ -92,7 +93,8 @@ def _calibrate(
         spent += elapsed
         if progress is not None:
             progress(min(spent / max(seconds, spent), len(probes) / FEWEST_PROBES))
-    calibration, held_out = cross_validated_fit(probes)
+    has_loop = device is Device.CPU and plain_loop.is_faster()
+    calibration, held_out = cross_validated_fit(probes, plain_loop.WIDEST_IN_PLAIN_LOOP if has_loop else 0)
     return Ranks().share(Report(replace(topology, calibration=calibration), tuple(held_out)))
 
 

@@ -8,8 +8,8 @@ import pytest
 from optplan import ShardingType, Topology
 from optplan.models.checker import check_legal
 from optplan.models.pricing import price
+from optplan.runtime.bench.timing import Timing
 from optplan.runtime.calibration.fit import Sample, cross_validated_fit
-from optplan.runtime.calibration.measure import Timing
 from optplan.runtime.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.runtime.calibration.report import Report, relative_errors
 from tests.models.calibrations import calibrated, only, random_calibration
@@ -31,7 +31,9 @@ def jobs():
 
 @pytest.fixture(scope="module")
 def report(jobs):
-    calibration, held_out = cross_validated_fit([[made_up(plan) for plan in plans] for plans in jobs])
+    calibration, held_out = cross_validated_fit(
+        [[made_up(plan) for plan in plans] for plans in jobs], TRUTH.widest_in_loop
+    )
     return Report(replace(TWO_HOSTS, calibration=calibration), tuple(held_out))
 
 
@@ -52,7 +54,7 @@ def test_the_fit_predicts_unseen_jobs(report):
 
 def test_a_job_that_was_disturbed_spoils_no_prediction_and_shows_as_an_error(jobs, report):
     samples = [[made_up(plan, 1 if number else 4) for plan in plans] for number, plans in enumerate(jobs)]
-    held_out = cross_validated_fit(samples)[1]
+    held_out = cross_validated_fit(samples, TRUTH.widest_in_loop)[1]
     errors = relative_errors(*np.array([[timing.step_ms for timing in pair] for pair in held_out]).T)
     assert held_out[0].predicted == report.held_out[0].predicted  # its own times took no part in that
     assert errors[0] > 0.7
