@@ -33,8 +33,8 @@ class OwnCosts:
         self.tables = {table.name: table for table in tables}
         self._enumerator = enumerator
 
-    def encode(self, job: Job, *, merge_identical: bool = True, keep_groups: bool = True) -> Encoding:
-        return encoding.encode(job, merge_identical=merge_identical, keep_groups=keep_groups)
+    def encode(self, job: Job, *, merge_identical: bool = True) -> Encoding:
+        return encoding.encode(job, merge_identical=merge_identical)
 
     def price(self, placements: Sequence[Placement]) -> Price:
         return pricing.price(self.job, placements)
@@ -66,9 +66,7 @@ class EnumeratorCosts(OwnCosts):
         model.version = f"{job.perf_model.version}, {digest.hexdigest()}"
         self.job = replace(job, perf_model=model)
 
-    def encode(
-        self, job: Job, *, merge_identical: bool = True, keep_groups: bool = True, preferred: ShardingType | None = None
-    ) -> Encoding:
+    def encode(self, job: Job, *, merge_identical: bool = True, preferred: ShardingType | None = None) -> Encoding:
         """With `preferred`, a table that may have that sharding type is offered no other."""
         choices = [each.of_type(preferred) or each for each in self._choices] if preferred else self._choices
         return option_encoding(self._rules, choices, merge_identical)

@@ -58,7 +58,7 @@ def option_encoding(job: Job, choices: Sequence[Choices], merge_identical: bool)
         setup_cost=np.zeros(len(setups)),
     )
     picks = [np.arange(len(splits[example]))[:, None] for example in examples]
-    return Encoding(job, problem, [[index] for index in range(len(splits))], splits, picks, complete=True)
+    return Encoding(job, problem, [[index] for index in range(len(splits))], splits, picks)
 
 
 def _loads(

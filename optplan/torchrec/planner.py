@@ -1,10 +1,12 @@
 """The drop-in for TorchRec's `EmbeddingShardingPlanner`."""
 
+import gc
 import logging
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +41,18 @@ from optplan.torchrec.topologies import from_torchrec_topology
 logger = logging.getLogger(__name__)
 
 _LEAST_SHARE_FOR_SEARCH = 0.5  # of the time limit, however long TorchRec takes to cost the options
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each full collection walks all of torch's objects, and making many small records would set off several."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class DefaultTrafficWarning(UserWarning):
@@ -142,8 +156,9 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             self._warn_of_defaults(list(costs.tables.values()))
             self.last_plan = self._solve(costs, time.perf_counter() - started)
             logger.info("%r", self.last_plan)
+        with _collector_paused():
             options = costs.options([self.last_plan[name] for name in costs.tables])
-        return self._finish(options, module, sharders, started)
+            return self._finish(options, module, sharders, started)
 
     def from_sharding_plan(
         self, sharding_plan: ShardingPlan, module: nn.Module, sharders: Sequence[Any] | None = None
@@ -165,6 +180,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         time_limit = min(settings.time_limit, self._timeout_seconds or settings.time_limit)
         return replace(settings, solver=Solver.GREEDY if self._black_box else settings.solver, time_limit=time_limit)
 
+    @_collector_paused()
     def _costs(self, module: nn.Module, sharders: list[Any]) -> OwnCosts | None:
         reserved = self._storage_reservation.reserve(
             topology=self._topology,
