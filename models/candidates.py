@@ -139,7 +139,7 @@ def _kernels(job: Job, constraints: Constraints, sharding_type: ShardingType) ->
     else:
         possible = [ComputeKernel.FUSED]
         rule = "dense is for data-parallel tables, quant needs inference, fused_uvm* needs cuda, key_value needs ssd"
-        if job.topology.device is Device.CUDA:
+        if job.topology.device is Device.CUDA and (job.topology.ddr != 0 or constraints.compute_kernels):
             possible += [ComputeKernel.FUSED_UVM, ComputeKernel.FUSED_UVM_CACHING]
         if job.topology.ssd != 0:
             possible.append(ComputeKernel.KEY_VALUE)

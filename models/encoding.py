@@ -1,13 +1,12 @@
 """From a job to a `Problem`, and from an `Assignment` back to placements."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
 
+from optplan.models import groups
 from optplan.models.candidates import ABSORBED_BY, Split, has_stock_phases, splits_of_tables
 from optplan.models.enums import ShardingType
 from optplan.models.errors import InvalidInput
@@ -19,15 +18,13 @@ from optplan.models.shard_batch import Ints
 from optplan.models.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.splits import make_shards, row_shards, span_of
 
-_MOST_GROUP_CANDIDATES = 2500
-
 
 @dataclass(frozen=True)
 class Encoding:
     """A job as a `Problem`. An item is one table, or all the tables of a group.
 
-    `picks[kind][n, member]` is the split that a kind's nth candidate gives to each of an item's tables. `complete` is
-    false if a group had too many mixes of kernels to list them all: a bound on `problem` then proves nothing.
+    `picks[kind][n, member]` is the split that a kind's nth candidate gives to each of an item's tables. If a group has
+    too many mixes to list them all, a bound on `problem` proves nothing, and must come from `relaxation`.
     """
 
     job: Job
@@ -35,7 +32,7 @@ class Encoding:
     items: list[list[int]]
     splits: list[tuple[Split, ...]]
     picks: list[Ints]
-    complete: bool
+    relaxation: Problem | None = None
 
     def splits_for(self, item: int, candidate: int) -> list[tuple[int, Split]]:
         """Each table of an item, with the split that this candidate gives it."""
@@ -64,12 +61,11 @@ class Encoding:
         return _plainest_types(self.job, [placements[index] for index in sorted(placements)])
 
 
-def encode(job: Job, *, merge_identical: bool = True, keep_groups: bool = True) -> Encoding:
-    """Without `keep_groups`, a group's tables stay whole but may part: a relaxation that is always complete."""
+def encode(job: Job, *, merge_identical: bool = True) -> Encoding:
     splits = splits_of_tables(job)
     members = defaultdict(list)
     for index, table in enumerate(job.tables):
-        members[(keep_groups and job.constraints_of(table.name).group) or index].append(index)
+        members[job.constraints_of(table.name).group or index].append(index)
     items = list(members.values())
     kinds: dict[object, int] = {}
     keys = [_cost_key(job, item[0]) if merge_identical and len(item) == 1 else item[0] for item in items]
@@ -78,12 +74,18 @@ def encode(job: Job, *, merge_identical: bool = True, keep_groups: bool = True) 
 
     tables = [table for example in examples for table in example]
     priced = split_loads(job, tables, [splits[table] for table in tables])
-    first_split = dict(zip(tables, np.cumsum([0] + [len(splits[table]) for table in tables]), strict=False))
-    picks = [_picks(job, example, splits) for example in examples]
-    parts = [pick + [first_split[table] for table in example] for example, pick in zip(examples, picks, strict=True)]
-    complete = all(len(p) == math.prod(len(splits[t]) for t in e) for e, p in zip(examples, picks, strict=True))
+    edges = np.cumsum([0] + [len(splits[table]) for table in tables]).tolist()
+    numbers = dict(zip(tables, map(range, edges, edges[1:]), strict=True))
+    picks, parts, unlisted = [], [], {}
+    for kind, example in enumerate(examples):
+        counts = [len(splits[table]) for table in example]
+        picks.append(groups.mixes(counts, [job.tables[table].rows * job.tables[table].dim for table in example]))
+        parts.append(picks[-1] + [numbers[table].start for table in example])
+        if groups.has_too_many_mixes(counts):
+            unlisted[kind] = [numbers[table] for table in example]
     problem = _assemble(job, item_kind, examples, parts, priced)
-    return Encoding(job, problem, items, splits, picks, complete)
+    relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
+    return Encoding(job, problem, items, splits, picks, relaxation)
 
 
 def _cost_key(job: Job, index: int) -> object:
@@ -93,19 +95,6 @@ def _cost_key(job: Job, index: int) -> object:
     profile = job.profile_of(table.name)
     skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
     return table.rows, table.dim, table.dtype, table.module, traffic, skew, job.constraints_of(table.name)
-
-
-def _picks(job: Job, tables: list[int], splits: list[tuple[Split, ...]]) -> Ints:
-    counts = [len(splits[table]) for table in tables]
-    if len(tables) == 1:
-        return np.arange(counts[0])[:, None]
-    if math.prod(counts) <= _MOST_GROUP_CANDIDATES:
-        return np.array(list(product(*map(range, counts))))
-    # Too many mixes: give each alternative, such as offloading, to the few largest tables.
-    size_rank = np.argsort(np.argsort([-job.tables[table].rows * job.tables[table].dim for table in tables]))
-    largest = np.unique(np.geomspace(1, len(tables), 64).round())
-    mixes = [np.minimum(pick, np.array(counts) - 1) * (size_rank < n) for pick in range(max(counts)) for n in largest]
-    return np.unique(mixes, axis=0)
 
 
 def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads) -> Problem:

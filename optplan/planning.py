@@ -16,7 +16,7 @@ from optplan.models.matching import nearest_assignment
 from optplan.models.moves import Moves
 from optplan.models.placement import Placement
 from optplan.models.pricing import Price
-from optplan.models.problem import Assignment
+from optplan.models.problem import Assignment, Problem
 from optplan.models.units import format_bytes
 from optplan.move_costs import move_costs
 from optplan.plan import Plan, SolveReport
@@ -78,14 +78,14 @@ class _Planning:
         initial = nearest_assignment(encoded, start.placements) if start else None
         if initial and (initial.choice.min() < 0 or encoded.problem.pieces_of(initial)[1].min() < 0):
             initial = None
-        if encoded.complete:
-            result = self._solve(encoded, self.settings, 0, share, initial)
+        if encoded.relaxation is None:
+            result = self._solve(encoded.problem, self.settings, 0, share, initial)
         else:
             quiet = replace(self.settings, progress=None, rating=None)
-            bound = self._solve(self.encode(self.job, keep_groups=False), quiet, 0, _BOUND_SHARE * share, None)
+            bound = self._solve(encoded.relaxation, quiet, 0, _BOUND_SHARE * share, None)
             if bound.termination is Termination.INTERRUPTED:
                 share = _BOUND_SHARE * share + 1e-9
-            result = self._solve(encoded, self.settings, _BOUND_SHARE * share, share, initial)
+            result = self._solve(encoded.problem, self.settings, _BOUND_SHARE * share, share, initial)
             history = tuple(point._replace(lower_bound_ms=bound.bound) for point in result.history)
             result = replace(result, bound=bound.bound, history=history)
         if result.assignment is None:
@@ -141,13 +141,13 @@ class _Planning:
         return Plan(self.job, placements, price)
 
     def _solve(
-        self, encoded: Encoding, settings: Settings, begin: float, end: float, start: Assignment | None
+        self, problem: Problem, settings: Settings, begin: float, end: float, start: Assignment | None
     ) -> Result:
         """Solves in this part of the run."""
         limit, work = settings.time_limit, settings.work_limit
         part = replace(settings, time_limit=(end - begin) * limit, work_limit=work and (end - begin) * work)
         spent = time.perf_counter() - self.started - begin * limit + self.afterwards
-        return solve(encoded.problem, part, start=start, spent=spent)
+        return solve(problem, part, start=start, spent=spent)
 
     def _if_still_legal(self, previous: Plan) -> Plan | None:
         placements = tuple(previous[table.name] for table in self.job.tables if table.name in previous)

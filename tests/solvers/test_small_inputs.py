@@ -146,7 +146,11 @@ def test_a_large_group_offloads_what_it_must(solver):
     tables, group = [gib_table(f"t{size}", size) for size in range(1, 13)], {"*": Constraints(group="all")}
     plan = plan_for(cluster(2, "72 GiB", ddr="64 GiB"), tables, constraints=group, solver=solver, work_limit=0.3)
     assert [p.table for p in plan.placements if p.compute_kernel != "fused"] == ["t12"]
-    assert 0 < plan.lower_bound_ms <= plan.critical_path_ms
+    roomy = plan_for(cluster(2, ddr="64 GiB"), tables, constraints=group, solver=solver, work_limit=0.3)
+    assert roomy.status == "optimal"
+    assert 0 < plan.lower_bound_ms <= roomy.critical_path_ms < plan.critical_path_ms
+    with pytest.raises(Infeasible, match=r"group 'all'.* 6\.00 GiB"):
+        plan_for(cluster(2, "72 GiB"), tables, constraints=group, solver=solver)
 
 
 @pytest.mark.parametrize("sharding_type", ["table_wise", "column_wise", "row_wise", "grid_shard", "data_parallel"])
