@@ -6,8 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet
 .PHONY: demo test lint install
 
 demo: $(VENV)/.runtime  ## Compares the solvers on MLPerf DLRM, and trains the plan's scaled-down twin for a few steps
-	$(BIN)/optplan compare --example mlperf-dlrm --time-limit 5
-	$(BIN)/optplan bench --example mlperf-dlrm
+	$(BIN)/optplan compare --example mlperf-dlrm --time-limit 5 -o $(VENV)/demo-plan.json
+	$(BIN)/optplan bench --plan $(VENV)/demo-plan.json
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)

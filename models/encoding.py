@@ -153,7 +153,7 @@ def _masks(job: Job, examples: list[list[int]], kind: Ints, span: Ints) -> tuple
 
 
 def _plainest_types(job: Job, placements: Sequence[Placement]) -> list[Placement]:
-    """Where no table of a module splits its columns, calls them table-wise or table-row-wise: the cost is the same."""
+    """Where no table of a module splits its columns, calls them table-wise or table-row-wise, which costs no more."""
     renamed = list(placements)
     if not has_stock_phases(job):
         return renamed

@@ -50,8 +50,7 @@ def plan_job(
     """`start` is a plan for the same job. `encode` and `check` let a caller bring costs of its own."""
     warm_up(settings.solver)
     planning = _Planning(job, settings, encode, check)
-    encoded, result = planning.best(start, 1.0 if previous is None else _FRESH_SHARE)
-    plan = planning.checked(encoded, result.assignment)
+    plan, result = planning.best(start, 1.0 if previous is None else _FRESH_SHARE)
     if start and start.critical_path_ms < plan.critical_path_ms:  # it may have shapes that are no candidates
         plan = start
     termination = result.termination
@@ -73,7 +72,7 @@ class _Planning:
             _SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.topology.world_size
         )
 
-    def best(self, start: Plan | None, share: float) -> tuple[Encoding, Result]:
+    def best(self, start: Plan | None, share: float) -> tuple[Plan, Result]:
         encoded = self.encode(self.job)
         initial = nearest_assignment(encoded, start.placements) if start else None
         if initial and (initial.choice.min() < 0 or encoded.problem.pieces_of(initial)[1].min() < 0):
@@ -90,7 +89,7 @@ class _Planning:
             result = replace(result, bound=bound.bound, history=history)
         if result.assignment is None:
             raise self._failure(encoded, result)
-        return encoded, result
+        return self.checked(encoded, result.assignment), result
 
     def near(self, previous: Plan, fresh: Plan, result: Result, max_moved: int | None) -> tuple[Plan, Termination]:
         """The plan to move to, given the best plan found."""
@@ -126,14 +125,17 @@ class _Planning:
         ended = result.termination if cut_short and ended is Termination.FINISHED else ended
         return min(reversed(plans), key=lambda plan: plan.critical_path_ms), ended
 
-    def checked(self, encoded: Encoding, assignment: Assignment | None) -> Plan:
-        assert assignment is not None
+    def checked(self, encoded: Encoding, assignment: Assignment) -> Plan:
         placements = tuple(encoded.decode(assignment))
         try:
             price = self.check(self.job, placements)
         except InvalidInput as fault:
             raise OptplanError(f"the solver's plan failed its check, which is a fault in optplan: {fault}") from fault
-        if not math.isclose(price.critical_path_ms, objective := encoded.problem.objective(assignment), rel_tol=1e-7):
+        # Decoding may join two collectives, and only that may lower the price.
+        objective, setups = encoded.problem.objective(assignment), encoded.problem.candidates.setups[assignment.choice]
+        collectives = {(self.job.table(each.table).module, each.sharding_type) for each in placements}
+        joined = len(collectives) < len(np.unique(setups[setups >= 0])) and price.critical_path_ms < objective
+        if not (joined or math.isclose(price.critical_path_ms, objective, rel_tol=1e-7)):
             raise OptplanError(
                 f"the solver rated its plan {objective} ms and the checker {price.critical_path_ms} ms. "
                 "A perf model must give each shard a time that depends on that shard alone."

@@ -116,6 +116,8 @@ class Formulation:
             slots = problem.first_slot[:-1][choice == candidate, None] + np.arange(int(candidates.pieces[candidate]))
             if counts.sum() == slots.size:
                 starts[slots.ravel()] = np.repeat(places, counts)
+        item, piece = expand(candidates.pieces[choice] * (candidates.span[choice] == problem.ranks))
+        starts[problem.first_slot[item] + piece] = 0
         return Assignment(choice, starts)
 
     def _pieces_share_a_host(self, chosen: Ints) -> None:

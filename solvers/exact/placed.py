@@ -76,7 +76,8 @@ def _climb(oracle: Oracle, reduced: Reduced, work: float, by_rank: bool) -> bool
 
 
 def _add_detail(formulation: Formulation, cell: int, host: int, size: Floats, large: Flags) -> None:
-    formulation.add_cells(cell, divisible=~large & (formulation.problem.candidates.span == 1))
+    candidates = formulation.problem.candidates
+    formulation.add_cells(cell, divisible=~large & (candidates.span == 1) & ~candidates.one_host)
     if host > 1:
         order_hosts(formulation, host)
     if cell == 1:

@@ -34,7 +34,7 @@ class Worker:
     """Starts at once, so that it imports `engine` while the caller does other things."""
 
     def __init__(self, engine: Engine) -> None:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "optplan.solvers.exact.serve", engine],
             stdin=subprocess.PIPE,

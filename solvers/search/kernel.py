@@ -119,7 +119,7 @@ def _busy_rank(state: State) -> int:
     """A rank above the level of some resource."""
     resources, ranks = state.load.shape
     resource, rank = below(state, resources), below(state, ranks)
-    if state.top[resource] > max(state.level[resource], 0.0):
+    if resources and state.top[resource] > max(state.level[resource], 0.0):
         while state.load[resource, rank] <= state.level[resource]:
             rank = rank + 1 if rank + 1 < ranks else 0
     return rank

@@ -7,7 +7,7 @@ from optplan import examples, optimize
 
 PATH = Path(__file__).with_name("best_known.json")
 SOLVERS = ["greedy", "lp", "cpsat", "auto"]
-WORK_LIMIT = 1.5
+WORK_LIMIT = 1
 
 
 def solve(example, solver):
@@ -18,7 +18,7 @@ def main():
     known = json.loads(PATH.read_text())
     for example in examples.NAMES:
         plans = {solver: solve(example, solver) for solver in SOLVERS}
-        found = [plan.critical_path_ms for plan in (*plans.values(), optimize(examples.load(example)))]
+        found = [plan.critical_path_ms for plan in (*plans.values(), optimize(examples.load(example), time_limit=3))]
         known[example] = {
             "best_ms": min(*found, known.get(example, {}).get("best_ms", float("inf"))),
             **{name: {"ms": plan.critical_path_ms, "bound_ms": plan.lower_bound_ms} for name, plan in plans.items()},

@@ -102,3 +102,9 @@ print("torch" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split("\n")[:3] == ["[2.0, 1.0]"] * 2 + [
         "False"
     ]
+
+
+def test_the_engine_starts_with_a_path_object_on_the_import_path(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    workers._close_idle()
+    assert optimize(job, solver="lp", work_limit=0.1).gap < 0.1

@@ -107,3 +107,9 @@ def test_losing_ranks_must_move_their_tables():
     assert diff(previous, plan).moved_bytes == 2 * 1000 * 32 * 4
     with pytest.raises(Infeasible, match=r"every plan moves at least 250\.00 KiB"):
         optimize(Topology(2), tables, previous=previous, max_moved="100 KiB", **options)
+
+
+def test_replanning_onto_one_rank():
+    tables = many_tables(4, seed=3)
+    plan = optimize(Topology(1), tables, previous=optimize(Topology(2), tables, work_limit=0.1), work_limit=0.1)
+    assert {shard.rank for placement in plan.placements for shard in placement.shards} == {0}

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from optplan import Constraints, Table, Topology, examples, optimize
+from optplan.models.checker import check
 from optplan.models.encoding import encode
 from optplan.models.job import Job
 from optplan.models.problem import Assignment
+from optplan.planning import _Planning
 from optplan.solvers.budget import Budget
 from optplan.solvers.exact import placed, pooled
 from optplan.solvers.exact import worker as workers
@@ -135,3 +137,26 @@ def test_tables_that_fit_are_not_offloaded_just_because_their_rank_has_time():
     columns = {"*": Constraints(sharding_types=["column_wise"])}
     plan = optimize(Topology(4), tables, constraints=columns, perf_model="busiest_rank", work_limit=1)
     assert {placement.compute_kernel for placement in plan.placements} == {"fused"}
+
+
+def test_an_engine_s_answer_places_the_pieces_that_fill_every_rank(oracle_for):
+    tables = [Table(name, 10**6, 64, pooling_factors=50) for name in "abc"]
+    either = {"*": Constraints(sharding_types=["table_wise", "row_wise"], compute_kernels=["fused"])}
+    oracle = oracle_for(problem := encode(Job(Topology(2), tables, constraints=either)).problem)
+    record = oracle.lane.record
+    record.offer(all_on_rank_zero(problem))
+    improve_neighbourhood(oracle, 1)
+    assert (problem.candidates.span[record.assignment.choice] == 2).any()
+    assert problem.pieces_of(record.assignment)[1].min() == 0
+
+
+def test_whole_column_wise_tables_join_a_table_wise_collective():
+    tables = [Table(name, 1000, 32) for name in "ab"]
+    job = Job(Topology(2), tables, constraints={"a": Constraints(sharding_types=["table_wise"])})
+    encoded = encode(job)
+    candidates = range(*encoded.problem.first_candidate[1:3])
+    by_columns = next(c for c in candidates if encoded.splits_for(1, c)[0][1].sharding_type == "column_wise")
+    assignment = Assignment(np.array([0, by_columns]), np.array([0, 1]))
+    plan = _Planning(job, Settings(), encode, check).checked(encoded, assignment)
+    assert {placement.sharding_type for placement in plan.placements} == {"table_wise"}
+    assert plan.critical_path_ms < encoded.problem.objective(assignment)
