@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -12,7 +13,8 @@ from optplan.files.placements import GivenPlacement, as_placements
 from optplan.fingerprint import fingerprint, require_same_inputs
 from optplan.models.checker import check
 from optplan.models.enums import Memory
-from optplan.models.job import Job
+from optplan.models.errors import InvalidInput
+from optplan.models.job import Job, sorted_tables
 from optplan.models.perf_models import PerfModel
 from optplan.models.placement import Placement
 from optplan.models.pricing import Phase, Price
@@ -20,10 +22,10 @@ from optplan.models.table import Table
 from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
 from optplan.models.validation import freeze, suggestion
-from optplan.plan_summary import format_gap, format_ms, plan_summary
+from optplan.plan_summary import describe_size, format_gap, format_ms, plan_summary
 from optplan.serialization import decode_perf_model, encode
 from optplan.solvers.settings import OPTIMAL_GAP, Progress
-from optplan.text import as_html, as_text, counted
+from optplan.text import as_html, as_text
 
 if TYPE_CHECKING:
     from optplan.explain import Explanation
@@ -97,9 +99,11 @@ class Plan:
 
         Other keywords of `optimize` that describe the job, such as `batch_size`, are compared only if given.
         """
-        # These two decide which tables are valid, and what their pooling factors are.
-        own: dict[str, Any] = {"inference": self.job.inference, "profile": self.job.profile}
-        today = Job(topology, tables, **own | job_options)
+        tables = sorted_tables(tables)
+        if "profile" not in job_options:
+            tables = [_as_profiled(table, self.job) for table in tables]
+        options: dict[str, Any] = {"inference": True} | job_options  # which lets the tables have any dtype
+        today = Job(topology, tables, **options)
         require_same_inputs(self.job, today, ["topology", "tables", *job_options])
 
     def explain(self, table: str, *, perf_model: PerfModel | None = None) -> "Explanation":
@@ -189,8 +193,16 @@ class Plan:
         return self.describe()
 
     def __repr__(self) -> str:
-        size = f"{counted(len(self), 'table')} on {counted(self.job.topology.world_size, 'rank')}"
-        return f"<Plan: {size}, {format_ms(self.critical_path_ms)} ms, gap {format_gap(self.gap)}, {self.status}>"
+        figures = f"{format_ms(self.critical_path_ms)} ms, gap {format_gap(self.gap)}, {self.status}"
+        return f"<Plan: {describe_size(self.job)}, {figures}>"
 
     def _repr_html_(self) -> str:
         return as_html(plan_summary(self))
+
+
+def _as_profiled(table: Table, job: Job) -> Table:
+    """With the pooling factors that the job's profile measured, unless the table has changed too much for them."""
+    if profile := job.profile_of(table.name):
+        with suppress(InvalidInput):
+            return profile.applied_to(table)
+    return table

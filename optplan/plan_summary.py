@@ -40,11 +40,14 @@ def format_gap(gap: float) -> str:
     return f"{gap:.2%}" if math.isfinite(gap) else "-"
 
 
+def describe_size(job: Job) -> str:
+    return f"{counted(len(job.tables), 'table')} on {counted(job.topology.world_size, 'rank')}"
+
+
 def describe_job(job: Job) -> str:
     work = "inference" if job.inference else job.optimizer
     model = "" if type(job.perf_model) is CriticalPath else f", perf model {job.perf_model.name}"
-    size = f"{counted(len(job.tables), 'table')} on {counted(job.topology.world_size, 'rank')}"
-    return f"{size} (batch size {job.batch_size:,}, {work}{model})"
+    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model})"
 
 
 def describe_choice(placement: Placement) -> str:

@@ -25,7 +25,7 @@ def as_text(blocks: Iterable[Block]) -> str:
 
 
 def as_html(blocks: Iterable[Block]) -> str:
-    parts = [_grid_html(block) if isinstance(block, Grid) else f"<p>{_escape(block)}</p>" for block in blocks]
+    parts = [_grid_html(block) if isinstance(block, Grid) else f"<p>{escaped(block)}</p>" for block in blocks]
     # These classes stop Jupyter from typesetting what lies between two dollar signs.
     return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
 
@@ -35,6 +35,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def escaped(text: str) -> str:
+    """HTML that is safe both between tags and in a quoted attribute."""
+    return html.escape(printable(text))
 
 
 def counted(count: int, noun: str) -> str:
@@ -74,14 +79,11 @@ def _width(cell: str) -> int:
 
 def _grid_html(grid: Grid) -> str:
     styles = [f"text-align: {'left' if side == '<' else 'right'}" for side in grid.align]
+    styles[0] += "; max-width: 40ch; overflow-wrap: anywhere"  # or a long name pushes the other columns off the page
 
     def row(tag: str, cells: Sequence[str]) -> str:
         styled = zip(styles, cells, strict=True)
-        return "<tr>" + "".join(f'<{tag} style="{style}">{_escape(cell)}</{tag}>' for style, cell in styled) + "</tr>"
+        return "<tr>" + "".join(f'<{tag} style="{style}">{escaped(cell)}</{tag}>' for style, cell in styled) + "</tr>"
 
     body = "\n".join(row("td", cells) for cells in grid.rows)
     return f"<table><thead>{row('th', grid.titles)}</thead><tbody>\n{body}\n</tbody></table>"
-
-
-def _escape(text: str) -> str:
-    return html.escape(printable(text))

@@ -18,9 +18,9 @@ from optplan.plots.curves import progress_chart
 from optplan.plots.memory_bars import memory_chart
 from optplan.plots.placement_map import placement_chart
 from optplan.plots.timeline import timeline_chart
-from optplan.report.figure import as_figure, text
+from optplan.report.figure import as_figure
 from optplan.solvers.settings import OPTIMAL_GAP
-from optplan.text import Grid, as_html, counted
+from optplan.text import Grid, as_html, counted, escaped
 
 _MOST_ROWS_OPEN = 12
 
@@ -28,7 +28,7 @@ _MOST_ROWS_OPEN = 12
 def as_page(plan: Plan) -> str:
     """The text of a self-contained HTML page."""
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    title = text(f"Plan for {describe_job(plan.job)}")
+    title = escaped(f"Plan for {describe_job(plan.job)}")
     sections = [_time(plan), _memory(plan), _placement(plan), _search(plan), _inputs(plan)]
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -114,7 +114,7 @@ def _inputs(plan: Plan) -> str:
 
 
 def _section(heading: str, lead: str, *parts: str) -> str:
-    paragraph = [f"<p>{text(lead)}</p>"] if lead else []
+    paragraph = [f"<p>{escaped(lead)}</p>"] if lead else []
     return "\n".join([f"<section>\n<h2>{heading}</h2>", *paragraph, *parts, "</section>\n"])
 
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from optplan import Constraints, InvalidInput, Plan, PlanMismatch, Table, Topology
+from optplan import Constraints, InvalidInput, Plan, PlanMismatch, Profile, Table, Topology
 from optplan.files.placements import placement_json
+from optplan.profiling import TableProfile
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, ComputeOnly, mixed_plan, plan_of, solved
 
 
@@ -61,6 +62,7 @@ def test_validate_compares_other_keywords_only_when_given():
         ({"tables": [*TABLES, Table("ad", 5, 4)]}, "table 'ad' was added"),
         ({"tables": TABLES[1:]}, "table 'user' was dropped"),
         ({"tables": [replace(TABLES[0], rows=2000), *TABLES[1:]]}, "'user': rows was 1,000, and is now 2,000"),
+        ({"tables": [replace(TABLES[0], dtype="int8"), *TABLES[1:]]}, "'user': dtype was 'fp32', and is now 'int8'"),
         ({"topology": replace(TOPOLOGY, world_size=8)}, "world_size was 4, and is now 8"),
         ({"batch_size": 64}, "batch_size was 512, and is now 64"),
         ({"constraints": None}, "constraints of 'user': min_partition was 32, and is now unset"),
@@ -72,6 +74,15 @@ def test_validate_names_the_difference(change, message):
     plan = mixed_plan(constraints={"user": Constraints(min_partition=32)})
     with pytest.raises(PlanMismatch, match=message):
         plan.validate(**{"topology": TOPOLOGY, "tables": TABLES} | change)
+
+
+def test_validate_names_a_change_to_a_profiled_table():
+    plan = mixed_plan(profile=Profile([TableProfile("user", 1000, pooling_factors={"user": 7})]))
+    plan.validate(TOPOLOGY, TABLES)
+    with pytest.raises(PlanMismatch, match="'user': rows was 1,000, and is now 2,000"):
+        plan.validate(TOPOLOGY, [replace(TABLES[0], rows=2000), *TABLES[1:]])
+    with pytest.raises(PlanMismatch, match="'user' was dropped"):
+        plan.validate(TOPOLOGY, TABLES[1:])
 
 
 def test_printing_shows_phases_bound_memory_and_choices():
@@ -101,3 +112,8 @@ def test_names_stay_text():
     assert "<b>x</b>\\x1b[2J" in str(plan) and "\x1b" not in str(plan)
     page = plan._repr_html_()
     assert "&lt;b&gt;x" in page and "<b>" not in page and "<i>" not in page
+
+
+def test_a_long_name_wraps_in_a_notebook():
+    name = "x" * 300
+    assert f'max-width: 40ch; overflow-wrap: anywhere">{name}</td>' in plan_of([Table(name, 5, 4)])._repr_html_()
