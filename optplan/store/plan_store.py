@@ -41,7 +41,9 @@ class PlanStore:
         with writing(self.path) as database:
             plan_id = records.insert(database, entry)
             if report and report.termination != "interrupted":
-                _note_search(database, entry.fingerprint, Request(str(report.solver), report.time_limit))
+                # Under a work limit, the time limit says nothing of how long the search was.
+                effort = report.seconds if report.termination == "work_limit" else report.time_limit
+                _note_search(database, entry.fingerprint, Request(str(report.solver), effort))
             if name is not None:
                 _name(database, plan_id, name)
         return plan_id
@@ -157,6 +159,6 @@ def _name(database: sqlite3.Connection, plan_id: int, name: str) -> None:
 def _note_search(database: sqlite3.Connection, fingerprint: str, request: Request) -> None:
     database.execute(
         "INSERT INTO searches (fingerprint, solver, effort, move) VALUES (?, ?, ?, ?) "
-        "ON CONFLICT DO UPDATE SET effort = max(effort, excluded.effort)",
+        "ON CONFLICT (fingerprint, solver, move) DO UPDATE SET effort = max(effort, excluded.effort)",
         (fingerprint, *request),
     )

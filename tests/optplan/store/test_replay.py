@@ -113,3 +113,9 @@ heavy = {{"optplan.planning", "numba", "pulp", "highspy", "ortools", "scipy", "t
 print(plan == stored, heavy & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
+
+
+def test_a_plan_put_after_a_short_work_limit_does_not_answer_for_its_unused_time_limit(store):
+    store.put(solved(SLOW, gap=9, termination="work_limit"))
+    assert ask(store, Request("auto", 0.5), FAST) == (SLOW, NOT_CALLED)
+    assert ask(store, AUTO, FAST) == (FAST, SLOW)
