@@ -103,11 +103,11 @@ def _checksum(plan: Plan) -> str:
 
 
 def _check_version(document: Any) -> None:
-    if not isinstance(document, dict) or "placements" not in document:
-        raise InvalidInput("not a plan file: it has no placements")
-    version = document.get("format_version")
+    version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is int and version > FORMAT_VERSION:
         raise InvalidInput(f"has format_version {version}, and this optplan reads up to {FORMAT_VERSION}; upgrade it")
+    if not isinstance(document, dict) or "placements" not in document:
+        raise InvalidInput("not a plan file: it has no placements")
     if version != FORMAT_VERSION or "inputs" not in document:
         raise InvalidInput(f"not a whole plan file: it needs a format_version and its inputs; {_USE_FROM_PLACEMENTS}")
 

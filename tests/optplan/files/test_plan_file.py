@@ -79,6 +79,7 @@ def test_reformatting_is_no_edit(path):
     ("edit", "message"),
     [
         (lambda d: d.update(format_version=2, placements=7), "format_version 2.*upgrade"),
+        (lambda d: d.update(format_version=2, renamed=d.pop("placements")), "format_version 2.*upgrade"),
         (lambda d: d.pop("inputs"), "not a whole plan file.*from_placements"),
         (lambda d: d.pop("placements"), "not a plan file"),
         (lambda d: d.update(critical_path_ms=0.001), "critical_path_ms was edited"),
