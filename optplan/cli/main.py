@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from optplan.cli.progress import erase_progress
 from optplan.models.errors import OptplanError
 from optplan.models.validation import suggestion
 from optplan.text import printable
@@ -91,5 +92,6 @@ def _parse(command: argparse.ArgumentParser, argv: list[str]) -> argparse.Namesp
 
 
 def _complain(kind: str, message: object) -> None:
+    erase_progress()  # a warning may come in the middle of a solve
     lines = f"optplan: {kind}: {message}".split("\n")
     print("\n".join(map(printable, lines)), file=sys.stderr)

@@ -14,14 +14,15 @@ _ERASE_LINE = "\r\x1b[K"
 @contextmanager
 def live_progress() -> Iterator[Callable[[str, Progress], None]]:
     """Gives a function that shows a solver's progress on standard error. The line is erased at the end."""
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield lambda solver, progress: None
-        return
-    _show("Starting; the first run compiles the search, which takes a while")
+    _show("Starting; the first run compiles the search, which takes about 20 s")
     try:
         yield lambda solver, progress: _show(_describe(solver, progress))
     finally:
-        _show("")
+        erase_progress()
+
+
+def erase_progress() -> None:
+    _show("")
 
 
 def _describe(solver: str, progress: Progress) -> str:
@@ -36,5 +37,7 @@ def _describe(solver: str, progress: Progress) -> str:
 
 
 def _show(line: str) -> None:
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        return
     columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
     print(_ERASE_LINE + line[: columns - 1], end="", file=sys.stderr, flush=True)

@@ -155,6 +155,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_saves_the_best_plan():
     os.close(terminal)
     assert (child.returncode, Plan.load("p").report.termination) == (0, "interrupted")
     assert b"until it was interrupted" in printed
+    assert b"the first run compiles" in shown
 
 
 def test_a_closed_pipe_and_an_ascii_terminal_give_no_traceback(folder):
