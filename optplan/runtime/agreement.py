@@ -33,11 +33,11 @@ def require_agreement(plan: Plan, settings: Mapping[str, object], ranks: Ranks) 
         others = [rank for rank, view in enumerate(views) if view[key] != first]
         if others and key == "plan":
             raise PlanMismatch(
-                f"the ranks' plans differ: rank 0's is not that of {rank_ranges(others)}; "
+                f"the ranks' plans differ: rank 0's is not that of rank {rank_ranges(others)}; "
                 "solve once with optplan.runtime.collective_optimize, or load one file on all"
             )
         if others:
-            raise InvalidInput(f"{key} is {first} on rank 0, but not on {rank_ranges(others)}")
+            raise InvalidInput(f"{key} is {first} on rank 0, but not on rank {rank_ranges(others)}")
     if plan.job.topology.world_size != ranks.size:
         found = f"the process group has {ranks.size}" if ranks.group else "there is no process group; use torchrun"
         raise InvalidInput(f"the plan is for {counted(plan.job.topology.world_size, 'rank')}, but {found}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.difference import PlanDiff, diff
-from optplan.models.enums import ComputeKernel, Device
+from optplan.models.enums import Device
 from optplan.models.errors import InvalidInput, OptplanError
 from optplan.models.text_files import FilePath
 from optplan.models.validation import whole_number
@@ -69,10 +69,10 @@ class ShardedEmbeddings(torch.nn.Module):
         ranks = self._ranks = Ranks(process_group)
         weights = {} if weights is None else weights
         require_agreement(plan, {"learning_rate": learning_rate, "seed": seed, "eps": eps, "betas": betas}, ranks)
-        self._scheduler = Scheduler()
+        given = state.check_weights(plan, weights, ranks)
+        self._scheduler, self._is_frozen = Scheduler(), False
         with ExitStack() as on_failure:
             with ranks.together():
-                state.check_weights(plan, weights)
                 self._context = Context(
                     OptimizerSettings.checked(plan.job.optimizer, learning_rate, eps, betas),
                     _choose_device(plan, device, ranks),
@@ -84,7 +84,7 @@ class ShardedEmbeddings(torch.nn.Module):
                 state.initialize(state.held_shards(self.lookups), weights)
             on_failure.pop_all()
         self._prefetcher = Prefetcher(ranks, self.device)
-        state.copy_first_replica(plan, self._held(), set().union(*ranks.gather(set(weights))), ranks)
+        state.copy_first_replica(plan, self._held(), given, ranks)
 
     @property
     def plan(self) -> Plan:
@@ -122,7 +122,12 @@ class ShardedEmbeddings(torch.nn.Module):
             inputs = self._prefetcher.take(batch) or engine.input_dist.distribute(batch)
         if isinstance(inputs, BadBatch):
             raise self._ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
-        return engine.run(inputs, self._scheduler)
+        return engine.run(inputs, self._scheduler, training=torch.is_grad_enabled() and not self._is_frozen)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes the tables, or lets them train again. The same call on a parent module does not reach them."""
+        self._is_frozen = not requires_grad
+        return self
 
     @torch.inference_mode(False)
     def prefetch(self, batch: Any) -> None:
@@ -135,6 +140,7 @@ class ShardedEmbeddings(torch.nn.Module):
 
     def full_optimizer_state(self, table: str) -> dict[str, Tensor]:
         """Copies of a whole table's state, on every rank. Row-wise Adagrad's has a column for each column shard."""
+        self.plan.job.table(table)  # a wrong name is an error even where there is no state
         return {name: self._gather(table, part) for part, name in enumerate(state.state_names(self.plan), 1)}
 
     def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
@@ -210,15 +216,15 @@ class ShardedEmbeddings(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{len(self.plan.placements)} tables, rank {self._ranks.rank} of {self._ranks.size}, on {self.device}"
 
+    def __getstate__(self) -> NoReturn:
+        raise OptplanError("sharded embedding tables cannot be pickled or copied; use save() and load()")
+
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         warnings.warn("state_dict() leaves out sharded embedding tables; save them with save()", stacklevel=1)
 
     def _build(
         self, plan: Plan, context: Context, reusable: Mapping[LookupKind, Lookup], on_failure: ExitStack
     ) -> Engine:
-        for placement in plan.placements:
-            if placement.compute_kernel is ComputeKernel.KEY_VALUE and context.storage_dir is None:
-                raise InvalidInput(f"table {placement.table!r} uses the key_value kernel, which needs storage_dir")
         routing, lookups = Routing(plan, self._ranks.rank), {}
         for kind in routing.held:
             shards = routing.shards_of(kind)

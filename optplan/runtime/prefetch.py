@@ -72,6 +72,7 @@ def _versions(given: Any) -> list[int]:
     """Torch's counts of the changes made in place to a batch's tensors."""
     try:
         batch = as_batch(given)
-        return [tensor._version for tensor in (batch.ids, batch.lengths, batch.weights) if tensor is not None]
+        tensors = batch.ids, batch.lengths, batch.weights, *(batch.inverse_indices or {}).values()
+        return [tensor._version for tensor in tensors if tensor is not None]
     except Exception:  # a bad batch, which its forward reports, or tensors of inference mode, which keep no count
         return []

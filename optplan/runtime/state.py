@@ -16,6 +16,7 @@ from optplan.runtime.initial_weights import initial_rows
 from optplan.runtime.lookups.base import Context, LocalShard, Lookup, row_chunks
 from optplan.runtime.optimizers import STATE_NAMES
 from optplan.runtime.ranks import Ranks
+from optplan.text import rank_ranges
 
 
 class Patch(NamedTuple):
@@ -108,7 +109,28 @@ def weight_type(table: Table) -> torch.dtype:
     return torch.float16 if table.dtype is DataType.FP16 else torch.float32
 
 
-def check_weights(plan: Plan, weights: Mapping[str, Any]) -> None:
+def check_weights(plan: Plan, weights: Mapping[str, Any], ranks: Ranks) -> set[str]:
+    """The tables for which any rank has weights. A rank that lacked them would start its shards at random."""
+    with ranks.together():
+        _check_shapes(plan, weights)
+    names_by_rank = ranks.gather(set(weights))
+    given = set().union(*names_by_rank)
+    for name in sorted(given):
+        shards = plan[name].shards.array
+        holders = [0] if _starts_from_rank_0(plan, name) else np.unique(shards[shards[:, 3] > 0, 0]).tolist()
+        if lacking := [rank for rank in holders if name not in names_by_rank[rank]]:
+            raise InvalidInput(
+                f"table {name!r} has weights on some ranks but none on rank {rank_ranges(lacking)}; "
+                "give them to every rank that holds a part of it"
+            )
+    return given
+
+
+def _starts_from_rank_0(plan: Plan, name: str) -> bool:
+    return plan[name].sharding_type is ShardingType.DATA_PARALLEL and not plan.job.inference
+
+
+def _check_shapes(plan: Plan, weights: Mapping[str, Any]) -> None:
     if not isinstance(weights, Mapping):
         raise InvalidInput(f"weights must map a table's name to its weights, not be a {type(weights).__name__}")
     for name, given in weights.items():
@@ -136,7 +158,7 @@ def initialize(held: Mapping[str, list[HeldShard]], weights: Mapping[str, Tensor
 def copy_first_replica(plan: Plan, held: Mapping[str, list[HeldShard]], names: Iterable[str], ranks: Ranks) -> None:
     """Makes the copies of these tables equal, where they are data-parallel, as DistributedDataParallel would."""
     for name in sorted(names):
-        if plan[name].sharding_type is ShardingType.DATA_PARALLEL and not plan.job.inference:
+        if _starts_from_rank_0(plan, name):
             [(lookup, place)] = held[name]
             weights = lookup.read(place, 0, lookup.shards[place].rows)[0].contiguous()
             ranks.broadcast(weights, 0)

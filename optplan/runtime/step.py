@@ -1,6 +1,7 @@
 """One step of the sharded tables: lookups and output distribution, forward and backward."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -37,6 +38,10 @@ class Engine:
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
         uses_files = any(lane.kind.kernel is ComputeKernel.KEY_VALUE for lane in routing.lanes)
         self._guard: Callable[[], AbstractContextManager[None]] = ranks.together if uses_files else nullcontext
+        self._split_outputs = {
+            phase: sorted({slot.output for lane in lanes for slot in lane.slots if slot.piece})
+            for phase, lanes in routing.phases.items()
+        }
         self._keys = [output.key for output in routing.outputs]
         self._means = [output for output in routing.outputs if output.table.pooling is Pooling.MEAN]
         # Backward must run on every rank, even one that holds no shard, so the step depends on this leaf.
@@ -50,8 +55,8 @@ class Engine:
         for lookup in retired:
             lookup.close()
 
-    def run(self, inputs: Inputs, scheduler: Scheduler) -> dict[str, Tensor]:
-        if torch.is_grad_enabled() and not self.routing.plan.job.inference:
+    def run(self, inputs: Inputs, scheduler: Scheduler, training: bool) -> dict[str, Tensor]:
+        if training and not self.routing.plan.job.inference:
             vectors = _Step.apply(self._anchor, self, inputs, scheduler)
         else:
             with torch.no_grad():
@@ -80,7 +85,7 @@ class Engine:
 
     def backward(self, inputs: Inputs, scheduler: Scheduler, pending: Pending, gradients: tuple[Tensor, ...]) -> None:
         pieces = [
-            [gradient] if len(widths) == 1 else list(gradient.split_with_sizes(widths, 1))
+            [gradient] if len(widths) == 1 else list(gradient.unsafe_split_with_sizes(widths, 1))
             for gradient, widths in zip(gradients, self.routing.pieces, strict=True)
         ]
         buffers = {kind: self._buffers.take(shape) for kind, (_, shape) in pending.items()}
@@ -111,12 +116,19 @@ class Engine:
     def _gather(self, phase: tuple[str, ShardingType], inputs: Inputs, held: Held, pieces: Pieces) -> Task:
         """Leaves each of this phase's outputs in one piece."""
         yield from self._output_dists[phase].forward(inputs, held, pieces)
-        if phase[1].splits_columns:
-            for lane in self.routing.phases[phase]:
-                for slot in lane.slots:
-                    if len(blocks := pieces[slot.output]) > 1:
-                        whole = self._buffers.take([blocks[0].shape[0], sum(self.routing.pieces[slot.output])])
-                        pieces[slot.output] = [torch.cat(blocks, 1, out=whole)]
+        self._join_columns(self._split_outputs[phase], pieces)
+
+    def _join_columns(self, outputs: Sequence[int], pieces: Pieces) -> None:
+        """Outputs of one height share a buffer and a copy: in a small batch, calls cost more than bytes."""
+        by_height = defaultdict(list)
+        for output in outputs:
+            by_height[pieces[output][0].shape[0]].append(output)
+        for height, group in by_height.items():
+            dims = [self.routing.outputs[output].table.dim for output in group]
+            joined = self._buffers.take([height, sum(dims)])
+            torch.cat([block for output in group for block in pieces[output]], 1, out=joined)
+            for output, vectors in zip(group, joined.unsafe_split_with_sizes(dims, 1), strict=True):
+                pieces[output] = [vectors]
 
     def _all_reduce(self, lookup: Replicated) -> Task:
         for gradient in lookup.to_sum():

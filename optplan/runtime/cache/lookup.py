@@ -81,12 +81,11 @@ class KeyValueLookup(Lookup):
 
     def prefetch(self, bags: Bags) -> None:
         request = _Request(bags, self._first_features)
-        with self._lock:
-            self._unpin(self._prefetched)
-            self._prefetched = request
-            # The forward tries again: it can make room, and it is where the caller expects an error.
-            with suppress(ScratchPadFull, StorageError):
-                self._pin(request, may_grow=False)
+        # The forward tries again: it can make room, and it is where every rank hears of an error.
+        with self._lock, suppress(ScratchPadFull, StorageError):
+            dropped, self._prefetched = self._prefetched, request
+            self._unpin(dropped)
+            self._pin(request, may_grow=False)
 
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         with self._lock:

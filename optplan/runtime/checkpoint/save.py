@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from optplan.models.enums import ShardingType
+from optplan.models.errors import InvalidInput
 from optplan.plan import Plan
 from optplan.runtime.checkpoint.calls import call, naming_failures
 from optplan.runtime.checkpoint.manifest import EXTRA, SAVE_NAME, TABLES, Manifest, SavedTable, keys_of
@@ -38,8 +39,12 @@ def save_checkpoint(
     )
     draft = folder / manifest.save
     with ranks.together(), naming_failures(folder, "cannot write a checkpoint there"):
-        draft.mkdir(parents=True, exist_ok=True)
+        if ranks.rank == 0:
+            draft.mkdir(parents=True)
     try:
+        with ranks.together():
+            if not draft.is_dir():  # or the last checkpoint would give way to one that lacks this rank's shards
+                raise InvalidInput(f"{folder}: this is not the folder that rank 0 saves to; all ranks must share one")
         call(dcp.save, {}, draft / TABLES, ranks, planner=_ChunkPlanner(plan, held, manifest, ranks.rank))
         if extra:
             call(dcp.save, extra, draft / EXTRA, ranks)

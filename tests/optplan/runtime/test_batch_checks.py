@@ -81,9 +81,10 @@ def test_one_bad_rank_stops_all_and_training_can_go_on(on_ranks, sharding_type):
     on_ranks(2, fail_on_the_last_rank, plan_of(2, TABLES, sharding_type, optimizer="adagrad"))
 
 
-def test_ids_of_any_integer_type_and_stride_are_taken():
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.uint32, torch.uint64])
+def test_ids_of_any_integer_type_and_stride_are_taken(dtype):
     embeddings, batch = ShardedEmbeddings(plan_of(1, TABLES, "table_wise")), good()
-    odd = replace(batch, ids=batch.ids.short().repeat_interleave(2)[::2], lengths=batch.lengths.to(torch.uint8))
+    odd = replace(batch, ids=batch.ids.repeat_interleave(2).to(dtype)[::2], lengths=batch.lengths.to(torch.uint8))
     torch.testing.assert_close(embeddings(odd), embeddings(batch), atol=0, rtol=0)
 
 

@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from optplan import Infeasible, InvalidInput, OptplanError, PlanMismatch, Table, Topology
+from optplan import Infeasible, InvalidInput, OptplanError, PlanMismatch, ShardingType, Table, Topology
 from optplan.runtime import Batch, ShardedEmbeddings, collective_optimize
 from optplan.runtime.initial_weights import initial_rows
 from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of, random_bags, topology_of
@@ -47,7 +48,7 @@ def test_a_plan_for_several_ranks_needs_them():
 def disagree():
     with pytest.raises(PlanMismatch, match="plans differ"):
         ShardedEmbeddings(plan_of(2, TABLES, ["row_wise", "table_wise"][this_rank()]))
-    with pytest.raises(InvalidInput, match="learning_rate is 0 on rank 0"):
+    with pytest.raises(InvalidInput, match="learning_rate is 0 on rank 0, but not on rank 1"):
         ShardedEmbeddings(plan_of(2, TABLES), learning_rate=this_rank())
     with pytest.raises(InvalidInput, match="table 'a' must be"):
         ShardedEmbeddings(plan_of(2, TABLES), weights={"a": torch.ones(10, 4 + this_rank())})
@@ -57,6 +58,24 @@ def disagree():
 
 def test_ranks_that_disagree_are_refused_and_replicas_start_equal(on_ranks):
     assert on_ranks(2, disagree) == [[5.0], [5.0]]
+
+
+def start_from_the_weights_of(giver, plan):
+    try:
+        embeddings = ShardedEmbeddings(plan, weights={"a": ONES["a"]} if this_rank() == giver else None)
+    except InvalidInput as error:
+        return str(error)
+    return embeddings.full_weight("a").unique().tolist()
+
+
+@pytest.mark.parametrize(
+    ("sharding_type", "giver", "lacking"),
+    [("table_row_wise", 0, 1), ("data_parallel", 1, 0), ("data_parallel", 0, None), ("table_wise", None, None)],
+)
+def test_weights_must_reach_every_rank_that_holds_the_table(on_ranks, sharding_type, giver, lacking):
+    plan = plan_of(2, TABLES, sharding_type)
+    for found in on_ranks(2, start_from_the_weights_of, plan["a"].shards[0].rank if giver is None else giver, plan):
+        assert found == [1] if lacking is None else f"'a' has weights on some ranks but none on rank {lacking}" in found
 
 
 def solve_once():
@@ -121,6 +140,29 @@ def test_two_forwards_each_step_at_their_own_rate(sharding_type):
         first.sum().backward()
 
 
+def test_frozen_tables_stay_as_they_are_while_the_rest_trains():
+    embeddings, scale = small().requires_grad_(False), torch.ones((), requires_grad=True)
+    (embeddings(BATCH)["a"] * scale).sum().backward()
+    assert scale.grad == 8 and torch.equal(embeddings.full_weight("a"), ONES["a"])
+    embeddings.requires_grad_()(BATCH)["a"].sum().backward()
+    assert embeddings.full_weight("a")[1, 0] == 1 - 1
+
+
+def use_one_output_on_each_rank(plan):
+    embeddings = ShardedEmbeddings(plan, 1, weights=ONES)
+    embeddings(BATCH)  # and no backward
+    outputs = embeddings(BATCH)
+    outputs["ab"[this_rank()]].mul_(2).sum().backward()
+    unused = outputs["ba"[this_rank()]].unique().tolist()
+    return embeddings.full_weight("a")[1].tolist(), embeddings.full_weight("b")[3].tolist(), unused
+
+
+@pytest.mark.parametrize("sharding_type", ShardingType)
+def test_ranks_may_use_different_outputs(on_ranks, sharding_type):
+    plan = plan_of(2, TABLES, sharding_type)
+    assert on_ranks(2, use_one_output_on_each_rank, plan) == [([1 - 2 / 2] * 4, [1 - 4 / 2] * 4, [1])] * 2
+
+
 def test_evaluation_is_not_a_step():
     run = SideBySide(plan_of(1, assorted_tables(), optimizer="adam"))
     for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):
@@ -179,6 +221,16 @@ def test_memory_is_freed_without_the_garbage_collector():
     lookup = weakref.ref(embeddings.lookups[0])
     del embeddings
     assert lookup() is None
+
+
+def test_a_wrong_name_is_refused_even_without_optimizer_state():
+    with pytest.raises(InvalidInput, match="no table is named 'c'"):
+        small().full_optimizer_state("c")
+
+
+def test_a_copy_of_the_model_is_refused_with_the_way_out():
+    with pytest.raises(OptplanError, match=r"use save\(\) and load"):
+        copy.deepcopy(torch.nn.Sequential(small()))
 
 
 def test_closed_embeddings_say_so():

@@ -48,6 +48,16 @@ def test_forward_looks_up_the_batch_that_it_is_given(on_ranks):
     on_ranks(2, change_the_batch_on_one_rank, plan_of(2, [Table("t", 10, 4)], "column_wise"))
 
 
+def test_inverse_indices_may_change_after_a_prefetch():
+    weight = torch.arange(40.0).view(10, 4)
+    embeddings = ShardedEmbeddings(plan_of(1, [Table("t", 10, 4)]), weights={"t": weight})
+    batch = Batch.from_bags({"t": [[1], [9]]}, inverse_indices={"t": [0, 0]})
+    embeddings.prefetch(batch)
+    embeddings.flush()  # waits for the prefetch
+    batch.inverse_indices["t"].fill_(1)
+    assert_close(embeddings(batch)["t"], weight[[9, 9]])
+
+
 def prefetch_before_the_peer_does(plan, flag):
     embeddings, batch, arrived = ShardedEmbeddings(plan), Batch.from_bags({"t": [[1, 8]]}), threading.Event()
     [lookup] = embeddings.lookups

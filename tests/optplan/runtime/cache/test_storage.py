@@ -215,6 +215,26 @@ def test_a_full_disk_on_one_rank_stops_every_rank(on_ranks, tmp_path):
     assert all("File too large" in error for error in on_ranks(2, step_with_one_full_disk, plan, tmp_path))
 
 
+def drop_a_prefetch_after_damage_on_one_rank(plan, path):
+    embeddings, batch, last = ShardedEmbeddings(plan, storage_dir=path), skewed_batch(0), skewed_batch(1)
+    output = embeddings(batch)["t"]
+    embeddings.prefetch(batch)
+    embeddings.cache_counters()  # waits for the prefetch, whose pins keep this step's rows from being written back
+    output.sum().backward()
+    if this_rank():
+        os.truncate(row_file(path, 1), 0)
+    embeddings.prefetch(last)
+    with pytest.raises(StorageError, match="truncated"):
+        embeddings(last)
+    embeddings.close()
+
+
+def test_damage_that_a_prefetch_finds_on_one_rank_stops_every_rank(on_ranks, tmp_path):
+    plan = cached_plan([TABLE], 0.02, world_size=2, sharding_type="row_wise")
+
+    on_ranks(2, drop_a_prefetch_after_damage_on_one_rank, plan, tmp_path)
+
+
 def move_and_restore(plans, path):
     twins = Twins(plans[0], path / "rows")
     for plan in plans[1:]:

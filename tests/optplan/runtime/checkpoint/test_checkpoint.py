@@ -184,3 +184,18 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InvalidInput, match="file: cannot write a checkpoint there"):
         ShardedEmbeddings(plan_of(1, TABLES)).save(tmp_path / "file")
+
+
+def save_to_a_folder_for_each_rank(plan, folder):
+    embeddings = ShardedEmbeddings(plan)
+    embeddings.save(folder / "0")
+    saved = all_state(embeddings)
+    embeddings(Batch.from_bags({"t": [[0, 5]]}))["t"].sum().backward()
+    with pytest.raises(InvalidInput, match="all ranks must share one"):
+        embeddings.save(folder / str(this_rank()))
+    assert_close(load(plan, folder / "0"), saved, atol=0, rtol=0)
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_refused_and_the_last_save_kept(on_ranks, tmp_path):
+    on_ranks(2, save_to_a_folder_for_each_rank, plan_of(2, TABLES, "table_row_wise"), tmp_path)
+    assert len(list(tmp_path.glob("*/save-*"))) == 1
