@@ -71,13 +71,13 @@ def measure(plans: list[Plan], rounds: int) -> np.ndarray:
     silence_torchrec()
     workload = Workload(plans[0].job)
     steps = [runtime(plan, workload) for runtime in (torchrec_step, our_step) for plan in plans]
-    return np.median(time_in_turns(steps, rounds, 3, workload.device), axis=1).reshape(2, -1)
+    return time_in_turns(steps, rounds, 3, workload.device).reshape(2, -1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_workload_arguments(parser)
-    parser.add_argument("--rounds", type=int, default=15, help="each has three timed steps of every pairing")
+    parser.add_argument("--rounds", type=int, default=25, help="each has three timed steps of every pairing")
     args = parser.parse_args()
     silence_torchrec()
     topology = Topology.load(args.machine)

@@ -103,13 +103,11 @@ def assert_solved(job, solver, best):
     assert solver == "greedy" or plan.critical_path_ms <= best * (1 + 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 6, 7])  # no plan fits job 1
 def test_bound_and_plan_enclose_the_optimum_of_a_calibrated_job(seed):
     # `optimum` adds up the prices of single tables, which would count a collective once for each.
     job = calibrated(tiny_job(seed), random_calibration(seed, leave_out=["collectives"]))
-    if (best := optimum(job)) == math.inf:
-        pytest.skip("no plan fits")
-    assert_solved(job, ["greedy", "lp", "cpsat", "auto"][seed % 4], best)
+    assert_solved(job, ["greedy", "lp", "cpsat", "auto"][seed % 4], optimum(job))
 
 
 @pytest.mark.parametrize("solver", ["greedy", "lp", "cpsat"])

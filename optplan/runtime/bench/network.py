@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,7 +58,7 @@ def measure(plan: Plan, steps: int) -> Measurement:
     embeddings = ShardedEmbeddings(plan, _LEARNING_RATE)
 
     def median_ms(step: Callable[[], object]) -> float:
-        return float(np.median(time_in_turns([step], 1, steps, workload.device)))
+        return float(time_in_turns([step], 1, steps, workload.device)[0])
 
     alone = Timing(median_ms(partial(workload.step, embeddings)), time_phases(embeddings, workload, steps))
     peak = peak_bytes(workload.device) - before

@@ -66,12 +66,12 @@ def time_plans(plans: Sequence[Plan], rounds: int = 3, steps: int = 3, phase_ste
         step_ms = time_in_turns([partial(workload.step, module) for module in modules], rounds, steps, workload.device)
         return [
             Timing(float(ms), time_phases(module, workload, phase_steps) if phase_steps else ())
-            for module, ms in zip(modules, np.median(step_ms, axis=1), strict=True)
+            for module, ms in zip(modules, step_ms, strict=True)
         ]
 
 
 def time_in_turns(tasks: Sequence[Callable[[], object]], rounds: int, repeats: int, device: torch.device) -> Floats:
-    """Milliseconds on the slowest rank, by task and run. Each turn starts with one more run, to warm the caches."""
+    """Each task's median milliseconds on the slowest rank. A turn starts with one more run, to warm the caches."""
     ranks, seconds = Ranks(), np.zeros((len(tasks), rounds, repeats))
     for turn in range(rounds):
         for index in np.random.default_rng(turn).permutation(len(tasks)):
@@ -83,7 +83,13 @@ def time_in_turns(tasks: Sequence[Callable[[], object]], rounds: int, repeats: i
                 tasks[index]()
                 synchronize(device)
                 seconds[index, turn, repeat] = time.perf_counter() - start
-    return 1000 * np.max(ranks.gather(seconds), axis=0).reshape(len(tasks), -1)
+    return steady_medians(1000 * np.max(ranks.gather(seconds), axis=0))
+
+
+def steady_medians(ms: Floats) -> Floats:
+    """The median of each task, from its times by round and run, with every round brought to the usual pace."""
+    pace = np.exp(np.log(np.median(ms, axis=2)).mean(axis=0))
+    return np.median(ms * (np.median(pace) / pace)[:, None], axis=(1, 2))
 
 
 def time_phases(embeddings: ShardedEmbeddings, workload: Workload, steps: int) -> tuple[Phase, ...]:

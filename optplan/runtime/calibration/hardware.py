@@ -42,7 +42,7 @@ def measure_topology(local_world_size: int, device: Device) -> Topology:
 def _memory_bandwidth(device: torch.device) -> float:
     """Bytes read and written per second."""
     source, target = (empty([_COPIED_BYTES], device, torch.uint8).fill_(1) for _ in range(2))
-    ms = np.median(time_in_turns([partial(target.copy_, source)], 1, 5, device))
+    [ms] = time_in_turns([partial(target.copy_, source)], 1, 5, device)
     return _per_second(2 * _COPIED_BYTES / ms)
 
 
@@ -60,7 +60,7 @@ def _link_bandwidth(peers: Sequence[int], device: Device) -> float | None:
             messages.receive(peer, incoming)
         messages.run()
 
-    ms = np.median(time_in_turns([partial(exchange, size) for size in sizes], 2, 3, on), axis=1)
+    ms = time_in_turns([partial(exchange, size) for size in sizes], 2, 3, on)
     slope = theilslopes(ms, sizes).slope
     return _per_second(1 / slope if slope > 0 else sizes[-1] / ms[-1])  # on a busy machine, noise can hide the slope
 

@@ -44,7 +44,7 @@ class Report:
             file.write(f"# Measured by `optplan calibrate`. Median error on held-out plans: {self.median_error:.1%}.\n")
             file.writelines(f"{line}\n" for line in _topology_lines(self.topology))
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return as_text(self._summary())
 
     def _repr_html_(self) -> str:

@@ -8,19 +8,20 @@ from optplan import Table, Topology, optimize
 from optplan.cli.main import main
 
 
-def assert_usable(path, output):
+def assert_usable(path, output, plans):
     topology = Topology.load(path)
     plan = optimize(topology, [Table("user", 100_000, 64, pooling_factors=10)], solver="greedy")
     assert (topology.world_size, topology.local_world_size, topology.device) == (2, 2, "cpu")
     assert plan.phases[0].name == "input dist"
-    assert output.count("whole step") == output.count("Timed 20 plans on 2 ranks") == 1
+    assert output.count("whole step") == output.count(f"Timed {plans} plans on 2 ranks") == 1
 
 
-def test_it_starts_ranks_and_replaces_a_machine_file(tmp_path, capsys):
+def test_it_starts_ranks_and_replaces_a_machine_file(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("optplan.runtime.calibration.session.FEWEST_PROBES", 3)
     path = tmp_path / "machine.toml"
     path.write_text("[topology]\nworld_size = 8\n")
     assert main(["calibrate", "--world-size", "2", "--device", "cpu", "--seconds", "0", "-o", str(path)]) == 0
-    assert_usable(path, capsys.readouterr().out)
+    assert_usable(path, capsys.readouterr().out, plans=6)
 
 
 def test_it_runs_under_torchrun(tmp_path):
@@ -29,7 +30,7 @@ def test_it_runs_under_torchrun(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert_usable(tmp_path / "machine.toml", result.stdout)
+    assert_usable(tmp_path / "machine.toml", result.stdout, plans=20)
 
 
 @pytest.mark.parametrize(
