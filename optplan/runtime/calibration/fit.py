@@ -154,12 +154,12 @@ def _work(plan: Plan, cache: int, widest_in_loop: int) -> Work:
         for component, activity, unit, amount in terms(job, sharding_type, units_by_rank):
             components[component][:, _COLUMNS[activity, unit]] = amount / 1e6
         for name, amounts in CriticalPath().phases(ShardTimes(module, sharding_type, **components)).items():
-            work[name] += amounts
+            work[name] += np.asarray(amounts)
 
     ranks, shards = shard_columns(job, plan.placements)
     for index, batch in batches(job, shards):
         by_shard = holder_units(batch, cache, widest_in_loop)
-        held = {unit: np.bincount(ranks[index], amount, world_size) for unit, amount in by_shard.items()}
+        held = {unit: np.bincount(ranks[index], n, world_size).astype(float) for unit, n in by_shard.items()}
         shared = {unit: amount.sum(keepdims=True) for unit, amount in shared_units(batch).items()}
         add(batch.module, batch.sharding_type, held | shared)
     for collective in dict.fromkeys((job.table(p.table).module, p.sharding_type) for p in plan.placements):

@@ -60,7 +60,7 @@ def _link_bandwidth(peers: Sequence[int], device: Device) -> float | None:
             messages.receive(peer, incoming)
         messages.run()
 
-    ms = time_in_turns([partial(exchange, size) for size in sizes], 2, 3, on)
+    ms = time_in_turns([partial(exchange, size) for size in sizes.tolist()], 2, 3, on)
     slope = theilslopes(ms, sizes).slope
     return _per_second(1 / slope if slope > 0 else sizes[-1] / ms[-1])  # on a busy machine, noise can hide the slope
 
