@@ -129,7 +129,7 @@ def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
     forward = {
         "input_dist": ["read_batch", *["split_ids"] * by_rows, *["send_ids"] * (not replicated)],
         "fwd_compute": ["quant_lookup" if job.inference else "lookup"],
-        "fwd_comms": [] if replicated else ["send_sums" if by_rows else "send_vectors"],
+        "fwd_comms": ["hand_over" if replicated else "send_sums" if by_rows else "send_vectors"],
     }
     if job.inference:
         return forward

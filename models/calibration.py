@@ -25,6 +25,7 @@ ACTIVITIES: dict[str, tuple[str, ...]] = {
     "lookup": (*_LOOKUP, "weighted_ids", "mean_values"),
     "quant_lookup": _LOOKUP,
     "dense_lookup": ("collectives", "half_table_values"),
+    "hand_over": ("collectives", "features"),
     "send_vectors": (*_EXCHANGE, "own_values", "joined_values"),
     "send_sums": (*_EXCHANGE, "sequence_values"),
     "send_gradients": (*_EXCHANGE, "own_values", "joined_values"),

@@ -80,7 +80,7 @@ def encode(job: Job, *, merge_identical: bool = True) -> Encoding:
     for kind, example in enumerate(examples):
         counts = [len(splits[table]) for table in example]
         picks.append(groups.mixes(counts, [job.tables[table].rows * job.tables[table].dim for table in example]))
-        parts.append(picks[-1] + [numbers[table].start for table in example])
+        parts.append(picks[-1] + np.array([numbers[table].start for table in example], np.int64))
         if groups.has_too_many_mixes(counts):
             unlisted[kind] = [numbers[table] for table in example]
     problem = _assemble(job, item_kind, examples, parts, priced)

@@ -51,11 +51,11 @@ def plan_job(
     warm_up(settings.solver)
     planning = _Planning(job, settings, encode, check)
     plan, result = planning.best(start, 1.0 if previous is None else _FRESH_SHARE)
-    if start and start.critical_path_ms < plan.critical_path_ms:  # it may have shapes that are no candidates
-        plan = start
     termination = result.termination
     if previous is not None:
         plan, termination = planning.near(previous, plan, result, max_moved)
+    elif start and start.critical_path_ms < plan.critical_path_ms:  # it may have shapes that are no candidates
+        plan = start
     seconds = time.perf_counter() - planning.started
     report = SolveReport(
         str(settings.solver), settings.time_limit, settings.seed, seconds, str(termination), result.history
@@ -87,6 +87,8 @@ class _Planning:
             result = self._solve(encoded.problem, self.settings, _BOUND_SHARE * share, share, initial)
             history = tuple(point._replace(lower_bound_ms=bound.bound) for point in result.history)
             result = replace(result, bound=bound.bound, history=history)
+            if bound.termination is Termination.INTERRUPTED:
+                result = replace(result, termination=bound.termination)
         if result.assignment is None:
             raise self._failure(encoded, result)
         return self.checked(encoded, result.assignment), result
