@@ -47,7 +47,7 @@ def _new_axes(height: float) -> "Axes":
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise MissingExtra("plots need matplotlib: pip install 'optplan[notebooks]'") from error
+        raise MissingExtra("plots need matplotlib: in optplan's clone, pip install '.[notebooks]'") from error
     return pyplot.subplots(figsize=(_WIDTH_INCHES, height + _MARGIN_INCHES), layout="constrained")[1]
 
 

@@ -17,7 +17,7 @@ def read_parquet(path: Path, features: Collection[str]) -> Iterator[Chunk]:
     try:
         from pyarrow import parquet
     except ImportError:
-        raise InvalidInput("reading Parquet needs pyarrow: pip install 'optplan[parquet]'") from None
+        raise InvalidInput("reading Parquet needs pyarrow: in optplan's clone, pip install '.[parquet]'") from None
     with parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         titles = file.schema_arrow.names
         columns = {feature: titles[index] for feature, index in match_columns(titles, features).items()}

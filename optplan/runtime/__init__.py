@@ -4,7 +4,7 @@ try:
     import fbgemm_gpu  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        f"optplan.runtime needs torch and FBGEMM: pip install 'optplan[cpu]' or 'optplan[cuda]' ({error})"
+        f"optplan.runtime needs torch and FBGEMM: in optplan's clone, pip install '.[cpu]' or '.[cuda]' ({error})"
     ) from error
 
 from optplan.runtime.agreement import collective_optimize

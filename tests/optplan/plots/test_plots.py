@@ -213,4 +213,4 @@ except OptplanError as error:
 """
     script = f"import sys; sys.path[:] = {sys.path!r}\n{script}"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output == "3\nTrue plots need matplotlib: pip install 'optplan[notebooks]'\n"
+    assert output == "3\nTrue plots need matplotlib: in optplan's clone, pip install '.[notebooks]'\n"

@@ -170,7 +170,7 @@ def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch):
     (tmp_path / "samples.parquet").write_bytes(b"PAR1")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
 
-    with pytest.raises(InvalidInput, match=r"optplan\[parquet\]"):
+    with pytest.raises(InvalidInput, match=r"pip install .*\[parquet\]"):
         read(tmp_path / "samples.parquet")
 
 
