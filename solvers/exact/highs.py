@@ -21,6 +21,7 @@ _LEAN_ROOT = dict.fromkeys(
     ["mip_heuristic_run_rins", "mip_heuristic_run_rens", "mip_heuristic_run_root_reduced_cost", "mip_allow_restart"],
     False,
 )
+_expression_of = getattr(pulp.LpAffineExpression, "from_list", pulp.LpAffineExpression)  # PuLP 4, or else 3
 _OUTCOMES = {
     highspy.HighsModelStatus.kOptimal: Outcome.SOLVED,
     highspy.HighsModelStatus.kInfeasible: Outcome.INFEASIBLE,
@@ -42,7 +43,8 @@ def solve(program: Program, effort: Effort, report: Callable[[Solution], None]) 
     )
     solver.report = report
     model = _encode(program, matrix)
-    solver.createAndConfigureSolver(model)
+    if hasattr(solver, "createAndConfigureSolver"):  # PuLP 4 does this in the next step
+        solver.createAndConfigureSolver(model)
     solver.buildSolverModel(model)
     solver.callSolver(model)
     return _decode(model.solverModel, node_work)
@@ -70,7 +72,7 @@ def _encode(program: Program, matrix: csr_array) -> Any:
 
     def total(indices: np.ndarray, coefficients: Floats) -> Any:
         terms = zip(map(variables.__getitem__, indices.tolist()), coefficients.tolist(), strict=True)
-        return pulp.LpAffineExpression(list(terms))
+        return _expression_of(list(terms))
 
     model += total(np.arange(len(variables)), program.cost)
     for row, (limit, is_equality) in enumerate(zip(program.limit.tolist(), program.is_equality, strict=True)):
