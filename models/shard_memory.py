@@ -11,9 +11,9 @@ from optplan.models.shard_cache import cache_slots, has_miss_curve, scratch_rows
 CACHE_TAG_BYTES = 16
 
 DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime averages a larger gradient in blocks of rows
-_STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
-_STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
-_SCALE_AND_BIAS_BYTES = 4
+STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
+STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
+SCALE_AND_BIAS_BYTES = 4
 _CUDA_ROW_ALIGNMENT = 16
 _QUANT_TABLE_ALIGNMENT = 128
 _CACHE_INDEX_BYTES_PER_ROW = 4
@@ -41,7 +41,7 @@ def shard_memory(batch: ShardBatch) -> ShardMemory:
     match batch.kernel:
         case ComputeKernel.DENSE:
             copies = np.where(batch.tables.element_bytes < 4, 2, 1)  # FP16 rows are looked up through an FP32 copy
-            gradient = np.minimum(rows * padded_width(batch) * _STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
+            gradient = np.minimum(rows * padded_width(batch) * STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
             used = {fast: state + gradient + buffers}
         case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
             # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
@@ -63,7 +63,7 @@ def weight_bytes_per_row(batch: ShardBatch) -> Floats:
 
 
 def optimizer_bytes_per_row(batch: ShardBatch) -> Floats:
-    return padded_width(batch) * _STATES_PER_WEIGHT[batch.job.optimizer] * _STATE_BYTES + _row_state_bytes(batch)
+    return padded_width(batch) * STATES_PER_WEIGHT[batch.job.optimizer] * STATE_BYTES + _row_state_bytes(batch)
 
 
 def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
@@ -74,7 +74,7 @@ def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
 
 def _row_state_bytes(batch: ShardBatch) -> int:
     """Row-wise Adagrad keeps one float for a row in each of its column shards."""
-    return _STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
+    return STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
 
 
 def _buffer_bytes(batch: ShardBatch) -> Floats:
@@ -104,7 +104,7 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
 
 
 def _quantised_bytes(batch: ShardBatch, has_scale: Flags | bool) -> Floats:
-    row_bytes: Floats = weight_bytes_per_row(batch) + np.where(has_scale, _SCALE_AND_BIAS_BYTES, 0.0)
+    row_bytes: Floats = weight_bytes_per_row(batch) + np.where(has_scale, SCALE_AND_BIAS_BYTES, 0.0)
     if batch.job.topology.device is Device.CUDA:
         row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
     return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)

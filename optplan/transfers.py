@@ -8,11 +8,8 @@ import numpy as np
 from optplan.models.enums import Optimizer, ShardingType
 from optplan.models.job import Job
 from optplan.models.placement import Placement
+from optplan.models.shard_memory import SCALE_AND_BIAS_BYTES, STATE_BYTES, STATES_PER_WEIGHT
 from optplan.models.splits import Ints
-
-_STATE_BYTES = 4
-_STATES_PER_WEIGHT = {Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
-_SCALE_AND_BIAS_BYTES = 4
 
 
 class Transfer(NamedTuple):
@@ -42,10 +39,10 @@ def moved_bytes(old_job: Job, old: Placement, new_job: Job, new: Placement) -> i
 def bytes_per_row(old_job: Job, new_job: Job, table: str, widths: Ints) -> np.ndarray:
     """Without padding. Optimizer state counts only if the new job can use it."""
     dtype = old_job.table(table).dtype
-    per_weight, per_row = dtype.bits / 8, _SCALE_AND_BIAS_BYTES * dtype.is_integer
+    per_weight, per_row = dtype.bits / 8, SCALE_AND_BIAS_BYTES * dtype.is_integer
     if old_job.optimizer is new_job.optimizer and not (old_job.inference or new_job.inference):
-        per_weight += _STATE_BYTES * _STATES_PER_WEIGHT.get(new_job.optimizer, 0)
-        per_row += _STATE_BYTES * (new_job.optimizer is Optimizer.ROWWISE_ADAGRAD)
+        per_weight += STATE_BYTES * STATES_PER_WEIGHT[new_job.optimizer]
+        per_row += STATE_BYTES * (new_job.optimizer is Optimizer.ROWWISE_ADAGRAD)
     return np.ceil(widths * per_weight + per_row)
 
 
