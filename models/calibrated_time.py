@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.calibration import ACTIVITIES, Calibration
 from optplan.models.enums import Pooling, ShardingType
 from optplan.models.job import Job
 from optplan.models.perf_models import COMPONENTS, ShardTimes
-from optplan.models.shard_batch import Floats, ShardBatch
+from optplan.models.shard_batch import ShardBatch
 from optplan.models.shard_cache import distinct_rows
 
 Units = Mapping[str, Floats]

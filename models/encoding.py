@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optplan.models import groups
+from optplan.models.arrays import Ints, expand
 from optplan.models.candidates import ABSORBED_BY, Split, has_stock_phases, splits_of_tables
 from optplan.models.enums import ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
 from optplan.models.limits import MAX_SHARDS
 from optplan.models.placement import Placement
-from optplan.models.problem import Assignment, Candidates, Problem, expand, slots_for, tidy_loads
-from optplan.models.shard_batch import Ints
+from optplan.models.problem import Assignment, Candidates, Problem, slots_for, tidy_loads
 from optplan.models.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.splits import make_shards, row_shards, span_of
 

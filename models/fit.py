@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from optplan.models.arrays import Floats, Ints
 from optplan.models.problem import Problem
-from optplan.models.shard_batch import Floats, Ints
 
 
 def stacking(problem: Problem) -> Ints:

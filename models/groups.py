@@ -6,8 +6,8 @@ from itertools import product
 
 import numpy as np
 
+from optplan.models.arrays import Ints
 from optplan.models.problem import Loads, Problem, tidy_loads
-from optplan.models.shard_batch import Ints
 from optplan.models.split_loads import SplitLoads
 
 _MOST_MIXES = 2500

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.constraints import Constraints
 from optplan.models.encoding import Encoding, encode
 from optplan.models.enums import Device
@@ -11,7 +12,6 @@ from optplan.models.errors import InvalidInput
 from optplan.models.fit import shortfall
 from optplan.models.job import Job
 from optplan.models.problem import Assignment, Problem
-from optplan.models.shard_batch import Floats
 from optplan.models.split_loads import memory_order
 from optplan.models.units import format_bytes
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optplan.models.problem import Assignment, Problem, expand
-from optplan.models.shard_batch import Columns, Flags, Floats, Ints
+from optplan.models.arrays import Columns, Flags, Floats, Ints, expand
+from optplan.models.problem import Assignment, Problem
 
 
 @dataclass(frozen=True)

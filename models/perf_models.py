@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from optplan.models.arrays import Floats
 from optplan.models.enums import ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.validation import suggestion
@@ -23,12 +23,12 @@ class ShardTimes:
 
     module: str
     sharding_type: ShardingType
-    input_dist: NDArray[np.float64]
-    prefetch: NDArray[np.float64]
-    fwd_compute: NDArray[np.float64]
-    fwd_comms: NDArray[np.float64]
-    bwd_comms: NDArray[np.float64]
-    bwd_compute: NDArray[np.float64]
+    input_dist: Floats
+    prefetch: Floats
+    fwd_compute: Floats
+    fwd_comms: Floats
+    bwd_comms: Floats
+    bwd_compute: Floats
 
 
 class PerfModel(ABC):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
+from optplan.models.arrays import Ints
 from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.enums import ComputeKernel, ShardingType
 from optplan.models.errors import InvalidInput
@@ -27,12 +27,12 @@ class Shards(Sequence[Shard]):
     The columns of `array` are the rank, first row, first column, rows and width.
     """
 
-    def __init__(self, shards: Iterable[Shard] | NDArray[np.int64]) -> None:
+    def __init__(self, shards: Iterable[Shard] | Ints) -> None:
         if isinstance(shards, Shards):
             shards = shards.array
         if not isinstance(shards, np.ndarray):
             shards = _as_array(shards)
-        self.array: NDArray[np.int64] = shards
+        self.array: Ints = shards
         self.array.flags.writeable = False
 
     @overload
@@ -81,7 +81,7 @@ class Placement:
         table: str,
         sharding_type: ShardingType | str,
         compute_kernel: ComputeKernel | str,
-        shards: Iterable[Shard] | NDArray[np.int64],
+        shards: Iterable[Shard] | Ints,
         cache_load_factor: float | None = None,
     ) -> None:
         kernel = choice("compute_kernel", compute_kernel, ComputeKernel)
@@ -96,7 +96,7 @@ class Placement:
         )
 
 
-def _as_array(shards: Iterable[Shard]) -> NDArray[np.int64]:
+def _as_array(shards: Iterable[Shard]) -> Ints:
     try:
         rows = [(rank, row, column, height, width) for rank, (row, column), (height, width) in shards]
         return np.array(rows or np.empty((0, 5), np.int64)).astype(np.int64, casting="safe")

@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from optplan.models.arrays import Floats, Ints
 from optplan.models.enums import Memory, ShardingType
 from optplan.models.job import Job
 from optplan.models.placement import Placement
-from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, Floats, Ints, ShardColumns, batches
+from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns, batches
 from optplan.models.shard_memory import shard_memory
 from optplan.models.shard_time import fixed_times, phase_times, shard_times, shared_phase_times
 from optplan.models.splits import even_rows

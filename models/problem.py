@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from optplan.models.shard_batch import Columns, Flags, Floats, Ints
+from optplan.models.arrays import Columns, Flags, Floats, Ints, expand
 
 
 @dataclass(frozen=True)
@@ -124,12 +124,6 @@ class Problem:
         setups = np.unique(self.candidates.setups[assignment.choice])
         fixed = self.candidates.cost[assignment.choice].sum() + self.setup_cost[setups[setups >= 0]].sum()
         return float(self.weight @ load[: self.phases].max(axis=1) + fixed)
-
-
-def expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Every pair (i, j) with j < counts[i], in order."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
 def slots_for(item_kind: Ints, candidates: Candidates) -> Ints:

@@ -3,33 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from optplan.models.arrays import Columns, Flags, Floats, Ints
 from optplan.models.enums import ComputeKernel, ShardingType
 from optplan.models.job import Job, table_ids
 from optplan.models.splits import span_of
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
-
 SHARDING_TYPES = tuple(ShardingType)
 KERNELS = tuple(ComputeKernel)
 ID_BYTES = 8
-
-
-class Columns:
-    """A dataclass of arrays of one length."""
-
-    def joined(self, *others: Self) -> Self:
-        return type(self)(*map(np.concatenate, zip(*(vars(part).values() for part in (self, *others)), strict=True)))
-
-    def take(self, index: Ints | Flags) -> Self:
-        index = np.flatnonzero(index) if index.dtype == bool else index  # a mask would be scanned for each column
-        return type(self)(*(column.take(index, axis=0) for column in vars(self).values()))
 
 
 @dataclass(frozen=True)

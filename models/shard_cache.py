@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from optplan.models.arrays import Flags, Floats
 from optplan.models.enums import ComputeKernel
-from optplan.models.shard_batch import Flags, Floats, ShardBatch
+from optplan.models.shard_batch import ShardBatch
 
 WAYS = {ComputeKernel.FUSED_UVM_CACHING: 32, ComputeKernel.KEY_VALUE: 16}
 BATCHES_IN_FLIGHT = 2  # this step's, and the prefetched one

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optplan.models.arrays import Flags, Floats
 from optplan.models.enums import ComputeKernel, Device, Memory, Optimizer
-from optplan.models.shard_batch import ID_BYTES, Flags, Floats, ShardBatch
+from optplan.models.shard_batch import ID_BYTES, ShardBatch
 from optplan.models.shard_cache import cache_slots, has_miss_curve, scratch_rows
 
 CACHE_TAG_BYTES = 16

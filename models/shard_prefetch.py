@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.enums import ComputeKernel, Device
-from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+from optplan.models.shard_batch import ID_BYTES, ShardBatch
 from optplan.models.shard_cache import WAYS, distinct_rows, has_miss_curve, missed_rows
 from optplan.models.shard_memory import CACHE_TAG_BYTES, fetched_bytes_per_row
 

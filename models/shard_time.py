@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.calibrated_time import calibrated_times, collective_units, holder_units, shared_units
 from optplan.models.calibration import Calibration
 from optplan.models.enums import ComputeKernel, Device, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
 from optplan.models.perf_models import COMPONENTS, PerfModel, ShardTimes
-from optplan.models.shard_batch import ID_BYTES, Floats, ShardBatch
+from optplan.models.shard_batch import ID_BYTES, ShardBatch
 from optplan.models.shard_cache import has_miss_curve
 from optplan.models.shard_prefetch import prefetch_seconds
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optplan.models.arrays import Floats, Ints, expand
 from optplan.models.candidates import Split
 from optplan.models.enums import Memory, ShardingType
 from optplan.models.job import Job
-from optplan.models.problem import Loads, expand
-from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, Floats, Ints, ShardColumns, batches
+from optplan.models.problem import Loads
+from optplan.models.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns, batches
 from optplan.models.shard_memory import shard_memory
 from optplan.models.shard_time import fixed_times, phase_times, shard_times, shared_phase_times
 from optplan.models.splits import even_rows, proportional_rows, span_of

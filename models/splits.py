@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from optplan.models.arrays import Ints
 from optplan.models.enums import ShardingType
 from optplan.models.placement import Shards
 from optplan.models.table import Table
 from optplan.models.topology import Topology
-
-Ints = NDArray[np.int64]
 
 
 def span_of(sharding_type: ShardingType, topology: Topology) -> int:

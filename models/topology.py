@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from optplan.models.arrays import Ints
 from optplan.models.calibration import Calibration
 from optplan.models.enums import Device, Memory
 from optplan.models.errors import InvalidInput
@@ -122,7 +122,7 @@ class Topology:
         """Where the kernels read their rows from."""
         return Memory.HBM if self.device is Device.CUDA else Memory.DDR
 
-    def capacity(self, memory: Memory) -> NDArray[np.int64]:
+    def capacity(self, memory: Memory) -> Ints:
         """The bytes that tables may take on each rank."""
         amounts = np.broadcast_to(np.array(getattr(self, memory), dtype=np.int64), self.world_size)
         if memory is not Memory.HBM:

@@ -8,13 +8,10 @@ ids has F(kn) rows, and the next step fetches F(kn + n) - F(kn).
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from optplan.models.arrays import Floats, Ints
 from optplan.models.limits import MAX_ROWS
 from optplan.models.profile import MissCurve, TableProfile
-
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
 
 _STEPS_HELD = np.unique(np.append(0, np.round(2 ** np.arange(0, 40, 1 / 2))))
 _NORMAL_QUARTILE_MEANS = np.array([-1.271, -0.325, 0.325, 1.271])

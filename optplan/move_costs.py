@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from optplan.models.arrays import Floats, Ints, expand
 from optplan.models.candidates import Split
 from optplan.models.encoding import Encoding
 from optplan.models.enums import ShardingType
 from optplan.models.job import Job
 from optplan.models.moves import Moves, Stays
 from optplan.models.placement import Placement
-from optplan.models.problem import expand
-from optplan.models.shard_batch import Floats, Ints
 from optplan.models.split_loads import uneven_split
 from optplan.models.splits import span_of
 from optplan.plan import Plan

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optplan.models.arrays import Ints
 from optplan.models.enums import Optimizer, ShardingType
 from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.shard_memory import SCALE_AND_BIAS_BYTES, STATE_BYTES, STATES_PER_WEIGHT
-from optplan.models.splits import Ints
 
 
 class Transfer(NamedTuple):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.problem import Assignment
-from optplan.models.shard_batch import Floats
 from optplan.solvers.budget import Budget
 from optplan.solvers.presolve import Reduced, promising, reduce
 from optplan.solvers.record import Record

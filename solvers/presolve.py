@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from optplan.models.arrays import Flags, Floats, Ints
 from optplan.models.fit import shortfall
 from optplan.models.problem import Assignment, Problem, tidy_loads
-from optplan.models.shard_batch import Flags, Floats, Ints
 from optplan.solvers.prices import Footprint, cannot_fit, price_memory
 
 _ROUNDING = 1e-9

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from optplan.models.arrays import Floats, Ints
 from optplan.models.fit import stacking
 from optplan.models.problem import Problem
-from optplan.models.shard_batch import Floats, Ints
 
 _BISECTIONS = 18
 

@@ -7,11 +7,12 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
+from optplan.models.arrays import Floats
 from optplan.models.enums import ComputeKernel, Device, ShardingType
 from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.pricing import shard_columns
-from optplan.models.shard_batch import Floats, batches
+from optplan.models.shard_batch import batches
 from optplan.models.shard_time import shard_times
 from optplan.models.topology import Topology
 from optplan.models.units import format_bytes

@@ -8,11 +8,11 @@ import numpy as np
 
 from optplan.explain.best_ranks import Spots, best_spots
 from optplan.explain.loads import Load, added, separate_loads, total_load
+from optplan.models.arrays import Floats, Ints
 from optplan.models.candidates import Split
 from optplan.models.enums import Memory, ShardingType
 from optplan.models.job import Job
 from optplan.models.placement import Placement
-from optplan.models.shard_batch import Floats, Ints
 from optplan.models.shard_time import fixed_times, phase_times
 from optplan.models.split_loads import uneven_split
 from optplan.models.splits import make_shards, row_shards, span_of

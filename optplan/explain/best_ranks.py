@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.shard_batch import Floats, Ints
+from optplan.models.arrays import Floats, Ints
 
 _MOST_BRANCHES = 2000
 _BETTER = 1 - 1e-12

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.enums import Memory
 from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.pricing import price, shard_columns
-from optplan.models.shard_batch import Floats, batches
+from optplan.models.shard_batch import batches
 from optplan.models.shard_memory import shard_memory
 from optplan.models.shard_time import phase_times, shard_times, shared_phase_times
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from optplan.models.arrays import Floats
 from optplan.models.enums import Memory, ShardingType
 from optplan.models.pricing import shard_columns
-from optplan.models.shard_batch import Floats, batches
+from optplan.models.shard_batch import batches
 from optplan.models.shard_memory import shard_memory
 from optplan.models.units import format_bytes
 from optplan.plan import Plan

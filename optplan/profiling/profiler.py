@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from optplan.files.atomic import atomic_writer
+from optplan.models.arrays import Floats, Ints
 from optplan.models.errors import InvalidInput
 from optplan.models.job import sorted_tables
 from optplan.models.profile import Profile, TableProfile
-from optplan.models.shard_batch import Floats, Ints
 from optplan.models.table import Table
 from optplan.models.text_files import FilePath
 from optplan.models.validation import suggestion

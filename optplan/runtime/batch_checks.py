@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optplan.models.arrays import Ints
 from optplan.models.errors import InvalidInput
 from optplan.models.table import Table
 from optplan.models.validation import whole_number
 from optplan.runtime.batch import Batch, as_batch
-from optplan.runtime.tensors import Ints, reduce_segments, segment_sums
+from optplan.runtime.tensors import reduce_segments, segment_sums
 
 _MAX_IDS = 2**31 - 1  # FBGEMM counts the ids of a batch in 32 bits
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optplan.models.arrays import Ints
 from optplan.runtime.batch_checks import CheckedBatch
 from optplan.runtime.routing import Lane
-from optplan.runtime.tensors import Ints, gather_segments, segment_sums, starts_of
+from optplan.runtime.tensors import gather_segments, segment_sums, starts_of
 
 
 class Buckets(NamedTuple):

@@ -5,9 +5,9 @@ from enum import IntEnum
 
 import numpy as np
 
+from optplan.models.arrays import Ints
 from optplan.models.enums import ShardingType
 from optplan.runtime.routing import Lane, LookupKind, Routing
-from optplan.runtime.tensors import Ints
 
 
 class Field(IntEnum):

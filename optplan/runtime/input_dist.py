@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optplan.models.arrays import Ints
 from optplan.runtime.batch_checks import BatchChecker, CheckedBatch
 from optplan.runtime.bucketize import Bucketizer, Buckets
 from optplan.runtime.id_routes import Field, IdRoutes, fields_of
 from optplan.runtime.lookups.base import Bags
 from optplan.runtime.ranks import Channel, Exchange, Ranks
 from optplan.runtime.routing import Lane, LookupKind, Routing
-from optplan.runtime.tensors import Ints, empty, gather_segments, offsets_of, starts_of
+from optplan.runtime.tensors import empty, gather_segments, offsets_of, starts_of
 
 
 class BadBatch(NamedTuple):

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import fbgemm_gpu  # noqa: F401  (registers torch.ops.fbgemm)
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Ints = NDArray[np.int64]
+from optplan.models.arrays import Ints
 
 _HUGE_PAGE_BYTES = 2**22  # NumPy asks Linux for huge pages from this size up; torch never does
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from torchrec.distributed.planner.types import ShardingOption
 
+from optplan.models.arrays import Floats, Ints
 from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.enums import ComputeKernel, Memory, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
 from optplan.models.perf_models import ShardTimes
-from optplan.models.shard_batch import Floats, Ints
 from optplan.models.shard_time import phase_times
 from optplan.torchrec.model_tables import ModelTable
 from optplan.torchrec.optimizers import optimizer_of

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from optplan.models.arrays import Floats, expand
 from optplan.models.encoding import Encoding
 from optplan.models.enums import ShardingType
 from optplan.models.job import Job
-from optplan.models.problem import Candidates, Loads, Problem, expand, slots_for, tidy_loads
-from optplan.models.shard_batch import Floats
+from optplan.models.problem import Candidates, Loads, Problem, slots_for, tidy_loads
 from optplan.models.split_loads import memory_order
 from optplan.torchrec.option_loads import shard_loads
 from optplan.torchrec.option_splits import Candidate, Choices

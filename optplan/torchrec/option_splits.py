@@ -9,12 +9,12 @@ from typing import NamedTuple
 from torchrec.distributed.planner.types import Enumerator, Shard, ShardingOption
 from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets
 
+from optplan.models.arrays import Floats
 from optplan.models.candidates import Split, splits_of_tables
 from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.enums import ComputeKernel, ShardingType
 from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
-from optplan.models.shard_batch import Floats
 from optplan.models.splits import even_rows, span_of
 from optplan.torchrec.estimates import cost_key, estimate, has_stock_estimators
 from optplan.torchrec.model_tables import ModelTable, is_standard

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from ortools.sat.python import cp_model
 
-from optplan.models.shard_batch import Floats
+from optplan.models.arrays import Floats
 from optplan.solvers.exact.program import Effort, Outcome, Program, Solution
 
 _STEPS = 1e7  # in one unit of a fractional variable, row or objective

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.models.shard_batch import Floats
+from optplan.models.arrays import Floats
 from optplan.solvers.exact.formulation import Cut, Formulation
 
 _SIZES_TRIED = 60

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.problem import Assignment, Problem, expand
-from optplan.models.shard_batch import Flags, Floats, Ints
+from optplan.models.arrays import Flags, Floats, Ints, expand
+from optplan.models.problem import Assignment, Problem
 from optplan.solvers.exact.program import Program
 from optplan.solvers.prices import Footprint
 

@@ -8,7 +8,7 @@ import numpy as np
 import pulp
 from scipy.sparse import csr_array
 
-from optplan.models.shard_batch import Floats
+from optplan.models.arrays import Floats
 from optplan.solvers.exact.program import Effort, Outcome, Program, Solution
 
 # Work is counted in nodes, each weighed by the size of the matrix.

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from optplan.models.problem import Assignment, Candidates, Loads, Problem, expand, slots_for, tidy_loads
-from optplan.models.shard_batch import Ints
+from optplan.models.arrays import Ints, expand
+from optplan.models.problem import Assignment, Candidates, Loads, Problem, slots_for, tidy_loads
 from optplan.solvers.exact.formulation import Formulation
 from optplan.solvers.exact.oracle import Oracle
 from optplan.solvers.exact.placed import IMPROVEMENT

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from optplan.models.shard_batch import Flags
+from optplan.models.arrays import Flags
 from optplan.solvers.exact.formulation import Formulation
 from optplan.solvers.exact.program import Effort, Outcome, Solution
 from optplan.solvers.exact.worker import Engine, EngineDied, Worker

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from optplan.models.shard_batch import Flags, Floats
+from optplan.models.arrays import Flags, Floats
 from optplan.solvers.exact.cuts import large_piece_cuts
 from optplan.solvers.exact.formulation import Formulation
 from optplan.solvers.exact.oracle import Oracle

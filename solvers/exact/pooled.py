@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.models.shard_batch import Flags, Floats
+from optplan.models.arrays import Flags, Floats
 from optplan.solvers.exact.cuts import violated_cuts
 from optplan.solvers.exact.formulation import Cut
 from optplan.solvers.exact.oracle import Oracle, Question

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from optplan.models.shard_batch import Flags, Floats, Ints
+from optplan.models.arrays import Flags, Floats, Ints
 
 Term = tuple[ArrayLike, ArrayLike, ArrayLike]  # rows, variables and coefficients, broadcast together
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.models.shard_batch import Flags, Floats
+from optplan.models.arrays import Flags, Floats
 from optplan.solvers.exact.formulation import Formulation
 
 _KINDS_PINNED = 3

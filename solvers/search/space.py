@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from optplan.models.arrays import Floats, Ints, expand
 from optplan.models.moves import Moves, Stays
-from optplan.models.problem import Assignment, Problem, expand
-from optplan.models.shard_batch import Floats, Ints
+from optplan.models.problem import Assignment, Problem
 from optplan.solvers.prices import Footprint, price_memory
 from optplan.solvers.search import kernel
 from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Knobs, Model, Scratch, State

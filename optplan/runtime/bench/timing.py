@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optplan.models.arrays import Floats
 from optplan.models.enums import Device
 from optplan.models.job import Job
 from optplan.models.pricing import Phase
-from optplan.models.shard_batch import Floats
 from optplan.plan import Plan
 from optplan.runtime.batch import Batch
 from optplan.runtime.embeddings import ShardedEmbeddings

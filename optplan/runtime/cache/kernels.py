@@ -12,7 +12,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from optplan.models.arrays import Ints
+
 Bytes = NDArray[np.uint8]
 
 NOWHERE = -1

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optplan.models.arrays import Ints
 from optplan.models.enums import ComputeKernel
 from optplan.models.errors import InvalidInput
 from optplan.models.shard_cache import BATCHES_IN_FLIGHT, WAYS, slots_for
 from optplan.runtime.cache import kernels
 from optplan.runtime.cache.counters import Counters
 from optplan.runtime.cache.folder import Folder, MappedFile, StorageError
-from optplan.runtime.cache.kernels import Ints
 from optplan.runtime.cache.records import RecordLayout
 from optplan.runtime.cache.row_cache import RowCache, ScratchPadFull
 from optplan.runtime.cache.row_store import RowStore

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optplan.runtime.cache.kernels import Bytes, Ints
+from optplan.models.arrays import Ints
+from optplan.runtime.cache.kernels import Bytes
 from optplan.runtime.initial_weights import initial_rows
 from optplan.runtime.lookups.base import Context, LocalShard
 from optplan.runtime.lookups.tbe import TORCH_TYPES

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from optplan.models.arrays import Ints
 from optplan.runtime.cache import kernels
 from optplan.runtime.cache.counters import Counters
-from optplan.runtime.cache.kernels import NOWHERE, Bytes, Ints
+from optplan.runtime.cache.kernels import NOWHERE, Bytes
 from optplan.runtime.cache.row_store import RowStore
 from optplan.runtime.cache.slots import Slots
 

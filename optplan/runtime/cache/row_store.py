@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from optplan.models.arrays import Ints
 from optplan.runtime.cache import kernels
 from optplan.runtime.cache.folder import PAGE_BYTES, MappedFile
-from optplan.runtime.cache.kernels import NOWHERE, Bytes, Ints
+from optplan.runtime.cache.kernels import NOWHERE, Bytes
 
 _NEW_BYTES_AT_ONCE = 2**20
 _EMPTY_PAGE = np.zeros(PAGE_BYTES, np.uint8)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optplan.runtime.cache.kernels import Ints
+from optplan.models.arrays import Ints
 from optplan.runtime.cache.row_store import RowStore
 
 _STAGING_BYTES = 2**24

@@ -10,12 +10,13 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
 
+from optplan.models.arrays import Flags, Floats, Ints
 from optplan.models.calibrated_time import Units, collective_units, holder_units, shared_units, terms
 from optplan.models.calibration import ACTIVITIES, Calibration
 from optplan.models.enums import ShardingType
 from optplan.models.perf_models import COMPONENTS, CriticalPath, ShardTimes
 from optplan.models.pricing import price, shard_columns
-from optplan.models.shard_batch import Flags, Floats, Ints, batches
+from optplan.models.shard_batch import batches
 from optplan.plan import Plan
 from optplan.runtime.bench.timing import Timing
 from optplan.runtime.calibration.report import Prediction
