@@ -16,6 +16,7 @@ from optplan.models.job import Job
 from optplan.models.perf_models import COMPONENTS, ShardTimes
 from optplan.models.shard_batch import ShardBatch
 from optplan.models.shard_cache import distinct_rows
+from optplan.models.shard_memory import padded_width
 
 Units = Mapping[str, Floats]
 
@@ -55,7 +56,7 @@ def collective_units() -> Units:
 def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:
     """What the rank that holds each shard does for it. An empty shard is left out of the step."""
     tables, shards = batch.tables, batch.shards
-    width, ids = _padded_width(batch), batch.ids
+    width, ids = padded_width(batch), batch.ids
     bags = tables.bags * batch.senders
     vectors = np.where(tables.pooled, bags, ids)
     row_bytes = np.ceil(width * tables.element_bytes / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
@@ -139,10 +140,6 @@ def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
         return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{job.optimizer}"]}
     update = ["group_gradients", "fused_fp16", f"fused_{job.optimizer}"]
     return forward | {"bwd_comms": ["spread_gradients" if by_rows else "send_gradients"], "bwd_compute": update}
-
-
-def _padded_width(batch: ShardBatch) -> Floats:
-    return np.ceil(batch.shards.width / batch.tables.width_multiple) * batch.tables.width_multiple
 
 
 def _rows_used(batch: ShardBatch) -> Floats:

@@ -8,7 +8,7 @@ from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput
 from optplan.models.limits import MAX_DIM
 from optplan.models.units import Amount, parse_bytes
-from optplan.models.validation import freeze, number, suggestion, whole_number
+from optplan.models.validation import format_version, freeze, number, suggestion, whole_number
 
 FORMAT_VERSION = 1
 
@@ -80,11 +80,7 @@ class Calibration:
                 raise InvalidInput(
                     "must be a section of a machine file; read one with Topology.load, or topology = in a job"
                 )
-            version = whole_number("format_version", section.get("format_version"), 1, 2**31)
-            if version > FORMAT_VERSION:
-                raise InvalidInput(
-                    f"has format_version {version}, and this optplan reads up to {FORMAT_VERSION}; upgrade it"
-                )
+            format_version(section.get("format_version"), FORMAT_VERSION)
             keys = [field.name for field in fields(cls)]
             values = _exactly("the section", section, ["format_version", *keys])
             return cls(*(values[key] for key in keys))

@@ -18,7 +18,10 @@ from optplan.models.units import format_bytes
 def check(job: Job, placements: Sequence[Placement]) -> Price:
     """Prices placements, and raises `InvalidInput` unless they are legal, honour the constraints and fit."""
     check_legal(job, placements)
-    cost = price(job, placements)
+    return check_fits(job, price(job, placements))
+
+
+def check_fits(job: Job, cost: Price) -> Price:
     for memory in Memory:
         capacity = job.topology.capacity(memory)
         for rank, used in enumerate(cost.used[memory]):
@@ -123,7 +126,7 @@ def _kernel_faults(placement: Placement, job: Job) -> Iterator[str]:
 
 def _constraint_faults(placement: Placement, job: Job) -> Iterator[str]:
     allowed = job.constraints_of(placement.table)
-    ranks, widths = placement.shards.array[:, 0], placement.shards.array[:, 4]
+    ranks, widths = placement.shards.ranks, placement.shards.widths
     if allowed.sharding_types and placement.sharding_type not in allowed.sharding_types:
         yield "its sharding_types constraint does not allow this type"
     if allowed.compute_kernels and placement.compute_kernel not in allowed.compute_kernels:

@@ -51,13 +51,7 @@ class Encoding:
         for item, candidate in enumerate(assignment.choice):
             starts = assignment.starts[self.problem.first_slot[item] :][: candidates.pieces[candidate]]
             for index, split in self.splits_for(item, candidate):
-                table = self.job.tables[index]
-                if split.row_weights is None:
-                    shards = make_shards(table, split.sharding_type, self.job.topology, starts)
-                else:
-                    shards = row_shards(table, *uneven_split(self.job, index, split.row_weights))
-                placement = Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
-                placements[index] = placement
+                placements[index] = place_split(self.job, index, split, starts)
         return _plainest_types(self.job, [placements[index] for index in sorted(placements)])
 
 
@@ -86,6 +80,16 @@ def encode(job: Job, *, merge_identical: bool = True) -> Encoding:
     problem = _assemble(job, item_kind, examples, parts, priced)
     relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
     return Encoding(job, problem, items, splits, picks, relaxation)
+
+
+def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] | Ints) -> Placement:
+    """The job's table at this index, with a piece at each of `first_ranks`."""
+    table = job.tables[index]
+    if split.row_weights is None:
+        shards = make_shards(table, split.sharding_type, job.topology, first_ranks)
+    else:
+        shards = row_shards(table, *uneven_split(job, index, split.row_weights))
+    return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
 
 
 def _cost_key(job: Job, index: int) -> object:

@@ -48,6 +48,11 @@ class ComputeKernel(StrEnum):
     def is_cached(self) -> bool:
         return self in (ComputeKernel.FUSED_UVM_CACHING, ComputeKernel.KEY_VALUE)
 
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the rows live outside the fast memory."""
+        return self.is_managed or self.is_cached
+
 
 class Optimizer(StrEnum):
     SGD = "sgd"

@@ -92,6 +92,11 @@ class Job:
             raise InvalidInput(f"no table is named {name!r}; {suggestion(name, self.table_index)}")
         return self.tables[self.table_index[name]]
 
+    def names_matching(self, pattern: str) -> list[str]:
+        """The table of this name, or else those that it matches as a glob."""
+        names = self.table_index
+        return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
     def constraints_of(self, name: str) -> Constraints:
         return self.constraints.get(name, UNCONSTRAINED)
 
@@ -122,8 +127,7 @@ class Job:
                     f"constraints for {pattern!r}: ranks has {constraints.ranks[-1]}, "
                     f"but the last rank is {self.topology.world_size - 1}"
                 )
-            matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, str(pattern))]
-            if not matches:
+            if not (matches := self.names_matching(str(pattern))):
                 raise InvalidInput(f"constraints for {pattern!r} match no table; {suggestion(pattern, names)}")
             for name in matches:
                 resolved[name] = resolved[name].overridden_by(constraints) if name in resolved else constraints

@@ -42,12 +42,12 @@ def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> A
 
 def _distance(job: Job, split: Split, placement: Placement) -> float:
     """Zero if the split is the placement's own."""
-    old, shards = placement.sharding_type, placement.shards.array
+    old, shards = placement.sharding_type, placement.shards
     stand_ins = [old, ABSORBED_BY.get(old), ShardingType.ROW_WISE if old.fills_host else None]
-    if split.sharding_type not in stand_ins or split.width != shards[0, 4]:
+    if split.sharding_type not in stand_ins or split.width != shards.widths[0]:
         return _NO_MATCH
     distance = stand_ins.index(split.sharding_type) + 10 * (split.kernel is not placement.compute_kernel)
     if old is ShardingType.ROW_WISE:
-        was_even = np.array_equal(shards[:, 3], even_rows(int(shards[:, 3].sum()), len(shards)))
+        was_even = np.array_equal(shards.rows, even_rows(int(shards.rows.sum()), len(shards)))
         distance += was_even != (len(set(split.row_weights or [1])) == 1)
     return distance + abs(split.cache_load_factor - (placement.cache_load_factor or 0))

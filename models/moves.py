@@ -5,7 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from optplan.models.arrays import Columns, Flags, Floats, Ints, expand
+from optplan.models.errors import InvalidInput
 from optplan.models.problem import Assignment, Problem
+from optplan.models.units import Amount, parse_bytes
+
+
+def move_budget(previous: object, max_moved: Amount | None) -> int | None:
+    """The bytes that a user allows a replan to move."""
+    if previous is None and max_moved is not None:
+        raise InvalidInput("max_moved needs the previous plan to move from")
+    return None if max_moved is None else parse_bytes("max_moved", max_moved)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,28 @@ class Shards(Sequence[Shard]):
         self.array: Ints = shards
         self.array.flags.writeable = False
 
+    @property
+    def ranks(self) -> Ints:
+        return self.array[:, 0]
+
+    @property
+    def rows(self) -> Ints:
+        return self.array[:, 3]
+
+    @property
+    def widths(self) -> Ints:
+        return self.array[:, 4]
+
+    @property
+    def column_starts(self) -> list[int]:
+        """The first column of each block of columns."""
+        return np.unique(self.array[:, 2]).tolist()
+
+    def column_blocks(self) -> list[Ints]:
+        """The rows of `array` for each block of columns, from left to right. Empty shards are left out."""
+        filled = self.array[self.rows > 0]
+        return np.split(filled, np.flatnonzero(np.diff(filled[:, 2])) + 1)
+
     @overload
     def __getitem__(self, index: int) -> Shard: ...
     @overload

@@ -126,7 +126,7 @@ def is_uneven(job: Job, placement: Placement) -> bool:
     if placement.sharding_type is not ShardingType.ROW_WISE:
         return False
     even = even_rows(job.table(placement.table).rows, job.topology.world_size)
-    return not np.array_equal(placement.shards.array[:, 3], even)
+    return not np.array_equal(placement.shards.rows, even)
 
 
 def _place_in_step(name: str) -> int:

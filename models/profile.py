@@ -11,7 +11,7 @@ from optplan.models import limits
 from optplan.models.errors import InvalidInput
 from optplan.models.table import Table
 from optplan.models.text_files import FilePath, read_text
-from optplan.models.validation import freeze, is_list, number, text, whole_number
+from optplan.models.validation import format_version, freeze, is_list, number, text, whole_number
 
 FORMAT_VERSION = 1
 
@@ -150,11 +150,7 @@ class Profile:
 
     @classmethod
     def from_dict(cls, data: Any) -> "Profile":
-        version = data.get("format_version", 1) if isinstance(data, dict) else 1
-        if whole_number("format_version", version, 1, 2**31) > FORMAT_VERSION:
-            raise InvalidInput(
-                f"the profile has format {version}, but this optplan reads up to {FORMAT_VERSION}; upgrade"
-            )
+        format_version(data.get("format_version", 1) if isinstance(data, dict) else 1, FORMAT_VERSION)
         if not isinstance(data, dict) or data.keys() != {"format_version", "tables"}:
             raise InvalidInput("this is not a profile, which has just a format_version and tables")
         try:

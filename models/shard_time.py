@@ -81,7 +81,7 @@ def kernel_bandwidth(batch: ShardBatch) -> float | Floats:
 def _measured_times(batch: ShardBatch, calibration: Calibration) -> ShardTimes:
     units = holder_units(batch, calibration.cache, calibration.widest_in_loop)
     times = calibrated_times(calibration, batch.job, batch.module, batch.sharding_type, units)
-    if not (batch.kernel.is_managed or batch.kernel.is_cached):
+    if not batch.kernel.is_offloaded:
         return times
     # A calibration times rows in fast memory, so the stock model says what offloading them adds.
     offloaded, resident = _stock_times(batch), _stock_times(replace(batch, kernel=ComputeKernel.FUSED))

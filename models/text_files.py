@@ -37,6 +37,11 @@ _TOML_HINTS = {
 }
 
 
+def require_path(given: object) -> None:
+    if not isinstance(given, str | os.PathLike):
+        raise InvalidInput(f"expected the path of a file, not {type(given).__name__}")
+
+
 def read_text(path: FilePath, limit: int = MAX_TEXT_BYTES) -> str:
     """The text of a file of at most `limit` bytes, with every line ending as a newline."""
     text = _decode(path, _read_bytes(path, limit))
@@ -69,8 +74,7 @@ def line_at(text: str, position: int) -> int:
 
 
 def _read_bytes(path: FilePath, limit: int) -> bytes:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidInput(f"expected the path of a file, not {type(path).__name__}")
+    require_path(path)
     data = bytearray()
     try:
         with open(path, "rb") as file:

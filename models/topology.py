@@ -1,6 +1,5 @@
 """The cluster: its ranks, their memories, and the links between them."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,7 +12,7 @@ from optplan.models.enums import Device, Memory
 from optplan.models.errors import InvalidInput
 from optplan.models.limits import MAX_RANKS
 from optplan.models.presets import PRESETS
-from optplan.models.text_files import read_toml
+from optplan.models.text_files import FilePath, read_toml
 from optplan.models.units import Amount, parse_bandwidth, parse_bytes
 from optplan.models.validation import choice, freeze, is_list, number, suggestion, whole_number
 
@@ -102,7 +101,7 @@ class Topology:
         return cls(world_size, preset=name, **overrides)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Topology":
+    def load(cls, path: FilePath) -> "Topology":
         """Reads the `[topology]` section of a TOML file."""
         section = read_toml(path).get("topology")
         if not isinstance(section, dict) or "world_size" not in section:

@@ -73,6 +73,14 @@ def one_or_many(field: str, value: Any) -> list[Any]:
     return values
 
 
+def format_version(given: object, newest: int) -> int:
+    """The version of a stored format, which this release must be able to read."""
+    version = whole_number("format_version", given, 1, 2**31)
+    if version > newest:
+        raise InvalidInput(f"has format_version {version}, and this optplan reads up to {newest}; upgrade it")
+    return version
+
+
 def freeze(instance: object, **fields: object) -> None:
     """Sets the fields of a frozen dataclass from inside its constructor."""
     instance.__dict__.update(fields)

@@ -6,15 +6,15 @@ from typing import Any
 
 from optplan.models.constraints import Constraints
 from optplan.models.enums import Optimizer
-from optplan.models.errors import InvalidInput
 from optplan.models.job import Job
+from optplan.models.moves import move_budget
 from optplan.models.perf_models import PerfModel
 from optplan.models.profile import Profile
 from optplan.models.table import Table
 from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
-from optplan.models.units import Amount, parse_bytes
-from optplan.plan import Plan
+from optplan.models.units import Amount
+from optplan.plan import Plan, require_plan
 from optplan.solvers.settings import Progress, Settings
 from optplan.store import PlanStore, Request
 from optplan.store.replay import replay_or_solve
@@ -79,11 +79,9 @@ def optimize(
         profile=profile,
     )
     settings = Settings(solver, time_limit, seed, work_limit, tolerance, progress)
-    if previous is not None and not isinstance(previous, Plan):
-        raise InvalidInput(f"previous must be a Plan, not {type(previous).__name__}; Plan.load reads one from a file")
-    if previous is None and max_moved is not None:
-        raise InvalidInput("max_moved needs the previous plan to move from")
-    budget = None if max_moved is None else parse_bytes("max_moved", max_moved)
+    if previous is not None:
+        require_plan("previous", previous)
+    budget = move_budget(previous, max_moved)
 
     def solve(start: Plan | None) -> Plan:
         from optplan.planning import plan_job  # the solvers take a while to import, and a replay needs none

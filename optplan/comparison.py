@@ -13,7 +13,8 @@ from optplan.models.topology import Topology
 from optplan.models.units import format_bytes
 from optplan.models.validation import choice, one_or_many
 from optplan.plan import Plan
-from optplan.plan_summary import describe_job, format_gap, format_ms
+from optplan.plan_summary import describe_job, format_gap, format_ms, peak_bytes
+from optplan.solvers.result import Termination
 from optplan.solvers.settings import Progress, Solver
 from optplan.text import Block, Grid, as_html, as_text
 
@@ -57,7 +58,7 @@ class Comparison(Mapping[str, Plan]):
                 f"{plan.critical_path_ms / best.critical_path_ms - 1 if best.critical_path_ms else 0:.2%}",
                 format_ms(plan.lower_bound_ms) if plan.lower_bound_ms else "-",
                 format_gap(plan.gap),
-                format_bytes(max(plan.price.used[memory])),
+                format_bytes(peak_bytes(plan)),
                 f"{sum(len(placement.shards) for placement in plan.placements):,}",
                 f"{plan.report.seconds:.1f}" if plan.report else "-",
             )
@@ -98,7 +99,7 @@ def compare(
                 raise
             break
         result.plans[name] = plan
-        if plan.report and plan.report.termination == "interrupted":
+        if plan.report and plan.report.termination == Termination.INTERRUPTED:
             break
     if not result:
         raise NoPlanFound("; ".join(f"{name}: {reason}" for name, reason in result.failures.items()))

@@ -6,10 +6,9 @@ from functools import cached_property
 
 from optplan.fingerprint import differences
 from optplan.models.enums import Optimizer, ShardingType
-from optplan.models.errors import InvalidInput
 from optplan.models.placement import Placement
 from optplan.models.units import format_bytes
-from optplan.plan import Plan
+from optplan.plan import Plan, require_plan
 from optplan.plan_summary import describe_choice, format_ms, ranks_of
 from optplan.text import Block, Grid, as_html, as_text, counted
 from optplan.transfers import Transfer, moved_bytes, transfers
@@ -92,7 +91,7 @@ class PlanDiff:
                 "between the dense and the fused one, and its checkpoint keys"
             )
         row_wise_state = self.new.job.optimizer is Optimizer.ROWWISE_ADAGRAD and not self.new.job.inference
-        if row_wise_state and _column_starts(old) != _column_starts(new):
+        if row_wise_state and old.shards.column_starts != new.shards.column_starts:
             yield "gets a new column split: row-wise Adagrad keeps a state for each column shard, so training changes"
         if any(now < before for before, now in zip(_size(self.old, name), _size(self.new, name), strict=True)):
             yield "shrinks, and loses the weights that no longer fit"
@@ -120,9 +119,7 @@ class PlanDiff:
 
 def diff(old: Plan, new: Plan) -> PlanDiff:
     """Compares two plans, whose tables and world sizes may differ. Tables match by name, and ranks by number."""
-    for plan in (old, new):
-        if not isinstance(plan, Plan):
-            raise InvalidInput(f"diff compares two Plans, not a {type(plan).__name__}; Plan.load reads one from a file")
+    old, new = require_plan("old", old), require_plan("new", new)
     changes = []
     for name in new:
         if name not in old:
@@ -137,10 +134,6 @@ def diff(old: Plan, new: Plan) -> PlanDiff:
 def _size(plan: Plan, name: str) -> tuple[int, int]:
     table = plan.job.table(name)
     return table.rows, table.dim
-
-
-def _column_starts(placement: Placement) -> set[int]:
-    return set(placement.shards.array[:, 2].tolist())
 
 
 def _where(placement: Placement | None) -> str:

@@ -200,6 +200,12 @@ class Plan:
         return as_html(plan_summary(self))
 
 
+def require_plan(field: str, given: object) -> Plan:
+    if not isinstance(given, Plan):
+        raise InvalidInput(f"{field} must be a Plan, not {type(given).__name__}; Plan.load reads one from a file")
+    return given
+
+
 def _as_profiled(table: Table, job: Job) -> Table:
     """With the pooling factors that the job's profile measured, unless the table has changed too much for them."""
     if profile := job.profile_of(table.name):

@@ -12,6 +12,7 @@ from optplan.models.perf_models import CriticalPath
 from optplan.models.placement import Placement
 from optplan.models.table import Table
 from optplan.models.units import format_bytes
+from optplan.solvers.result import Termination
 from optplan.text import Block, Grid, counted, rank_ranges
 
 if TYPE_CHECKING:
@@ -19,11 +20,11 @@ if TYPE_CHECKING:
 
 _MOST_RANKS = 16
 _MOST_TABLES = 30
-_ENDINGS = {
-    "proof": "until it had a proof",
-    "time_limit": "until the time limit",
-    "work_limit": "until the work limit",
-    "interrupted": "until it was interrupted",
+_ENDINGS: dict[str, str] = {
+    Termination.PROOF: "until it had a proof",
+    Termination.TIME_LIMIT: "until the time limit",
+    Termination.WORK_LIMIT: "until the work limit",
+    Termination.INTERRUPTED: "until it was interrupted",
 }
 
 
@@ -56,7 +57,7 @@ def describe_choice(placement: Placement) -> str:
 
 
 def ranks_of(placement: Placement) -> str:
-    return rank_ranges(placement.shards.array[:, 0].tolist())
+    return rank_ranges(placement.shards.ranks.tolist())
 
 
 def summary_lines(plan: "Plan") -> list[str]:
@@ -94,7 +95,7 @@ def memory_grid(plan: "Plan", full: bool) -> Grid:
     used = np.array([plan.price.used[memory] for memory in memories])
     capacity = np.array([topology.capacity(memory) for memory in memories])
     fill = used / np.maximum(capacity, 1)
-    ranks = np.concatenate([placement.shards.array[:, 0] for placement in plan.placements])
+    ranks = np.concatenate([placement.shards.ranks for placement in plan.placements])
     shards = np.bincount(ranks, minlength=topology.world_size)
 
     labels = {rank: str(rank) for rank in range(topology.world_size)}
@@ -151,7 +152,7 @@ def table_grid(pairs: list[tuple[Table, Placement]]) -> Grid:
 
 def describe_shards(placement: Placement) -> str:
     """The number of shards, and their width where columns are split."""
-    widths = placement.shards.array[:, 4]
+    widths = placement.shards.widths
     if not placement.shards[-1].offset[1]:
         return f"{len(widths):,}"
     return f"{len(widths):,} x {widths.min()}{f'-{widths.max()}' if np.ptp(widths) else ''} wide"
@@ -160,6 +161,11 @@ def describe_shards(placement: Placement) -> str:
 def describe_kernel(placement: Placement) -> str:
     factor = placement.cache_load_factor
     return placement.compute_kernel + (f" ({100 * factor:.3g}%)" if factor else "")
+
+
+def peak_bytes(plan: "Plan") -> int:
+    """The most of the fast memory that any rank uses."""
+    return max(plan.price.used[plan.job.topology.fast_memory])
 
 
 def weight_bytes(table: Table) -> int:

@@ -59,10 +59,8 @@ def _moves(old: Placement, new: Placement) -> Ints:
 
 
 def _column_blocks(placement: Placement) -> list[Ints]:
-    """One copy of the table, as blocks of columns from left to right. Empty shards are left out."""
-    shards = placement.shards.array[: 1 if placement.sharding_type is ShardingType.DATA_PARALLEL else None]
-    shards = shards[shards[:, 3] > 0]
-    return np.split(shards, np.flatnonzero(np.diff(shards[:, 2])) + 1)
+    """Of one copy of the table."""
+    return placement.shards[: 1 if placement.sharding_type is ShardingType.DATA_PARALLEL else None].column_blocks()
 
 
 def _overlaps(old: list[Ints], new: list[Ints]) -> Iterator[Ints]:

@@ -8,8 +8,8 @@ from optplan.audit.rebuild import LoggedPlan
 from optplan.difference import diff
 from optplan.models.units import format_bytes
 from optplan.plan import Plan
-from optplan.plan_summary import format_gap, format_ms
-from optplan.text import Block, Grid, counted
+from optplan.plan_summary import describe_size, format_gap, format_ms, peak_bytes
+from optplan.text import Block, Grid
 
 _DIFFERENCE_WORTH_A_WORD = 0.05
 
@@ -34,8 +34,7 @@ def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
 def logged_blocks(logged: LoggedPlan) -> Iterator[Block]:
     """What can be said before solving."""
     job, priced, printed = logged.plan.job, logged.plan.critical_path_ms, logged.printed_critical_path_ms
-    size = f"{counted(len(job.tables), 'table')} on {counted(job.topology.world_size, 'rank')}"
-    yield f"The log's plan: {size}, batch size {job.batch_size:,}"
+    yield f"The log's plan: {describe_size(job)}, batch size {job.batch_size:,}"
     yield f"Its critical path is {format_ms(priced)} ms (modelled)" + (
         f"; the log says {format_ms(printed)} ms" if printed else ""
     )
@@ -59,7 +58,7 @@ def saving_blocks(logged: LoggedPlan, ours: Plan) -> Iterator[Block]:
         }.items()
     ]
     memory = theirs.job.topology.fast_memory
-    rows.append((f"fullest rank's {memory}", *(format_bytes(max(plan.price.used[memory])) for plan in (theirs, ours))))
+    rows.append((f"fullest rank's {memory}", *(format_bytes(peak_bytes(plan)) for plan in (theirs, ours))))
     counts = [Counter(placement.sharding_type for placement in plan.placements) for plan in (theirs, ours)]
     rows += [(f"{kind} tables", *(f"{count[kind]:,}" for count in counts)) for kind in counts[0] + counts[1]]
     yield Grid(("", "log", "optplan"), "<>>", rows)

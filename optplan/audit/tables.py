@@ -11,12 +11,12 @@ from optplan.models.enums import ComputeKernel, DataType, Device, Optimizer, Poo
 from optplan.models.errors import InvalidInput
 from optplan.models.placement import Placement
 from optplan.models.shard_batch import ID_BYTES
+from optplan.models.shard_memory import STATES_PER_WEIGHT
 from optplan.models.splits import make_shards, span_of
 from optplan.models.table import DEFAULT_MODULE, Table
 from optplan.models.topology import Topology
 
 _ROUNDING = GIB / 1000
-_STATE_PER_WEIGHT = {Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}  # as TorchRec counts it
 _MOST_COPIES_OF_IDS = 10  # that any of TorchRec's pipelines keeps
 _MOST_BYTES_PER_ROW = 24  # of a column shard, for row-wise state and a cache's index
 
@@ -106,7 +106,7 @@ def _names(tables: Sequence[LoggedTable], notes: list[str]) -> list[str]:
 
 
 def _data_types(log: PlannerLog, notes: list[str]) -> list[DataType]:
-    state = _STATE_PER_WEIGHT.get(optimizer_of(log), 0)  # type: ignore[arg-type]
+    state = STATES_PER_WEIGHT[optimizer_of(log) or Optimizer.SGD]
     shown = [_shown_data_type(table, log, state) for table in log.tables]
     found = Counter(dtype for dtype in shown if dtype)
     usual = found.most_common(1)[0][0] if found else DataType.FP32

@@ -10,12 +10,12 @@ from optplan.explain.best_ranks import Spots, best_spots
 from optplan.explain.loads import Load, added, separate_loads, total_load
 from optplan.models.arrays import Floats, Ints
 from optplan.models.candidates import Split
+from optplan.models.encoding import place_split
 from optplan.models.enums import Memory, ShardingType
 from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.shard_time import fixed_times, phase_times
-from optplan.models.split_loads import uneven_split
-from optplan.models.splits import make_shards, row_shards, span_of
+from optplan.models.splits import span_of
 
 
 class Shortfall(NamedTuple):
@@ -87,12 +87,7 @@ class Vacancy:
         return [replace(each, best_ranks=ok) for each, ok in zip(self.filled_by(placements), proofs, strict=True)]
 
     def _placed(self, split: Split, first_ranks: Ints) -> Placement:
-        job, table = self._job, self._table
-        if split.row_weights is None:
-            shards = make_shards(table, split.sharding_type, job.topology, first_ranks)
-        else:
-            shards = row_shards(table, *uneven_split(job, job.table_index[table.name], split.row_weights))
-        return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
+        return place_split(self._job, self._job.table_index[self._table.name], split, first_ranks)
 
     def _best_spots(self, kind: ShardingType, piece: Load, span: int, pieces: int) -> Spots | None:
         """The least overflow first, which is usually none, and then the least time."""

@@ -78,7 +78,7 @@ class Explanation:
                 each.placement.sharding_type,
                 describe_kernel(each.placement),
                 describe_shards(each.placement),
-                rank_ranges(each.placement.shards.array[:, 0].tolist(), most=3) + "*" * (not each.best_ranks),
+                rank_ranges(each.placement.shards.ranks.tolist(), most=3) + "*" * (not each.best_ranks),
                 format_ms(each.critical_path_ms),
                 "" if each is self.current else _change(each.critical_path_ms, now),
                 last(each),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from optplan.models.errors import InvalidInput
-from optplan.models.text_files import FilePath
+from optplan.models.text_files import FilePath, require_path
 
 
 @contextmanager
@@ -62,8 +62,7 @@ def _draft(path: FilePath) -> Iterator[tuple[Path, Path]]:
 
 @contextmanager
 def _naming_failures(path: FilePath) -> Iterator[None]:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidInput(f"expected the path of a file, not {type(path).__name__}")
+    require_path(path)
     try:
         yield
     except OSError as error:

@@ -13,6 +13,7 @@ from optplan.models.job import Job
 from optplan.models.placement import Placement
 from optplan.models.pricing import Price
 from optplan.models.text_files import FilePath, read_text
+from optplan.models.validation import format_version
 from optplan.plan import Plan, SolveReport
 from optplan.serialization import decode, encode
 
@@ -104,8 +105,8 @@ def _checksum(plan: Plan) -> str:
 
 def _check_version(document: Any) -> None:
     version = document.get("format_version") if isinstance(document, dict) else None
-    if type(version) is int and version > FORMAT_VERSION:
-        raise InvalidInput(f"has format_version {version}, and this optplan reads up to {FORMAT_VERSION}; upgrade it")
+    if type(version) is int:
+        format_version(version, FORMAT_VERSION)
     if not isinstance(document, dict) or "placements" not in document:
         raise InvalidInput("not a plan file: it has no placements")
     if version != FORMAT_VERSION or "inputs" not in document:

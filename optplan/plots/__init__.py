@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from optplan.models.enums import Memory
 from optplan.models.errors import InvalidInput
 from optplan.models.validation import choice, is_list
-from optplan.plan import Plan
+from optplan.plan import Plan, require_plan
 from optplan.plots.curves import Resource, progress_chart, trade_off_chart
 from optplan.plots.drawing import draw
 from optplan.plots.memory_bars import memory_chart
@@ -21,12 +21,12 @@ __all__ = ["critical_path", "memory", "placement", "progress", "trade_off"]
 
 def critical_path(plan: Plan, ax: "Axes | None" = None) -> "Axes":
     """One step as a timeline by rank and phase. Each phase lasts until its busiest rank is done, and the rest wait."""
-    return draw(timeline_chart(_plan(plan)), ax)
+    return draw(timeline_chart(require_plan("plan", plan)), ax)
 
 
 def memory(plan: Plan, ax: "Axes | None" = None, *, kind: Memory | str | None = None) -> "Axes":
     """The memory used on each rank, by sharding type. `kind` is "hbm", "ddr" or "ssd"; by default the kernels' own."""
-    fast_memory = _plan(plan).job.topology.fast_memory
+    fast_memory = require_plan("plan", plan).job.topology.fast_memory
     return draw(memory_chart(plan, fast_memory if kind is None else choice("kind", kind, Memory)), ax)
 
 
@@ -35,7 +35,7 @@ def placement(plan: Plan, ax: "Axes | None" = None, *, tables: Iterable[str] | s
 
     `tables` picks some by name or by glob.
     """
-    return draw(placement_chart(_plan(plan), tables), ax)
+    return draw(placement_chart(require_plan("plan", plan), tables), ax)
 
 
 def progress(plans: Plan | Mapping[str, Plan], ax: "Axes | None" = None) -> "Axes":
@@ -59,16 +59,10 @@ def trade_off(
     return draw(trade_off_chart(series, choice("against", against, Resource)), ax)
 
 
-def _plan(given: object) -> Plan:
-    if not isinstance(given, Plan):
-        raise InvalidInput(f"expected a Plan, not {type(given).__name__}; Plan.load reads one from a file")
-    return given
-
-
 def _plans(given: Iterable[object]) -> list[Plan]:
     if isinstance(given, Mapping):
         given = given.values()
-    plans = list(map(_plan, given if is_list(given) and not isinstance(given, Plan) else [given]))
+    plans = list(given) if is_list(given) and not isinstance(given, Plan) else [given]
     if not plans:
         raise InvalidInput("there are no plans to plot")
-    return plans
+    return [require_plan("plan", plan) for plan in plans]

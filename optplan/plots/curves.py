@@ -6,7 +6,7 @@ from itertools import cycle, pairwise
 
 from optplan.models.errors import InvalidInput
 from optplan.plan import Plan
-from optplan.plan_summary import format_gap, format_ms
+from optplan.plan_summary import format_gap, format_ms, peak_bytes
 from optplan.plots.chart import SERIES_COLOURS, Axis, Chart, Line, byte_unit, shortened
 
 Points = list[tuple[float, float]]
@@ -44,10 +44,10 @@ def progress_chart(plans: Mapping[str, Plan]) -> Chart:
 
 def trade_off_chart(series: Mapping[str, Sequence[Plan]], against: Resource) -> Chart:
     plans = [plan for each in series.values() for plan in each]
-    unit, size = byte_unit(max(map(_peak, plans)))
+    unit, size = byte_unit(max(map(peak_bytes, plans)))
 
     def position(plan: Plan) -> float:
-        return _peak(plan) / size if against is Resource.MEMORY else plan.job.topology.world_size
+        return peak_bytes(plan) / size if against is Resource.MEMORY else plan.job.topology.world_size
 
     lines = []
     for (name, each), colour in zip(series.items(), cycle(SERIES_COLOURS)):
@@ -81,10 +81,6 @@ def _history(plan: Plan) -> tuple[Points, Points]:
 
 def _steps(points: Points) -> Points:
     return [points[0], *(corner for (_, y), after in pairwise(points) for corner in ((after[0], y), after))]
-
-
-def _peak(plan: Plan) -> int:
-    return max(plan.price.used[plan.job.topology.fast_memory])
 
 
 def _padded(label: str, low: float, high: float, log: bool = False) -> Axis:

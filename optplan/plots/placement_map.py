@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -73,8 +72,7 @@ def _chosen(plan: Plan, tables: Iterable[str] | str | None) -> Sequence[Placemen
         return plan.placements
     names = []
     for pattern in map(str, one_or_many("tables", tables)):
-        matches = [pattern] if pattern in plan else [name for name in plan if fnmatchcase(name, pattern)]
-        if not matches:
+        if not (matches := plan.job.names_matching(pattern)):
             raise InvalidInput(f"{pattern!r} matches no table; {suggestion(pattern, plan)}")
         names += matches
     return [plan[name] for name in dict.fromkeys(names)]
@@ -85,7 +83,7 @@ def _size(plan: Plan, placements: Sequence[Placement]) -> int:
 
 
 def _offloaded(placements: Sequence[Placement]) -> str:
-    kernels = [p.compute_kernel for p in placements if p.compute_kernel.is_managed or p.compute_kernel.is_cached]
+    kernels = [p.compute_kernel for p in placements if p.compute_kernel.is_offloaded]
     if not kernels:
         return ""
     return f" ({kernels[0]})" if len(placements) == 1 else f" ({len(kernels):,} offloaded)"

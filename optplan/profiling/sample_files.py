@@ -1,6 +1,5 @@
 """Finds sample files, and picks the reader for each by its first bytes."""
 
-import os
 import zipfile
 import zlib
 from collections import defaultdict
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from optplan.models.errors import InvalidInput
 from optplan.models.job import natural_order
-from optplan.models.text_files import FilePath
+from optplan.models.text_files import FilePath, require_path
 from optplan.profiling.chunks import Chunk
 from optplan.profiling.csv_samples import read_csv
 from optplan.profiling.numpy_samples import read_npy_files, read_npz
@@ -38,8 +37,7 @@ def open_samples(paths: Iterable[FilePath], features: Collection[str]) -> list[t
 
 
 def _files(given: FilePath) -> list[Path]:
-    if not isinstance(given, str | os.PathLike):
-        raise InvalidInput(f"expected the path of a file, not {type(given).__name__}")
+    require_path(given)
     path = Path(given)
     if not path.is_dir():
         return [path]

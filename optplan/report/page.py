@@ -10,6 +10,7 @@ from optplan.plan_summary import (
     format_gap,
     format_ms,
     memory_grid,
+    peak_bytes,
     phase_grid,
     summary_lines,
     table_grid,
@@ -59,7 +60,7 @@ def _figures(plan: Plan) -> str:
         "critical path, modelled": f"{format_ms(plan.critical_path_ms)} ms",
         "lower bound, proved": f"{format_ms(plan.lower_bound_ms)} ms" if has_bound else "none",
         f"gap ({plan.status})": format_gap(plan.gap),
-        f"peak {memory.upper()} on a rank": format_bytes(max(plan.price.used[memory])),
+        f"peak {memory.upper()} on a rank": format_bytes(peak_bytes(plan)),
     }
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items())
 

@@ -1,14 +1,14 @@
 """Gives all ranks the same plan. A solve that stops at its time limit can end differently on each."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 import optplan
+from optplan.fingerprint import placements_digest
 from optplan.models.errors import InvalidInput, PlanMismatch
-from optplan.plan import Plan
+from optplan.plan import Plan, require_plan
 from optplan.runtime.ranks import Ranks
 from optplan.text import counted, rank_ranges
 
@@ -26,9 +26,9 @@ def collective_optimize(*args: Any, process_group: dist.ProcessGroup | None = No
 def require_agreement(plan: Plan, settings: Mapping[str, object], ranks: Ranks) -> None:
     """Raises on every rank unless all have the same plan and settings, and are as many as the plan is for."""
     with ranks.together():
-        if not isinstance(plan, Plan):
-            raise InvalidInput(f"expected a Plan, not a {type(plan).__name__}")
-    views = ranks.gather({"plan": _digest(plan), **{key: repr(value) for key, value in settings.items()}})
+        require_plan("plan", plan)
+    identity = plan.fingerprint + placements_digest(plan.placements)
+    views = ranks.gather({"plan": identity, **{key: repr(value) for key, value in settings.items()}})
     for key, first in views[0].items():
         others = [rank for rank, view in enumerate(views) if view[key] != first]
         if others and key == "plan":
@@ -41,11 +41,3 @@ def require_agreement(plan: Plan, settings: Mapping[str, object], ranks: Ranks) 
     if plan.job.topology.world_size != ranks.size:
         found = f"the process group has {ranks.size}" if ranks.group else "there is no process group; use torchrun"
         raise InvalidInput(f"the plan is for {counted(plan.job.topology.world_size, 'rank')}, but {found}")
-
-
-def _digest(plan: Plan) -> str:
-    digest = hashlib.blake2b(plan.fingerprint.encode())
-    for placement in plan.placements:
-        choice = placement.sharding_type, placement.compute_kernel, placement.cache_load_factor, len(placement.shards)
-        digest.update(repr(choice).encode() + placement.shards.array.tobytes())
-    return digest.hexdigest()

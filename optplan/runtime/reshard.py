@@ -56,9 +56,8 @@ class Move:
         parcels = defaultdict(list)
         for name, source, destination, (row, column), (height, width) in self._change.transfers:
             shards = self._change.new[name].shards.array
-            is_target = (
-                (shards[:, 0] == destination) & (shards[:, 2] <= column) & (column < shards[:, 2] + shards[:, 4])
-            )
+            ranks, _, lefts, _, widths = shards.T
+            is_target = (ranks == destination) & (lefts <= column) & (column < lefts + widths)
             [[_, first_row, first_column, rows, shard_width]] = shards[is_target].tolist()
             for bounds in row_chunks(first_row, first_row + rows, shard_width):
                 if part := overlap(range(*bounds), range(row, row + height)):
@@ -78,10 +77,9 @@ class Move:
                             exchange.receive(parcel.source, tensor)
                     elif parcel.source == rank:
                         [patch] = self._own_patches(chunk.table, parcel.rows, parcel.columns)
-                        for tensor, value in zip(
-                            self._empty_patch(chunk.table, parcel).values, patch.values, strict=True
-                        ):
-                            exchange.send(chunk.destination, tensor.copy_(value))
+                        messages = self._empty_patch(chunk.table, parcel).values
+                        for message, values in zip(messages, patch.values, strict=True):
+                            exchange.send(chunk.destination, message.copy_(values))
         exchange.run()
         with self._ranks.together():
             for (_, name, first_column, rows), patches in arriving.items():

@@ -163,11 +163,10 @@ class Routing:
         return self.plan.job.table(placement.table).dim if placement.compute_kernel is ComputeKernel.DENSE else 0
 
     def _blocks(self, table: Table, placement: Placement) -> Iterator[tuple[tuple[int, ...], Block]]:
-        shards = placement.shards.array
+        shards = placement.shards
         if placement.sharding_type is ShardingType.DATA_PARALLEL:
             shards = shards[self.rank : self.rank + 1]
-        shards = shards[shards[:, 3] > 0]
-        for block in np.split(shards, np.flatnonzero(np.diff(shards[:, 2])) + 1):
+        for block in shards.column_blocks():
             ranks, first_rows, columns, _, widths = block.T.tolist()
             yield (
                 tuple(ranks),

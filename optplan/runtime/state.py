@@ -100,10 +100,6 @@ def state_names(plan: Plan) -> tuple[str, ...]:
     return () if plan.job.inference else STATE_NAMES[plan.job.optimizer]
 
 
-def column_starts(plan: Plan, name: str) -> list[int]:
-    return np.unique(plan[name].shards.array[:, 2]).tolist()
-
-
 def weight_type(table: Table) -> torch.dtype:
     """The type in which a table's weights are read."""
     return torch.float16 if table.dtype is DataType.FP16 else torch.float32
@@ -116,8 +112,8 @@ def check_weights(plan: Plan, weights: Mapping[str, Any], ranks: Ranks) -> set[s
     names_by_rank = ranks.gather(set(weights))
     given = set().union(*names_by_rank)
     for name in sorted(given):
-        shards = plan[name].shards.array
-        holders = [0] if _starts_from_rank_0(plan, name) else np.unique(shards[shards[:, 3] > 0, 0]).tolist()
+        shards = plan[name].shards
+        holders = [0] if _starts_from_rank_0(plan, name) else np.unique(shards.ranks[shards.rows > 0]).tolist()
         if lacking := [rank for rank in holders if name not in names_by_rank[rank]]:
             raise InvalidInput(
                 f"table {name!r} has weights on some ranks but none on rank {rank_ranges(lacking)}; "
@@ -167,7 +163,7 @@ def copy_first_replica(plan: Plan, held: Mapping[str, list[HeldShard]], names: I
 
 def gather_table(plan: Plan, name: str, part: int, held: list[HeldShard], ranks: Ranks, context: Context) -> Tensor:
     """A whole table on every rank: its weights for `part` 0, and otherwise an optimizer state."""
-    table, placement, starts = plan.job.table(name), plan[name], column_starts(plan, name)
+    table, placement, starts = plan.job.table(name), plan[name], plan[name].shards.column_starts
     by_block = part > 0 and context.optimizer.is_rowwise
     dtype = torch.float32 if part else weight_type(table)
     whole = torch.empty(table.rows, len(starts) if by_block else table.dim, dtype=dtype, device=context.device)

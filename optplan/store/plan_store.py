@@ -1,15 +1,15 @@
 """The plan store."""
 
-import os
 import re
 import sqlite3
 from pathlib import Path
 
 from optplan.files.plan_file import plan_from
 from optplan.models.errors import InvalidInput
-from optplan.models.text_files import FilePath
+from optplan.models.text_files import FilePath, require_path
 from optplan.models.validation import suggestion, text
-from optplan.plan import Plan
+from optplan.plan import Plan, require_plan
+from optplan.solvers.result import Termination
 from optplan.store import records
 from optplan.store.database import prepare, reading, writing
 from optplan.store.records import Entry, Record, Request
@@ -28,21 +28,18 @@ class PlanStore:
     """
 
     def __init__(self, path: FilePath) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise InvalidInput(f"a plan store needs the path of a file, not {type(path).__name__}")
+        require_path(path)
         self.path = Path(path).absolute()
         prepare(self.path)
 
     def put(self, plan: Plan, name: str | None = None) -> int:
         """Stores a plan as the current one for its inputs, whether or not it is better. Returns its id."""
-        if not isinstance(plan, Plan):
-            raise InvalidInput(f"a store takes a Plan, not {type(plan).__name__}")
-        entry, report = Entry.of(plan), plan.report
+        entry, report = Entry.of(require_plan("plan", plan)), plan.report
         with writing(self.path) as database:
             plan_id = records.insert(database, entry)
-            if report and report.termination != "interrupted":
+            if report and report.termination != Termination.INTERRUPTED:
                 # Under a work limit, the time limit says nothing of how long the search was.
-                effort = report.seconds if report.termination == "work_limit" else report.time_limit
+                effort = report.seconds if report.termination == Termination.WORK_LIMIT else report.time_limit
                 _note_search(database, entry.fingerprint, Request(str(report.solver), effort))
             if name is not None:
                 _name(database, plan_id, name)

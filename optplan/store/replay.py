@@ -13,6 +13,7 @@ from optplan.models.placement import Placement
 from optplan.models.pricing import Price
 from optplan.plan import Plan, SolveReport, Status
 from optplan.serialization import decode
+from optplan.solvers.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
 
@@ -46,7 +47,7 @@ def replay_or_solve(
 def _keep(store: PlanStore, plan: Plan, request: Request, check: Checker, force: bool) -> Plan:
     """Returns the plan that is current afterwards, so that processes that solve at once tend to agree."""
     entry = Entry.of(plan)
-    is_cut_short = plan.report and plan.report.termination == "interrupted"
+    is_cut_short = plan.report and plan.report.termination == Termination.INTERRUPTED
     try:
         current = store.offer(entry, None if is_cut_short else request, force)
     except OptplanError as error:

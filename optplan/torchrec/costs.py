@@ -76,7 +76,7 @@ class EnumeratorCosts(OwnCosts):
         tables = [self.tables[placement.table] for placement in placements]
         costs = [shard_costs(job, t, [option])[0] for t, option in zip(tables, self.options(placements), strict=True)]
         loads = shard_loads(job, [(job.table(p.table).module, p.sharding_type) for p in placements], costs)
-        ranks = np.concatenate([placement.shards.array[:, 0] for placement in placements])
+        ranks = np.concatenate([placement.shards.ranks for placement in placements])
         phases = [
             Phase(name, tuple(np.sum([np.bincount(ranks[i], ms, world_size) for i, ms in parts], axis=0).tolist()))
             for name, parts in loads.phases.items()
@@ -87,12 +87,7 @@ class EnumeratorCosts(OwnCosts):
     def check(self, job: Job, placements: Sequence[Placement]) -> Price:
         if sorted(placement.table for placement in placements) != sorted(self.tables):
             raise InvalidInput("each table must be placed once")
-        price = self.price(placements)
-        for memory in Memory:
-            short = price.used[memory] - job.topology.capacity(memory)
-            if short.max() > 0:
-                raise InvalidInput(f"rank {short.argmax()} is {short.max():,} bytes short of {memory}")
-        return price
+        return checker.check_fits(job, self.price(placements))
 
     def options(self, placements: Sequence[Placement]) -> list[ShardingOption]:
         if is_standard(self._enumerator):
@@ -103,12 +98,8 @@ class EnumeratorCosts(OwnCosts):
         kind, sizes = placement.sharding_type, [list(shard.size) for shard in placement.shards]
         wanted = kind, placement.compute_kernel, placement.cache_load_factor or 0, sizes
         for split, listed, _ in self._choices[self.job.table_index[placement.table]].candidates:
-            if (
-                split.sharding_type,
-                split.kernel,
-                split.cache_load_factor,
-                [list(s.size) for s in listed.shards],
-            ) == wanted:
+            offered = split.sharding_type, split.kernel, split.cache_load_factor, [list(s.size) for s in listed.shards]
+            if offered == wanted:
                 option, ranks = copy.copy(listed), [shard.rank for shard in placement.shards]
                 option.shards = [replace(shard, rank=rank) for shard, rank in zip(listed.shards, ranks, strict=True)]
                 return option

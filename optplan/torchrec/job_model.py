@@ -105,9 +105,8 @@ def _attribute_names(wanted: Iterable[str]) -> list[str]:
     """Distinct names that torch takes for submodules: without dots, and not those of its own attributes."""
     wanted, reserved = list(wanted), set(dir(nn.ModuleDict()))
     names: dict[int, str] = {}
-    for index in sorted(
-        range(len(wanted)), key=lambda i: "." in wanted[i] or wanted[i] in reserved
-    ):  # legal ones first
+    legal_first = sorted(range(len(wanted)), key=lambda i: "." in wanted[i] or wanted[i] in reserved)
+    for index in legal_first:
         name = wanted[index].replace(".", "_")
         while name in reserved:
             name += "_"

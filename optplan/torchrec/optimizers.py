@@ -7,9 +7,8 @@ from torchrec.distributed.planner.shard_estimators import _get_optimizer_multipl
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
 from optplan.models.enums import Optimizer
+from optplan.models.shard_memory import STATE_BYTES
 from optplan.torchrec.model_tables import ModelTable
-
-_STATE_BYTES = 4
 
 
 class FusedOptimizer(NamedTuple):
@@ -24,7 +23,7 @@ class FusedOptimizer(NamedTuple):
         """What TorchRec's estimate lacks. It ignores `fused_params`, and sizes state by the weights' type and dim."""
         multiplier = _get_optimizer_multipler(getattr(weight, "_optimizer_classes", [None])[0], weight.shape)
         counted = rows * width * weight.element_size() * multiplier
-        return max(rows * (width * self.per_weight + self.per_row) * _STATE_BYTES - counted, 0)
+        return max(rows * (width * self.per_weight + self.per_row) * STATE_BYTES - counted, 0)
 
 
 _SGD = FusedOptimizer(Optimizer.SGD, True, 0, 0)

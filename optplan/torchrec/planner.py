@@ -13,7 +13,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology, planners
-from torchrec.distributed.planner.constants import POOLING_FACTOR
 from torchrec.distributed.planner.perf_models import NoopPerfModel
 from torchrec.distributed.planner.types import Enumerator, PlanDebugStats, ShardingOption, StorageReservation
 from torchrec.distributed.planner.types import PerfModel as TorchRecPerfModel
@@ -21,19 +20,21 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
 from optplan.models.errors import InvalidInput
+from optplan.models.moves import move_budget
 from optplan.models.perf_models import BusiestRank, PerfModel, as_perf_model
 from optplan.models.profile import Profile
 from optplan.models.text_files import FilePath
-from optplan.models.units import Amount, parse_bytes
+from optplan.models.units import Amount
 from optplan.plan import Plan
 from optplan.solvers.settings import Settings, Solver
 from optplan.store import PlanStore, Request
 from optplan.store.replay import replay_or_solve
 from optplan.torchrec.collective import on_first_rank
 from optplan.torchrec.costs import EnumeratorCosts, OwnCosts
+from optplan.torchrec.default_traffic import warn_of_default_traffic
 from optplan.torchrec.describe import describe_job, is_modelled
 from optplan.torchrec.errors import as_planner_errors
-from optplan.torchrec.model_tables import ModelTable, find_tables
+from optplan.torchrec.model_tables import find_tables
 from optplan.torchrec.safe_options import with_safe_options
 from optplan.torchrec.sharding_plans import current_placements, earlier_plan
 from optplan.torchrec.topologies import from_torchrec_topology
@@ -53,10 +54,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-class DefaultTrafficWarning(UserWarning):
-    """The planner was not told the batch size or the pooling factors, so its plan and bound are for made-up traffic."""
 
 
 class OptimalShardingPlanner(EmbeddingShardingPlanner):
@@ -123,12 +120,11 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         with as_planner_errors():
             self._objective = as_perf_model(None if self._black_box else performance_model)
             self._settings = self._checked(Settings(solver, time_limit, seed, work_limit))
-            if previous is None and max_moved is not None:
-                raise InvalidInput("max_moved needs the previous plan to move from")
-            self._max_moved = None if max_moved is None else parse_bytes("max_moved", max_moved)
+            self._max_moved = move_budget(previous, max_moved)
         # Files are opened when planning starts, so that only rank 0 needs them.
         self._store, self._previous, self._profile = store, previous, profile
-        self._has_batch_size, self._has_own_enumerator = bool(batch_size), enumerator is not None
+        self._has_own_enumerator = enumerator is not None
+        self._guessed_batch_size = None if batch_size or self._has_own_enumerator else self._batch_size
         self.last_plan: Plan | None = None
 
     def collective_plan(
@@ -153,7 +149,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             costs = self._costs(module, sharders)
             if costs is None:
                 return ShardingPlan({})
-            self._warn_of_defaults(list(costs.tables.values()))
+            warn_of_default_traffic(list(costs.tables.values()), self._guessed_batch_size)
             self.last_plan = self._solve(costs, time.perf_counter() - started)
             logger.info("%r", self.last_plan)
         with _collector_paused():
@@ -231,21 +227,6 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
                 f"previous must be a Plan, a ShardingPlan or a path, not {type(self._previous).__name__}"
             )
         return self._previous
-
-    def _warn_of_defaults(self, tables: list[ModelTable]) -> None:
-        # A factor that the user gave is another object than TorchRec's constant, even if it is 1.0 too.
-        unknown = [t.name for t in tables if all(factor is POOLING_FACTOR for factor in t.options[0].input_lengths)]
-        guesses = []
-        if not (self._has_batch_size or self._has_own_enumerator):
-            guesses.append(f"No batch_size was given, so it is taken to be {self._batch_size}: pass batch_size=.")
-        if unknown:
-            guesses.append(
-                f"{len(unknown):,} of {len(tables):,} tables, such as {unknown[0]!r}, have no pooling factors, so each "
-                "is taken to get one id a sample: measure them with `optplan profile`, and pass profile='profile.json'."
-            )
-        if guesses:
-            message = " ".join([*guesses, "The plan and its bound hold only for these guesses."])
-            warnings.warn(message, DefaultTrafficWarning, stacklevel=3)
 
     def _finish(
         self, options: list[ShardingOption], module: nn.Module, sharders: list[Any], started: float

@@ -56,7 +56,7 @@ class Collection:
         for table, placement in pairs:
             kind = placement.sharding_type
             if table.is_sequence and kind is ShardingType.COLUMN_WISE:
-                sequence_widths.update(placement.shards.array[:, 4].tolist())
+                sequence_widths.update(placement.shards.widths.tolist())
             fault = self._placement_fault(job, placement) or self.type_fault(table, kind)
             if len(sequence_widths) > 1:
                 fault = f"an EmbeddingCollection needs one width for all column shards, not {sorted(sequence_widths)}"
@@ -73,7 +73,7 @@ class Collection:
             return None
         if self._on_cpu:
             return "on a CPU the key_value kernel is optplan's own row cache, which TorchRec does not have"
-        ranks = placement.shards.array[:, 0].tolist()
+        ranks = placement.shards.ranks.tolist()
         if placement.sharding_type is ShardingType.COLUMN_WISE and len(set(ranks)) < len(ranks):
             return "TorchRec's key_value kernel takes only one of a table's column shards on a rank"
         return None

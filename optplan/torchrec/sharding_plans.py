@@ -27,7 +27,7 @@ def current_placements(sharding_plan: ShardingPlan, job: Job, tables: Mapping[st
             raise PlanMismatch(
                 f"table {table.name!r} is {table.rows:,} x {table.dim}, and {placed.rows:,} x {placed.dim} in the plan"
             )
-        if (last := placement.shards.array[:, 0].max()) >= job.topology.world_size:
+        if (last := placement.shards.ranks.max()) >= job.topology.world_size:
             raise PlanMismatch(f"table {table.name!r} is on rank {last}, and the world has {job.topology.world_size}")
     return [found[table.name][1] for table in job.tables]
 
@@ -37,7 +37,7 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
     found = {table.name: (table, placement) for table, placement in _placed(sharding_plan, tables)}
     if not found:
         raise PlanMismatch("the previous sharding plan has none of this model's tables")
-    ranks = max(placement.shards.array[:, 0].max() for _, placement in found.values()) + 1
+    ranks = max(placement.shards.ranks.max() for _, placement in found.values()) + 1
     topology = job.topology if ranks <= job.topology.world_size else Topology(ranks)
     then = Job(topology, [table for table, _ in found.values()], optimizer=job.optimizer, inference=job.inference)
     placements = tuple(found[table.name][1] for table in then.tables)

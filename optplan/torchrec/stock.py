@@ -13,6 +13,7 @@ from optplan.models.errors import InvalidInput, NoPlanFound
 from optplan.models.job import Job
 from optplan.models.pricing import price
 from optplan.plan import Plan, SolveReport
+from optplan.solvers.result import Termination
 from optplan.torchrec.job_model import JobModel, torchrec_names
 from optplan.torchrec.placements import placement_of_sharding
 
@@ -43,7 +44,8 @@ def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan
         check_legal(job, placements)
     except InvalidInput as error:
         raise InvalidInput(f"TorchRec's planner cannot honour this job's constraints: {error}") from None
-    report = SolveReport("torchrec", time_limit, 0, seconds, "finished" if seconds < time_limit else "time_limit")
+    termination = Termination.FINISHED if seconds < time_limit else Termination.TIME_LIMIT
+    report = SolveReport("torchrec", time_limit, 0, seconds, termination.value)
     return Plan(job, placements, price(job, placements), report=report)
 
 

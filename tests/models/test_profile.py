@@ -22,7 +22,7 @@ def test_format_1_is_read_and_written_unchanged(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2, "more": 0', "has format 2.*upgrade"),
+        ('"format_version": 1', '"format_version": 2, "more": 0', "has format_version 2.*upgrade"),
         ('"tables"', '"placements"', "not a profile"),
         ("\n]}", "", "cut short"),
         ('"rows": 1000000', '"height": 1000000', "malformed.*height"),

@@ -70,7 +70,7 @@ def test_warnings(old, new, warning):
 
 
 def test_only_plans_are_compared():
-    with pytest.raises(InvalidInput, match="two Plans"):
+    with pytest.raises(InvalidInput, match="must be a Plan"):
         diff("old.json", mixed_plan())
 
 

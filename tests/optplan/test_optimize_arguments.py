@@ -19,7 +19,7 @@ def test_a_job_keeps_what_is_not_overridden():
         ({"batch_size": 0}, "batch_size must be between"),
         ({"previous": "plan.json"}, "Plan.load reads one"),
         ({"previous": plan_of(), "max_moved": "a lot"}, "max_moved must be"),
-        ({"store": 3}, "needs the path of a file"),
+        ({"store": 3}, "expected the path of a file"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):

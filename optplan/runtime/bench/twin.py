@@ -54,5 +54,5 @@ def _folded(placement: Placement, table: Table, real: Topology, local: Topology)
         first_ranks = first_ranks[0] // host * host + pieces[:, 0] % host
     folded = make_shards(table, kind, local, first_ranks).array.copy()
     folded[:, [2, 4]] = pieces[:, [2, 4]].repeat(span, axis=0)
-    is_offloaded = placement.compute_kernel.is_managed or placement.compute_kernel.is_cached
-    return Placement(table.name, kind, ComputeKernel.FUSED if is_offloaded else placement.compute_kernel, folded)
+    kernel = ComputeKernel.FUSED if placement.compute_kernel.is_offloaded else placement.compute_kernel
+    return Placement(table.name, kind, kernel, folded)

@@ -9,7 +9,7 @@ from optplan.files.atomic import atomic_writer
 from optplan.models.enums import Optimizer
 from optplan.models.errors import InvalidInput, PlanMismatch
 from optplan.models.text_files import read_text
-from optplan.models.validation import choice, whole_number
+from optplan.models.validation import choice, format_version, whole_number
 from optplan.plan import Plan
 from optplan.runtime.optimizers import checked_learning_rate
 
@@ -46,8 +46,7 @@ class Manifest:
         text = read_text(path)
         try:
             data = json.loads(text)
-            if data["format_version"] > FORMAT_VERSION:
-                raise InvalidInput(f"its format_version is {data['format_version']}, so it needs a newer optplan")
+            format_version(data["format_version"], FORMAT_VERSION)
             if not SAVE_NAME.fullmatch(data["save"]):
                 raise InvalidInput(f"{data['save']!r} is not the name of a save")
             return cls(

@@ -19,7 +19,7 @@ from optplan.runtime.checkpoint.calls import call, naming_failures
 from optplan.runtime.checkpoint.manifest import EXTRA, SAVE_NAME, TABLES, Manifest, SavedTable, keys_of
 from optplan.runtime.optimizers import OptimizerSettings
 from optplan.runtime.ranks import Ranks
-from optplan.runtime.state import HeldShard, column_starts, read_all, state_names, weight_type
+from optplan.runtime.state import HeldShard, read_all, state_names, weight_type
 
 
 def save_checkpoint(
@@ -35,7 +35,7 @@ def save_checkpoint(
         optimizer=None if plan.job.inference else optimizer.kind,
         steps=optimizer.steps,
         learning_rate=optimizer.learning_rate,
-        tables={t.name: SavedTable(t.rows, t.dim, column_starts(plan, t.name)) for t in plan.job.tables},
+        tables={t.name: SavedTable(t.rows, t.dim, plan[t.name].shards.column_starts) for t in plan.job.tables},
     )
     draft = folder / manifest.save
     with ranks.together(), naming_failures(folder, "cannot write a checkpoint there"):

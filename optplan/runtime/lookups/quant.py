@@ -8,14 +8,16 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
+from optplan.models.shard_memory import SCALE_AND_BIAS_BYTES
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
 
-_SCALE_AND_BIAS_BYTES = 4  # FBGEMM's quantiser puts them after a row, and its TBE wants them before
-
 
 class QuantLookup(TbeLookup):
-    """`write` quantises each row of a shard over its own range, and `read` gives the values that lookups see."""
+    """`write` quantises each row of a shard over its own range, and `read` gives the values that lookups see.
+
+    FBGEMM's quantiser puts the scale and bias after a row and its TBE wants them before, so both roll the bytes.
+    """
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
@@ -41,7 +43,7 @@ class QuantLookup(TbeLookup):
         local = self.shards[shard]
         dtype, packed = local.table.dtype, self._packed(shard)[start:stop]
         if dtype.is_integer:
-            packed = packed.roll(-_SCALE_AND_BIAS_BYTES, 1)
+            packed = packed.roll(-SCALE_AND_BIAS_BYTES, 1)
             rows = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(packed, dtype.bits)
         else:
             rows = packed.view(TORCH_TYPES[dtype])
@@ -54,7 +56,7 @@ class QuantLookup(TbeLookup):
         rows = torch.cat([rows, padding], 1).contiguous()
         if dtype.is_integer:
             packed = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(rows, dtype.bits)
-            packed = packed.roll(_SCALE_AND_BIAS_BYTES, 1)
+            packed = packed.roll(SCALE_AND_BIAS_BYTES, 1)
         else:
             packed = rows.to(TORCH_TYPES[dtype]).view(torch.uint8)
         self._packed(shard)[start : start + len(rows)].copy_(packed)
@@ -62,5 +64,5 @@ class QuantLookup(TbeLookup):
     def _packed(self, shard: int) -> Tensor:
         """The bytes of each row, without those that align it on CUDA."""
         local = self.shards[shard]
-        size = local.padded_width * local.table.dtype.bits // 8 + _SCALE_AND_BIAS_BYTES * local.table.dtype.is_integer
+        size = local.padded_width * local.table.dtype.bits // 8 + SCALE_AND_BIAS_BYTES * local.table.dtype.is_integer
         return self.tensors(shard)[0][:, :size]

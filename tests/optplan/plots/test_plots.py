@@ -55,7 +55,7 @@ def test_each_draws_on_the_axes_given_and_changes_no_settings(plot):
     assert not other.has_data()
     assert len(pyplot.get_fignums()) == 1
     assert dict(matplotlib.rcParams) == settings
-    with pytest.raises(InvalidInput, match="expected a Plan, not str"):
+    with pytest.raises(InvalidInput, match="must be a Plan, not str"):
         plot("plan.json")
 
 

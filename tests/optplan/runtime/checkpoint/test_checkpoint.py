@@ -144,7 +144,7 @@ def edit_manifest(folder, **changes):
 DAMAGE = {
     "no complete checkpoint": lambda folder: (folder / FILE_NAME).unlink(),
     "it is damaged": lambda folder: (folder / FILE_NAME).write_text('{"format_version": 1, "sa'),
-    "needs a newer optplan": lambda folder: edit_manifest(folder, format_version=2),
+    "format_version 2.*upgrade": lambda folder: edit_manifest(folder, format_version=2),
     "not the name of a save": lambda folder: edit_manifest(folder, save="../elsewhere"),
     "cut short": lambda folder: os.truncate(next(folder.glob("*/tables/*.distcp")), 100),
     "damaged .FileNotFoundError": lambda folder: next(folder.glob("*/tables/*.distcp")).unlink(),
