@@ -95,7 +95,7 @@ def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] |
 def _cost_key(job: Job, index: int) -> object:
     """Equal for two tables only if every split costs the same for both."""
     table = job.tables[index]
-    traffic = table.pooling_factors, table.num_poolings, table.batch_sizes, table.is_sequence, table.weighted
+    traffic = table.pooling_factors, table.num_poolings, table.batch_sizes, table.pooling, table.weighted
     profile = job.profile_of(table.name)
     skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
     return table.rows, table.dim, table.dtype, table.module, traffic, skew, job.constraints_of(table.name)
