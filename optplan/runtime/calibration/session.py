@@ -93,7 +93,7 @@ def _calibrate(
         spent += elapsed
         if progress is not None:
             progress(min(spent / max(seconds, spent), len(probes) / FEWEST_PROBES))
-    has_loop = device is Device.CPU and plain_loop.is_faster()
+    has_loop = device is Device.CPU and on_ranks(plain_loop.is_faster)
     calibration, held_out = cross_validated_fit(probes, plain_loop.WIDEST_IN_PLAIN_LOOP if has_loop else 0)
     return Ranks().share(Report(replace(topology, calibration=calibration), tuple(held_out)))
 

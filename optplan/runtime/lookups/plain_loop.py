@@ -1,39 +1,61 @@
 """Steers row-wise Adagrad on CPU into FBGEMM's plain loop, where that is faster than its generated kernel.
 
-FBGEMM uses the generated kernel for an FP32 table with one feature. On AMD processors that takes about 400 ns for a row
-of any width, which is two or three times as long as the loop takes for a narrow one. So backward is told of a second
-feature for such a table, with no columns and no ids.
+FBGEMM uses the generated kernel for an FP32 table with one feature. On some processors that takes about 400 ns for a
+row of any width, which is several times as long as the loop takes for a narrow one. On others the kernel is faster.
+To get the loop, backward is told of a second feature for such a table, with no columns and no ids.
 """
 
+import time
 from collections import Counter
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
 from optplan.runtime.lookups.base import Bags
 
-WIDEST_IN_PLAIN_LOOP = 192  # the loop's time grows with the width, and at 256 the two are level
+WIDEST_IN_PLAIN_LOOP = 192  # the loop's time grows with the width, and at 256 it is level with a slow kernel
+
+_TRIAL_SHAPE = (1024, 16)
+_TRIALS = 9
+_CLEAR_GAIN = 2  # far from what either kind of processor shows, so that a machine always decides alike
 
 
 @cache
 def is_faster() -> bool:
-    """It is measured on AMD processors only, so others keep FBGEMM's choice."""
-    cpu_info = Path("/proc/cpuinfo")
-    return cpu_info.is_file() and b"AuthenticAMD" in cpu_info.read_bytes()
+    """Times both on a small table, in a few milliseconds. A processor's vendor does not tell which wins."""
+    rows, width = _TRIAL_SHAPE
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):  # a TBE draws its first weights
+        tbe = SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, width, EmbeddingLocation.HOST, ComputeDevice.CPU)],
+            optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+            device="cpu",
+        )
+        step = Bags(torch.arange(rows), torch.arange(rows + 1)), 0.01, torch.ones(rows, width)
+        kernel, loop = _least_seconds([partial(PlainLoopBackward(tbe, widest), *step) for widest in (0, width)])
+    return kernel > _CLEAR_GAIN * loop
+
+
+def _least_seconds(tasks: Sequence[Callable[[], None]]) -> list[float]:
+    least = [float("inf")] * len(tasks)
+    for index, task in [*enumerate(tasks)] * _TRIALS:
+        start = time.perf_counter()
+        task()
+        least[index] = min(least[index], time.perf_counter() - start)
+    return least
 
 
 class PlainLoopBackward:
     """The backward of a split TBE. Which loop a table takes depends on its width alone, and so does its rounding."""
 
-    def __init__(self, tbe: Any) -> None:
+    def __init__(self, tbe: Any, widest: int = WIDEST_IN_PLAIN_LOOP) -> None:
         self._tbe, features = tbe, Counter(tbe.feature_table_map)
-        copies = [
-            1 + (features[table] == 1 and tbe.dims[table] <= WIDEST_IN_PLAIN_LOOP) for table in tbe.feature_table_map
-        ]
+        copies = [1 + (features[table] == 1 and tbe.dims[table] <= widest) for table in tbe.feature_table_map]
         self._original = torch.repeat_interleave(torch.tensor(copies))  # the true feature behind each
         is_added = self._original.diff(prepend=torch.tensor([-1])) == 0
         self._true_features = torch.nonzero(~is_added).view(-1)
