@@ -21,7 +21,7 @@ from optplan.runtime.embeddings import ShardedEmbeddings
 from optplan.runtime.ranks import Ranks, synchronize
 from optplan.runtime.synthetic import random_batch
 
-_BATCHES = 4  # with fewer, the rows of a step would still be in the processor's cache from the last one
+_BATCHES = 11  # with few, a step would find its rows in the processor's cache from the last time round
 
 
 @dataclass(frozen=True)

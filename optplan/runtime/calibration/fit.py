@@ -29,7 +29,7 @@ _ROUNDS = 6
 _RIDGE = 1e-3
 _OUTLIER = 0.1  # a greater relative error counts in proportion, and not by its square
 _PHASE_WEIGHT = 0.75
-_DRIFT_SHARE = 0.7
+_DRIFT_SHARE = 0.85
 _MOST_DRIFT = 0.5  # as a logarithm
 
 

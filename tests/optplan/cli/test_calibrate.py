@@ -21,7 +21,7 @@ def test_it_starts_ranks_and_replaces_a_machine_file(tmp_path, capsys, monkeypat
     path = tmp_path / "machine.toml"
     path.write_text("[topology]\nworld_size = 8\n")
     assert main(["calibrate", "--world-size", "2", "--device", "cpu", "--seconds", "0", "-o", str(path)]) == 0
-    assert_usable(path, capsys.readouterr().out, plans=6)
+    assert_usable(path, capsys.readouterr().out, plans=9)
 
 
 def test_it_runs_under_torchrun(tmp_path):
@@ -30,7 +30,7 @@ def test_it_runs_under_torchrun(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert_usable(tmp_path / "machine.toml", result.stdout, plans=20)
+    assert_usable(tmp_path / "machine.toml", result.stdout, plans=30)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def report(jobs):
 
 def test_probes_are_legal_and_cover_every_kind_of_job(jobs):
     for plans in jobs:
-        check_legal(plans[0].job, plans[0].placements)
+        for plan in plans:
+            check_legal(plans[0].job, plan.placements)
     kinds = {(plans[0].job.optimizer, plans[0].job.inference) for plans in jobs[:FEWEST_PROBES]}
     used = {placement.sharding_type for plans in jobs for plan in plans for placement in plan.placements}
     assert len(kinds) == 5

@@ -1,0 +1,65 @@
+"""Random jobs, varied enough to tell each cost from the others."""
+
+from typing import Any
+
+import numpy as np
+
+from optplan.models.enums import Device, Optimizer
+from optplan.models.job import Job, table_ids
+from optplan.models.table import Table
+from optplan.models.topology import Topology
+
+# How much larger a probe must be on a GPU to be more than the launches of its kernels.
+WORK_SCALE = {Device.CPU: 1, Device.CUDA: 16}
+
+_DIMS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
+_DIM_ODDS = np.array([1, 2, 4, 1, 5, 2, 8, 3, 8, 2, 7, 2]) / 45
+_UNUSUAL_TABLES: tuple[dict[str, Any], ...] = (
+    {"dtype": "fp16"},
+    {"pooling": "mean"},
+    {"pooling": "none"},
+    {"weighted": True},
+    {"num_poolings": [1, 1]},
+    {"num_poolings": [1, 1, 1]},
+)
+_TABLES_PER_RANK = (1.5, 64)
+_WORK_PER_STEP = (1.5e6, 3e7)
+_MOST_VALUES_PER_RANK = 2**26
+_MOST_TABLES = 512
+
+
+def random_job(topology: Topology, options: dict[str, Any], random: np.random.Generator) -> Job:
+    scale: float = WORK_SCALE[topology.device]
+    count = min(round(log_uniform(random, *_TABLES_PER_RANK) * topology.world_size), _MOST_TABLES)
+    if options.get("optimizer") in (Optimizer.ADAGRAD, Optimizer.ADAM):  # their state takes room and time
+        scale /= 3
+    most_values = _MOST_VALUES_PER_RANK * scale * topology.world_size / count
+    # Tables that are all alike show one cost clearly, and tables that differ show how costs add up.
+    usual, variety = _table_shape(random), random.choice([0.2, 0.6, 1])
+    odds_of_own = max(variety, 0.6), variety, variety  # real tables differ most in their rows
+    unusual = [kind for kind in _UNUSUAL_TABLES if random.random() < 0.12]
+    if options.get("inference"):
+        unusual += [{"dtype": str(random.choice(["fp16", "int8", "int8", "int4"]))}] * 4
+    tables = []
+    for index in range(count):
+        rows, dim, pooling = np.where(random.random(3) < odds_of_own, _table_shape(random), usual).tolist()
+        kind = unusual[random.integers(len(unusual))] if unusual and random.random() < 0.7 else {}
+        tables.append(Table(f"t{index}", int(min(rows, most_values / dim)), dim, pooling_factors=pooling, **kind))
+    batch_size = log_uniform(random, *_WORK_PER_STEP) * scale / sum(map(rough_work, tables))
+    return Job(topology, tables, batch_size=int(np.clip(batch_size, 16, 8192 * scale)), **options)
+
+
+def rough_work(table: Table) -> float:
+    """Of one sample, in something like nanoseconds on a CPU."""
+    ids = table_ids(table, 1)
+    return ids * (50 + table.dim) + 4 * table.dim * (ids if table.is_sequence else sum(table.num_poolings))
+
+
+def log_uniform(random: np.random.Generator, low: float, high: float) -> float:
+    return float(np.exp(random.uniform(np.log(low), np.log(high))))
+
+
+def _table_shape(random: np.random.Generator) -> tuple[float, float, float]:
+    """Rows, dim and pooling factor. Many real features have one id."""
+    pooling = 1 if random.random() < 0.4 else round(log_uniform(random, 1, 100))
+    return log_uniform(random, 4, 3e6), random.choice(_DIMS, p=_DIM_ODDS), pooling
