@@ -9,6 +9,7 @@ noisy times is too low, so the fastest plans meet the picks again in a playoff.
 
 import argparse
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from optplan.runtime.calibration.report import relative_errors
 from optplan.runtime.launch import LocalRanks
 
 FINALISTS = 4
+STEPS = 3  # timed in each turn of a plan, after one to warm up
 RIVALS = (["table_wise"], ["column_wise"], ["row_wise"], ["table_wise", "data_parallel"], ["row_wise", "data_parallel"])
 
 
@@ -41,40 +43,43 @@ def varied_plans(job: Job, args: argparse.Namespace) -> list[Plan]:
 
 
 def compare(job: Job, ranks: LocalRanks, args: argparse.Namespace) -> dict[str, list[float]]:
-    """Each plan's milliseconds. A `playoff` has the two picks and then the fastest others, timed again for longer."""
+    """Each plan's milliseconds. A `playoff` has the two picks and then the fastest others, timed again."""
 
-    def measure(plans: list[Plan], rounds: int) -> list[float]:
-        return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, 3, 0)[0]]
+    def measure(plans: list[Plan], seconds: float) -> list[float]:
+        round_ms = (STEPS + 1) * sum(price(job, plan.placements).critical_path_ms for plan in plans)
+        rounds = math.ceil(1000 * seconds / round_ms)
+        return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, STEPS, 0)[0]]
 
     plans = varied_plans(job, args)
-    measured = measure(plans, args.rounds)
+    measured = measure(plans, args.seconds)
     fastest = [index for index in np.argsort(measured) if index >= 2][:FINALISTS]
     return {
         "calibrated": [price(job, plan.placements).critical_path_ms for plan in plans],
         "stock": [price(uncalibrated(job), plan.placements).critical_path_ms for plan in plans],
         "measured": measured,
-        "playoff": measure([plans[index] for index in (0, 1, *fastest)], 4 * args.rounds),
+        "playoff": measure([plans[index] for index in (0, 1, *fastest)], args.seconds / 3),
     }
 
 
 def rows(name: str, ms: dict[str, list[float]]) -> Iterator[str]:
     for picked, model in enumerate(["calibrated", "stock"]):
         correlation = spearmanr(ms[model], ms["measured"]).statistic
-        error = np.median(relative_errors(ms[model], ms["measured"]))
+        factor = np.median(np.divide(ms[model], ms["measured"]))
+        error, rest = (np.median(relative_errors(np.divide(ms[model], by), ms["measured"])) for by in (1, factor))
         behind = " | ".join(f"{ms[run][picked] / min(ms[run]) - 1:.1%}" for run in ("measured", "playoff"))
-        yield f"| {name} | {model} | {correlation:.2f} | {error:.1%} | {behind} |"
+        yield f"| {name} | {model} | {correlation:.2f} | {error:.1%} | {rest:.1%} | {behind} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_workload_arguments(parser)
     parser.add_argument("--plans", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=10, help="each has three timed steps of every plan")
+    parser.add_argument("--seconds", type=float, default=120, help="about how long to time each workload's plans")
     parser.add_argument("--json", type=Path, help="a file for every plan's milliseconds")
     args = parser.parse_args()
     topology, records = Topology.load(args.machine), {}
-    print("| Workload | Model | Spearman | Median error | Its pick over the fastest | In the playoff |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    print("| Workload | Model | Spearman | Median error | Less a common factor | Pick over the fastest | Playoff |")
+    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
     with LocalRanks(topology.world_size, topology.device) as ranks:
         for name in args.workloads:
             records[name] = compare(scaled_job(name, args), ranks, args)

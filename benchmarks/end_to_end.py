@@ -53,8 +53,10 @@ def torchrec_step(plan: Plan, workload: Workload) -> Callable[[], None]:
     optimizers = [optimizer_class(weights, lr=0.01)] if weights else []  # TorchRec leaves these tables to the user
 
     def forward(batch: Batch) -> dict[str, Tensor]:
-        [pooled] = sharded(keyed(batch)).values()
-        return pooled.to_dict()
+        [output] = sharded(keyed(batch)).values()
+        if plan.job.tables[0].is_sequence:
+            return {feature: vectors.values() for feature, vectors in output.items()}
+        return output.to_dict()
 
     def step() -> None:
         workload.step(forward)
