@@ -57,7 +57,7 @@ def compare(job: Job, ranks: LocalRanks, args: argparse.Namespace) -> dict[str, 
         "calibrated": [price(job, plan.placements).critical_path_ms for plan in plans],
         "stock": [price(uncalibrated(job), plan.placements).critical_path_ms for plan in plans],
         "measured": measured,
-        "playoff": measure([plans[index] for index in (0, 1, *fastest)], args.seconds / 3),
+        "playoff": measure([plans[index] for index in (0, 1, *fastest)], args.seconds / 4),
     }
 
 
@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_workload_arguments(parser)
     parser.add_argument("--plans", type=int, default=24)
-    parser.add_argument("--seconds", type=float, default=120, help="about how long to time each workload's plans")
+    parser.add_argument("--seconds", type=float, default=240, help="about how long to time each workload's plans")
     parser.add_argument("--json", type=Path, help="a file for every plan's milliseconds")
     args = parser.parse_args()
     topology, records = Topology.load(args.machine), {}
