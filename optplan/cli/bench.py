@@ -2,9 +2,11 @@
 
 import argparse
 from dataclasses import replace
+from functools import partial
 
 from optplan.api import optimize
 from optplan.cli import options
+from optplan.cli.progress import live_progress
 from optplan.models.constraints import Constraints
 from optplan.models.enums import ComputeKernel, DataType, Device, ShardingType
 from optplan.models.errors import InvalidInput, OptplanError
@@ -106,7 +108,8 @@ def _solve(job: Job, kernels: list[ComputeKernel], args: argparse.Namespace) -> 
     allowed = Constraints(sharding_types=_words(args.sharding_types) or None, compute_kernels=kernels or None)
     job = replace(job, constraints={"*": allowed})
     if args.solver != "torchrec":
-        return optimize(job, **options.solver_options(args))
+        with live_progress() as show:
+            return optimize(job, progress=partial(show, args.solver), **options.solver_options(args))
     try:
         from optplan.torchrec import stock_plan
     except ImportError as error:
