@@ -42,22 +42,23 @@ def varied_plans(job: Job, args: argparse.Namespace) -> list[Plan]:
     return plans
 
 
+def time_for(seconds: float, job: Job, plans: list[Plan], ranks: LocalRanks) -> list[float]:
+    """Each plan's milliseconds, from as many rounds as the model expects to fit in that time."""
+    round_ms = (STEPS + 1) * sum(price(job, plan.placements).critical_path_ms for plan in plans)
+    rounds = math.ceil(1000 * seconds / round_ms)
+    return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, STEPS, 0)[0]]
+
+
 def compare(job: Job, ranks: LocalRanks, args: argparse.Namespace) -> dict[str, list[float]]:
     """Each plan's milliseconds. A `playoff` has the two picks and then the fastest others, timed again."""
-
-    def measure(plans: list[Plan], seconds: float) -> list[float]:
-        round_ms = (STEPS + 1) * sum(price(job, plan.placements).critical_path_ms for plan in plans)
-        rounds = math.ceil(1000 * seconds / round_ms)
-        return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, STEPS, 0)[0]]
-
     plans = varied_plans(job, args)
-    measured = measure(plans, args.seconds)
+    measured = time_for(args.seconds, job, plans, ranks)
     fastest = [index for index in np.argsort(measured) if index >= 2][:FINALISTS]
     return {
         "calibrated": [price(job, plan.placements).critical_path_ms for plan in plans],
         "stock": [price(uncalibrated(job), plan.placements).critical_path_ms for plan in plans],
         "measured": measured,
-        "playoff": measure([plans[index] for index in (0, 1, *fastest)], args.seconds / 4),
+        "playoff": time_for(args.seconds / 4, job, [plans[index] for index in (0, 1, *fastest)], ranks),
     }
 
 

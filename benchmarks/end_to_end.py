@@ -12,6 +12,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +22,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
 from benchmarks.calibration_workloads import add_workload_arguments, scaled_job, uncalibrated
-from optplan import Plan, ShardingType, Topology, optimize
+from optplan import InvalidInput, Plan, ShardingType, Topology, optimize
 from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.bench.timing import Workload, time_in_turns
 from optplan.runtime.launch import LocalRanks
@@ -68,12 +69,17 @@ def torchrec_step(plan: Plan, workload: Workload) -> Callable[[], None]:
 
 
 def measure(plans: list[Plan], rounds: int) -> np.ndarray:
-    """Median milliseconds, by runtime (TorchRec's, then ours) and plan."""
+    """Median milliseconds, by runtime (TorchRec's, then ours) and plan. NaN if TorchRec cannot run the plan."""
     os.environ["LOCAL_WORLD_SIZE"] = str(plans[0].job.topology.local_world_size)
     silence_torchrec()
     workload = Workload(plans[0].job)
-    steps = [runtime(plan, workload) for runtime in (torchrec_step, our_step) for plan in plans]
-    return time_in_turns(steps, rounds, 3, workload.device).reshape(2, -1)
+    steps = {(1, index): our_step(plan, workload) for index, plan in enumerate(plans)}
+    for index, plan in enumerate(plans):
+        with suppress(InvalidInput):
+            steps[0, index] = torchrec_step(plan, workload)
+    ms = np.full((2, len(plans)), np.nan)
+    ms[*np.transpose(list(steps))] = time_in_turns(list(steps.values()), rounds, 3, workload.device)
+    return ms
 
 
 def main() -> None:
@@ -92,7 +98,9 @@ def main() -> None:
             theirs = [stock_plan(uncalibrated(job)), stock_plan(replace(job, topology=nominal))]
             ms = ranks.run(measure, [*theirs, optimize(job, time_limit=args.time_limit)], args.rounds)[0]
             stock = np.argmin(ms[0, :-1])
-            cells = " | ".join(f"{each:.1f} ms" for each in ms[:, [stock, -1]].ravel())
+            cells = " | ".join(
+                "cannot run" if np.isnan(each) else f"{each:.1f} ms" for each in ms[:, [stock, -1]].ravel()
+            )
             print(f"| {name} | {cells} | {ms[0, stock] / ms[1, -1]:.2f}x |", flush=True)
 
 

@@ -88,7 +88,7 @@ def _calibrate(
     probes: list[list[Sample]] = []
     spent = 0.0
     while spent < seconds or len(probes) < FEWEST_PROBES:
-        samples, elapsed = on_ranks(_measure_probe, topology, len(probes))
+        samples, elapsed = on_ranks(measure_probe, topology, len(probes))
         probes.append(samples)
         spent += elapsed
         if progress is not None:
@@ -98,7 +98,7 @@ def _calibrate(
     return Ranks().share(Report(replace(topology, calibration=calibration), tuple(held_out)))
 
 
-def _measure_probe(topology: Topology, index: int) -> tuple[list[Sample], float]:
+def measure_probe(topology: Topology, index: int) -> tuple[list[Sample], float]:
     """Its seconds are by rank 0's clock, so that all ranks stop after the same probe."""
     start = time.perf_counter()
     plans = probe_plans(topology, index)
