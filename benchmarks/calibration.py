@@ -42,23 +42,24 @@ def varied_plans(job: Job, args: argparse.Namespace) -> list[Plan]:
     return plans
 
 
-def time_for(seconds: float, job: Job, plans: list[Plan], ranks: LocalRanks) -> list[float]:
-    """Each plan's milliseconds, from as many rounds as the model expects to fit in that time."""
+def time_for(seconds: float, job: Job, plans: list[Plan], ranks: LocalRanks, rounds: int = 0) -> list[float]:
+    """Each plan's milliseconds, by default from as many rounds as the model expects to fit in that time."""
     round_ms = (STEPS + 1) * sum(price(job, plan.placements).critical_path_ms for plan in plans)
-    rounds = math.ceil(1000 * seconds / round_ms)
+    rounds = rounds or math.ceil(1000 * seconds / round_ms)
     return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, STEPS, 0)[0]]
 
 
 def compare(job: Job, ranks: LocalRanks, args: argparse.Namespace) -> dict[str, list[float]]:
     """Each plan's milliseconds. A `playoff` has the two picks and then the fastest others, timed again."""
     plans = varied_plans(job, args)
-    measured = time_for(args.seconds, job, plans, ranks)
+    measured = time_for(args.seconds, job, plans, ranks, args.rounds)
     fastest = [index for index in np.argsort(measured) if index >= 2][:FINALISTS]
+    finalists = [plans[index] for index in (0, 1, *fastest)]
     return {
         "calibrated": [price(job, plan.placements).critical_path_ms for plan in plans],
         "stock": [price(uncalibrated(job), plan.placements).critical_path_ms for plan in plans],
         "measured": measured,
-        "playoff": time_for(args.seconds / 4, job, [plans[index] for index in (0, 1, *fastest)], ranks),
+        "playoff": time_for(args.seconds / 4, job, finalists, ranks, 4 * args.rounds),
     }
 
 
@@ -76,6 +77,7 @@ def main() -> None:
     add_workload_arguments(parser)
     parser.add_argument("--plans", type=int, default=24)
     parser.add_argument("--seconds", type=float, default=240, help="about how long to time each workload's plans")
+    parser.add_argument("--rounds", type=int, default=0, help="a number of turns for each plan, in place of --seconds")
     parser.add_argument("--json", type=Path, help="a file for every plan's milliseconds")
     args = parser.parse_args()
     topology, records = Topology.load(args.machine), {}
