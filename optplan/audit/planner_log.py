@@ -106,7 +106,8 @@ class PlannerLog:
 
 def read_planner_log(path: FilePath) -> PlannerLog:
     reports = [_Report()]
-    for number, line in enumerate(read_text(path, MAX_LOG_BYTES).split("\n"), 1):
+    text = read_text(path, MAX_LOG_BYTES).replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
+    for number, line in enumerate(text.split("\n"), 1):
         if "--- Planner Statistics ---" in line:
             reports += [_Report()] if reports[-1].has_ended else []
         elif line.count("#") > 1:

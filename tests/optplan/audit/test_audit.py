@@ -89,6 +89,10 @@ def test_what_a_logger_adds_changes_nothing(tmp_path, logged, lines):
     assert audit_of(tmp_path, ["starting", *lines, "done"]).plan == logged.plan
 
 
+def test_a_log_copied_from_a_web_page_is_read(tmp_path, logged):
+    assert audit_of(tmp_path, edited(" ", "\N{NO-BREAK SPACE}")).plan == logged.plan
+
+
 def test_utf16_is_read(tmp_path, logged):
     assert audit_of(tmp_path, LINES, "utf-16").plan == logged.plan
 
