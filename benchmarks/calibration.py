@@ -30,6 +30,11 @@ STEPS = 3  # timed in each turn of a plan, after one to warm up
 RIVALS = (["table_wise"], ["column_wise"], ["row_wise"], ["table_wise", "data_parallel"], ["row_wise", "data_parallel"])
 
 
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    add_workload_arguments(parser)
+    parser.add_argument("--plans", type=int, default=24)
+
+
 def varied_plans(job: Job, args: argparse.Namespace) -> list[Plan]:
     """First the plan that `optimize` picks with the calibration, and then the one without, which may be the same."""
     plans = [optimize(each, time_limit=args.time_limit) for each in (job, uncalibrated(job))]
@@ -74,8 +79,7 @@ def rows(name: str, ms: dict[str, list[float]]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_workload_arguments(parser)
-    parser.add_argument("--plans", type=int, default=24)
+    add_plan_arguments(parser)
     parser.add_argument("--seconds", type=float, default=240, help="about how long to time each workload's plans")
     parser.add_argument("--rounds", type=int, default=0, help="a number of turns for each plan, in place of --seconds")
     parser.add_argument("--json", type=Path, help="a file for every plan's milliseconds")

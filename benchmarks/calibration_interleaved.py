@@ -13,8 +13,8 @@ from itertools import product
 import numpy as np
 from scipy.stats import spearmanr
 
-from benchmarks.calibration import time_for, varied_plans
-from benchmarks.calibration_workloads import add_workload_arguments, scaled_job
+from benchmarks.calibration import add_plan_arguments, time_for, varied_plans
+from benchmarks.calibration_workloads import scaled_job
 from optplan import Topology
 from optplan.models.pricing import price
 from optplan.runtime.bench.timing import steady_medians
@@ -26,8 +26,7 @@ from optplan.runtime.launch import LocalRanks
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_workload_arguments(parser)
-    parser.add_argument("--plans", type=int, default=24)
+    add_plan_arguments(parser)
     parser.add_argument("--passes", type=int, default=5, help="over all workloads")
     parser.add_argument("--seconds", type=float, default=8, help="for a workload's plans in each pass")
     args = parser.parse_args()
