@@ -17,11 +17,16 @@ from optplan.models.job import Job
 from optplan.models.pricing import Phase
 from optplan.plan import Plan
 from optplan.runtime.batch import Batch
+from optplan.runtime.bench.steal import TOLERABLE_STEAL, StealMeter
 from optplan.runtime.embeddings import ShardedEmbeddings
 from optplan.runtime.ranks import Ranks, synchronize
 from optplan.runtime.synthetic import random_batch
 
 _BATCHES = 11  # with few, a step would find its rows in the processor's cache from the last time round
+
+Task = Callable[[], object]
+Progress = Callable[[float], object]
+"""Called between measurements with the part that is done, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -57,33 +62,40 @@ class Workload:
             torch.autograd.backward(outputs, self._gradients[shapes])
 
 
-def time_plans(plans: Sequence[Plan], rounds: int = 3, steps: int = 3, phase_steps: int = 3) -> list[Timing]:
+def time_plans(
+    plans: Sequence[Plan], rounds: int = 3, steps: int = 3, phase_steps: int = 3, progress: Progress | None = None
+) -> list[Timing]:
     """Times plans of one job in turns, so that a drift in the machine's speed falls on all alike."""
     workload, tables = Workload(plans[0].job), plans[0].job.tables
     weights = {table.name: torch.full([1, 1], 0.1).expand(table.rows, table.dim) for table in tables}  # quick to load
     with ExitStack() as stack:
         modules = [stack.enter_context(closing(ShardedEmbeddings(plan, weights=weights))) for plan in plans]
-        step_ms = time_in_turns([partial(workload.step, module) for module in modules], rounds, steps, workload.device)
+        tasks = [partial(workload.step, module) for module in modules]
+        step_ms = time_in_turns(tasks, rounds, steps, workload.device, progress)
         return [
             Timing(float(ms), time_phases(module, workload, phase_steps) if phase_steps else ())
             for module, ms in zip(modules, step_ms, strict=True)
         ]
 
 
-def time_in_turns(tasks: Sequence[Callable[[], object]], rounds: int, repeats: int, device: torch.device) -> Floats:
-    """Each task's median milliseconds on the slowest rank. A turn starts with one more run, to warm the caches."""
-    ranks, seconds = Ranks(), np.zeros((len(tasks), rounds, repeats))
-    for turn in range(rounds):
-        for index in np.random.default_rng(turn).permutation(len(tasks)):
-            tasks[index]()
-            for repeat in range(repeats):
-                synchronize(device)
-                ranks.barrier()
-                start = time.perf_counter()
-                tasks[index]()
-                synchronize(device)
-                seconds[index, turn, repeat] = time.perf_counter() - start
-    return steady_medians(1000 * np.max(ranks.gather(seconds), axis=0))
+def time_in_turns(
+    tasks: Sequence[Task], rounds: int, repeats: int, device: torch.device, progress: Progress | None = None
+) -> Floats:
+    """Each task's median milliseconds on the slowest rank.
+
+    A round that lost much to steal is timed again, up to twice the rounds in all, and the calmest rounds count.
+    """
+    seconds: list[Floats] = []
+    steal, calm = [], 0
+    while calm < rounds and len(seconds) < 2 * rounds:
+        meter = StealMeter()
+        seconds.append(_time_round(tasks, repeats, device, seed=len(seconds)))
+        steal.append(meter.read())
+        calm += steal[-1] <= TOLERABLE_STEAL
+        if progress is not None:
+            progress(max(calm, len(seconds) / 2) / rounds)
+    calmest = np.stack(seconds, axis=1)[:, np.argsort(steal)[:rounds]]
+    return steady_medians(1000 * np.max(Ranks().gather(calmest), axis=0))
 
 
 def steady_medians(ms: Floats) -> Floats:
@@ -102,6 +114,21 @@ def time_phases(embeddings: ShardedEmbeddings, workload: Workload, steps: int) -
         samples.append(timer.seconds)
     by_rank = Ranks().gather({str(key): 1000 * float(np.median([s[key] for s in samples])) for key in samples[0]})
     return tuple(Phase(name, tuple(times[name] for times in by_rank)) for name in by_rank[0])
+
+
+def _time_round(tasks: Sequence[Task], repeats: int, device: torch.device, seed: int) -> Floats:
+    """Seconds by task and run. A task's turn starts with one more run, to warm the caches."""
+    ranks, seconds = Ranks(), np.zeros((len(tasks), repeats))
+    for index in np.random.default_rng(seed).permutation(len(tasks)):
+        tasks[index]()
+        for repeat in range(repeats):
+            synchronize(device)
+            ranks.barrier()
+            start = time.perf_counter()
+            tasks[index]()
+            synchronize(device)
+            seconds[index, repeat] = time.perf_counter() - start
+    return seconds
 
 
 def _moved(batch: Batch, device: torch.device) -> Batch:

@@ -14,6 +14,7 @@ from optplan.models.calibration import FORMAT_VERSION
 from optplan.models.enums import Device
 from optplan.models.text_files import FilePath
 from optplan.models.topology import Topology
+from optplan.runtime.bench.steal import TOLERABLE_STEAL
 from optplan.runtime.bench.timing import Timing
 from optplan.runtime.timer import Stage
 from optplan.text import Block, Grid, as_html, as_text, counted
@@ -28,10 +29,14 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`topology` is ready for `optimize`, and `held_out` says how well such a fit predicts unseen jobs."""
+    """`topology` is ready for `optimize`, and `held_out` says how well such a fit predicts unseen jobs.
+
+    `steal` is the part of the processors' time that the host of a virtual machine gave to others meanwhile.
+    """
 
     topology: Topology
     held_out: tuple[Prediction, ...]
+    steal: float = 0.0
 
     @property
     def median_error(self) -> float:
@@ -57,6 +62,10 @@ class Report:
         topology = self.topology
         figures = ", ".join(f"{key} {value}" for key, value in _bandwidths(topology).items())
         rows = [_error_row(name, np.array(pairs).T) for name, pairs in _by_stage(self.held_out).items()]
+        warning = (
+            f"Other virtual machines took {self.steal:.0%} of the processors' time, so these costs may be too high. "
+            "Calibrate again when the host is quieter."
+        )
         return [
             f"Timed {counted(len(self.held_out), 'plan')} on {counted(topology.world_size, 'rank')} "
             f"({topology.device}): {figures}.",
@@ -66,6 +75,7 @@ class Report:
                 "<>>>>",
                 [*rows, _error_row("whole step", self._step_ms())],
             ),
+            *([warning] if self.steal > TOLERABLE_STEAL else []),
         ]
 
 

@@ -14,7 +14,8 @@ from optplan.models.enums import Device
 from optplan.models.errors import InvalidInput
 from optplan.models.topology import Topology
 from optplan.models.validation import choice, number
-from optplan.runtime.bench.timing import time_plans
+from optplan.runtime.bench.steal import StealMeter
+from optplan.runtime.bench.timing import Progress, time_plans
 from optplan.runtime.calibration.fit import Sample, cross_validated_fit
 from optplan.runtime.calibration.hardware import measure_topology
 from optplan.runtime.calibration.probes import FEWEST_PROBES, probe_plans
@@ -25,8 +26,6 @@ from optplan.runtime.ranks import Ranks
 
 DEFAULT_SECONDS = 110
 MAX_SECONDS = 3600
-
-Progress = Callable[[float], object]
 
 
 def calibrate(
@@ -86,16 +85,17 @@ def _calibrate(
 ) -> Report:
     topology = on_ranks(measure_topology, ranks_per_host, device)
     probes: list[list[Sample]] = []
-    spent = 0.0
+    spent, meter = 0.0, StealMeter()
     while spent < seconds or len(probes) < FEWEST_PROBES:
         samples, elapsed = on_ranks(measure_probe, topology, len(probes))
         probes.append(samples)
         spent += elapsed
         if progress is not None:
             progress(min(spent / max(seconds, spent), len(probes) / FEWEST_PROBES))
+    steal = meter.read()
     has_loop = device is Device.CPU and on_ranks(plain_loop.is_faster)
     calibration, held_out = cross_validated_fit(probes, plain_loop.WIDEST_IN_PLAIN_LOOP if has_loop else 0)
-    return Ranks().share(Report(replace(topology, calibration=calibration), tuple(held_out)))
+    return Ranks().share(Report(replace(topology, calibration=calibration), tuple(held_out), steal))
 
 
 def measure_probe(topology: Topology, index: int) -> tuple[list[Sample], float]:

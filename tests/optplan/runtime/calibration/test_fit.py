@@ -10,6 +10,7 @@ from optplan.models.checker import check_legal
 from optplan.models.pricing import price
 from optplan.runtime.bench.timing import Timing
 from optplan.runtime.calibration.fit import Sample, cross_validated_fit
+from optplan.runtime.calibration.probe_jobs import random_job
 from optplan.runtime.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.runtime.calibration.report import Report, relative_errors
 from tests.models.calibrations import calibrated, only, random_calibration
@@ -48,6 +49,15 @@ def test_probes_are_legal_and_cover_every_kind_of_job(jobs):
     assert probe_plans(TWO_HOSTS, 7) == jobs[7]
 
 
+def test_probes_reach_hundreds_of_tables_that_repeat_few_shapes():
+    """Without such jobs, the fit overprices a model of 600 tables by a third."""
+    jobs = [random_job(Topology(2, device="cpu"), {}, np.random.default_rng(seed)) for seed in range(60)]
+    large = [job.tables for job in jobs if len(job.tables) > 200]
+    assert len(large) >= 5
+    assert np.median([len({table.dim for table in tables}) for tables in large]) <= 5
+    assert sum(any(len(set(table.pooling_factors)) > 1 for table in tables) for tables in large) >= 5
+
+
 def test_the_fit_predicts_unseen_jobs(report):
     assert report.median_error < 0.03
     assert report.topology.calibration.cache == TRUTH.cache
@@ -60,6 +70,11 @@ def test_a_job_that_was_disturbed_spoils_no_prediction_and_shows_as_an_error(job
     assert held_out[0].predicted == report.held_out[0].predicted  # its own times took no part in that
     assert errors[0] > 0.7
     assert np.median(errors) < 0.04
+
+
+def test_the_report_warns_of_a_busy_host(report):
+    assert "took 40% of the processors' time" in " ".join(repr(replace(report, steal=0.4)).split())
+    assert repr(replace(report, steal=0.05)) == repr(report)
 
 
 def test_the_machine_file_gives_back_the_topology(report, tmp_path):
