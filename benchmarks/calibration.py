@@ -4,13 +4,15 @@
     python -m benchmarks.calibration machine.toml
 
 A step is the embeddings' forward and backward, from a prebuilt gradient. The plans take turns. The least of many
-noisy times is too low, so the fastest plans meet the picks again in a playoff.
+noisy times is too low, so the fastest plans meet the picks again in a playoff. A shared machine's speed drifts, so a
+second calibration, as long as the usual one, is made between each workload's rounds. It too sees only its own probes.
 """
 
 import argparse
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +22,11 @@ from benchmarks.calibration_workloads import add_workload_arguments, scaled_job,
 from optplan import Constraints, Plan, Topology, optimize
 from optplan.models.job import Job
 from optplan.models.pricing import price
-from optplan.runtime.bench.timing import time_plans
+from optplan.runtime.bench.timing import Timing, time_plans
+from optplan.runtime.calibration.fit import Sample, cross_validated_fit
 from optplan.runtime.calibration.probes import random_plan
 from optplan.runtime.calibration.report import relative_errors
+from optplan.runtime.calibration.session import DEFAULT_SECONDS, measure_probe
 from optplan.runtime.launch import LocalRanks
 
 FINALISTS = 4
@@ -47,34 +51,72 @@ def varied_plans(job: Job, args: argparse.Namespace) -> list[Plan]:
     return plans
 
 
-def time_for(seconds: float, job: Job, plans: list[Plan], ranks: LocalRanks, rounds: int = 0) -> list[float]:
-    """Each plan's milliseconds, by default from as many rounds as the model expects to fit in that time."""
-    round_ms = (STEPS + 1) * sum(price(job, plan.placements).critical_path_ms for plan in plans)
-    rounds = rounds or math.ceil(1000 * seconds / round_ms)
-    return [timing.step_ms for timing in ranks.run(time_plans, plans, rounds, STEPS, 0)[0]]
+def rounds_in(seconds: float, job: Job, plans: list[Plan]) -> int:
+    """As many as the model expects to fit in that time."""
+    return math.ceil(1000 * seconds / (STEPS + 1) / sum(predict(job, plans)))
+
+
+def predict(job: Job, plans: list[Plan]) -> list[float]:
+    return [price(job, plan.placements).critical_path_ms for plan in plans]
+
+
+def time_with_probes(plans: list[Plan], rounds: int, topology: Topology) -> tuple[list[Timing], list[list[Sample]]]:
+    """On every rank."""
+    probes, spent = [], 0.0
+
+    def keep_up(done: float) -> None:
+        nonlocal spent
+        while spent < done * DEFAULT_SECONDS:
+            samples, elapsed = measure_probe(topology, len(probes))
+            probes.append(samples)
+            spent += elapsed
+
+    return time_plans(plans, rounds, STEPS, 0, keep_up), probes
 
 
 def compare(job: Job, ranks: LocalRanks, args: argparse.Namespace) -> dict[str, list[float]]:
     """Each plan's milliseconds. A `playoff` has the two picks and then the fastest others, timed again."""
-    plans = varied_plans(job, args)
-    measured = time_for(args.seconds, job, plans, ranks, args.rounds)
+    plans, stock = varied_plans(job, args), uncalibrated(job)
+    rounds = args.rounds or rounds_in(args.seconds, job, plans)
+    timings, probes = ranks.run(time_with_probes, plans, rounds, stock.topology)[0]
+    measured = [timing.step_ms for timing in timings]
     fastest = [index for index in np.argsort(measured) if index >= 2][:FINALISTS]
     finalists = [plans[index] for index in (0, 1, *fastest)]
+    rounds = 4 * args.rounds or rounds_in(args.seconds / 4, job, finalists)
+    interleaved = cross_validated_fit(probes, job.topology.calibration.widest_in_loop)[0]
     return {
-        "calibrated": [price(job, plan.placements).critical_path_ms for plan in plans],
-        "stock": [price(uncalibrated(job), plan.placements).critical_path_ms for plan in plans],
+        "calibrated": predict(job, plans),
+        "interleaved": predict(replace(job, topology=replace(job.topology, calibration=interleaved)), plans),
+        "stock": predict(stock, plans),
         "measured": measured,
-        "playoff": time_for(args.seconds / 4, job, finalists, ranks, 4 * args.rounds),
+        "playoff": [timing.step_ms for timing in ranks.run(time_plans, finalists, rounds, STEPS, 0)[0]],
     }
 
 
 def rows(name: str, ms: dict[str, list[float]]) -> Iterator[str]:
-    for picked, model in enumerate(["calibrated", "stock"]):
+    """The interleaved calibration came too late to pick a plan."""
+    for model, picked in {"calibrated": 0, "interleaved": None, "stock": 1}.items():
         correlation = spearmanr(ms[model], ms["measured"]).statistic
         factor = np.median(np.divide(ms[model], ms["measured"]))
         error, rest = (np.median(relative_errors(np.divide(ms[model], by), ms["measured"])) for by in (1, factor))
-        behind = " | ".join(f"{ms[run][picked] / min(ms[run]) - 1:.1%}" for run in ("measured", "playoff"))
-        yield f"| {name} | {model} | {correlation:.2f} | {error:.1%} | {rest:.1%} | {behind} |"
+        behind = " | ".join(
+            "" if picked is None else f"{ms[run][picked] / min(ms[run]) - 1:.1%}" for run in ("measured", "playoff")
+        )
+        yield f"| {name} | {model} | {correlation:.2f} | {error:.1%} | {factor:.2f} | {rest:.1%} | {behind} |"
+
+
+def run(args: argparse.Namespace) -> None:
+    topology, records = Topology.load(args.machine), {}
+    print(
+        "| Workload | Model | Spearman | Median error | Common factor | Less that | Pick over the fastest | Playoff |"
+    )
+    print("| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |")
+    with LocalRanks(topology.world_size, topology.device) as ranks:
+        for name in args.workloads:
+            records[name] = compare(scaled_job(name, args), ranks, args)
+            print(*rows(name, records[name]), sep="\n", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(records))
 
 
 def main() -> None:
@@ -83,16 +125,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=240, help="about how long to time each workload's plans")
     parser.add_argument("--rounds", type=int, default=0, help="a number of turns for each plan, in place of --seconds")
     parser.add_argument("--json", type=Path, help="a file for every plan's milliseconds")
-    args = parser.parse_args()
-    topology, records = Topology.load(args.machine), {}
-    print("| Workload | Model | Spearman | Median error | Less a common factor | Pick over the fastest | Playoff |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
-    with LocalRanks(topology.world_size, topology.device) as ranks:
-        for name in args.workloads:
-            records[name] = compare(scaled_job(name, args), ranks, args)
-            print(*rows(name, records[name]), sep="\n", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(records))
+    run(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -17,11 +17,12 @@ WORKLOADS = {
     "nvidia-medium": (5_000, 32),
     "nvidia-large": (2_000, 16),
     "mlperf-hstu": (5_000, 1),
+    "nvidia-jumbo": (500, 8),
     "hugectr-7": (60_000, 128),
     "nvidia-tiny": (100_000, 512),
     "hugectr-180": (2_000, 16),
 }
-REPORTED = list(WORKLOADS)[:6]  # the others were used to choose the model's terms
+REPORTED = list(WORKLOADS)[:7]  # the others were used to choose the model's terms
 
 # Source: NVIDIA-Merlin/distributed-embeddings, examples/benchmarks/synthetic_models/config_v3.py (Apache-2.0).
 _NVIDIA_LARGE = (
@@ -34,6 +35,17 @@ _NVIDIA_LARGE = (
     Group(160, 100_000, 64),
     Group(50, 500_000, 64),
     Group(144, 15_000_000, 64),
+)
+_NVIDIA_JUMBO = (
+    Group(50, 100_000, 128, (1, 200)),
+    Group(24, 20_000_000, 128, (1, 200)),
+    Group(1, 400_000_000, 256, (1, 200)),
+    Group(1, 400_000_000, 256),
+    Group(100, 10, 32),
+    Group(200, 10_000, 64),
+    Group(350, 100_000, 128),
+    Group(80, 1_000_000, 128),
+    Group(216, 20_000_000, 128),
 )
 # Sequence tables, all of a million rows or more. Source: mlcommons/training, recommendation_v4 (Apache-2.0).
 _MLPERF_HSTU = (Group(3, 1_000_000, 512, (4086, 1)), Group(8, 1_000_000, 512))
@@ -60,4 +72,5 @@ def uncalibrated(job: Job) -> Job:
 def _tables(name: str) -> Sequence[Table]:
     if name == "mlperf-hstu":
         return [replace(table, pooling=Pooling.NONE) for table in tables_of(_MLPERF_HSTU)]
-    return tables_of(_NVIDIA_LARGE) if name == "nvidia-large" else examples.load(name).tables
+    groups = {"nvidia-large": _NVIDIA_LARGE, "nvidia-jumbo": _NVIDIA_JUMBO}
+    return tables_of(groups[name]) if name in groups else examples.load(name).tables

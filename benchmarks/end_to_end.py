@@ -97,7 +97,7 @@ def main() -> None:
             job = scaled_job(name, args)
             theirs = [stock_plan(uncalibrated(job)), stock_plan(replace(job, topology=nominal))]
             ms = ranks.run(measure, [*theirs, optimize(job, time_limit=args.time_limit)], args.rounds)[0]
-            stock = np.argmin(ms[0, :-1])
+            stock = np.nanargmin(ms[0, :-1])
             cells = " | ".join(
                 "cannot run" if np.isnan(each) else f"{each:.1f} ms" for each in ms[:, [stock, -1]].ravel()
             )
