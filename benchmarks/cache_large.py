@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.cache_workloads import batch_of, one_table_plan, power_law_ids
 from optplan import Table
-from optplan.models.units import format_bytes, parse_bytes
+from optplan.models.common.units import format_bytes, parse_bytes
 from optplan.runtime import ShardedEmbeddings
 
 DIM, BATCH_SIZE, POOLING, LOAD_FACTOR, EXPONENT, LEARNING_RATE = 256, 2048, 10, 0.02, 1.05, 1.0

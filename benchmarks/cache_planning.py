@@ -15,7 +15,7 @@ from benchmarks.cache_workloads import batch_of, power_law_ids
 from optplan import InvalidInput, Placement, Plan, Profile, Shard, Table, Topology, optimize
 from optplan.profiling import Profiler, predicted_traffic
 from optplan.runtime import ShardedEmbeddings
-from optplan.runtime.cache import Counters
+from optplan.runtime.lookups.cache import Counters
 
 BATCH_SIZE, PROFILED_STEPS, WARM_STEPS, COUNTED_STEPS = 512, 100, 1000, 100
 TOPOLOGY = Topology(1, device="cpu", ddr="32 MiB", ssd="10 GiB", ssd_bandwidth="2 GB/s")

@@ -16,7 +16,7 @@ import torch
 from benchmarks.cache_workloads import batch_of, one_table_plan, power_law_ids
 from optplan import Table
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.cache import kernels
+from optplan.runtime.lookups.cache import kernels
 
 ROWS, DIM, BATCH_SIZE, POOLING, EXPONENT, LOAD_FACTOR = 2_000_000, 64, 8192, 10, 1.05, 0.1
 WARM_STEPS = 30

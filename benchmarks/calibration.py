@@ -20,13 +20,13 @@ from scipy.stats import spearmanr
 
 from benchmarks.calibration_workloads import add_workload_arguments, scaled_job, uncalibrated
 from optplan import Constraints, Plan, Topology, optimize
-from optplan.models.job import Job
-from optplan.models.pricing import price
-from optplan.runtime.bench.timing import Timing, time_plans
-from optplan.runtime.calibration.fit import Sample, cross_validated_fit
-from optplan.runtime.calibration.probes import random_plan
-from optplan.runtime.calibration.report import relative_errors
-from optplan.runtime.calibration.session import DEFAULT_SECONDS, measure_probe
+from optplan.measure.calibration.fit import Sample, cross_validated_fit
+from optplan.measure.calibration.probes import random_plan
+from optplan.measure.calibration.report import relative_errors
+from optplan.measure.calibration.session import DEFAULT_SECONDS, measure_probe
+from optplan.measure.timing import Timing, time_plans
+from optplan.models.costs.pricing import price
+from optplan.models.inputs.job import Job
 from optplan.runtime.launch import LocalRanks
 
 FINALISTS = 4

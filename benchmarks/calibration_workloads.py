@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from optplan import Table, Topology, examples
 from optplan.examples.workloads import Group, tables_of
-from optplan.models.enums import Pooling
-from optplan.models.job import Job
+from optplan.models.common.enums import Pooling
+from optplan.models.inputs.job import Job
 
 # The most rows of a table, and the batch size. No fit sees any of them.
 WORKLOADS = {

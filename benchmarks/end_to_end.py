@@ -23,8 +23,8 @@ from torchrec.distributed import DistributedModelParallel
 
 from benchmarks.calibration_workloads import add_workload_arguments, scaled_job, uncalibrated
 from optplan import InvalidInput, Plan, ShardingType, Topology, optimize
+from optplan.measure.timing import Workload, time_in_turns
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.bench.timing import Workload, time_in_turns
 from optplan.runtime.launch import LocalRanks
 from optplan.torchrec import JobModel, stock_plan, to_sharding_plan
 

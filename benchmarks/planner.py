@@ -22,12 +22,12 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 
 from optplan import NoPlanFound, Plan, ShardingType, examples, optimize
+from optplan.display.summary import format_gap, format_ms
+from optplan.display.text import Grid, as_text
 from optplan.files import read_job
-from optplan.models.job import Job
-from optplan.plan_summary import format_gap, format_ms
-from optplan.solvers.settings import Solver
+from optplan.models.inputs.job import Job
+from optplan.solvers.control.settings import Solver
 from optplan.solvers.warm_up import warm_up
-from optplan.text import Grid, as_text
 from optplan.torchrec import JobModel, OptimalShardingPlanner, stock_plan
 
 STOCK = "torchrec"

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from optplan import diff, examples, optimize, read_job
-from optplan.models.units import format_bytes
-from optplan.text import Grid, as_text
+from optplan.display.text import Grid, as_text
+from optplan.models.common.units import format_bytes
 
 GROWTH = 0.02
 

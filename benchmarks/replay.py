@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from optplan import Placement, Plan, PlanStore, ShardingType, Table, Topology, examples, optimize
-from optplan.models.splits import make_shards
+from optplan.models.sharding.splits import make_shards
 
 EXAMPLE = "nvidia-medium"
 TARGET_SECONDS = 0.5

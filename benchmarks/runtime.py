@@ -23,7 +23,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
 from optplan import Placement, Plan, ShardingType, Table, Topology
-from optplan.models.splits import make_shards
+from optplan.models.sharding.splits import make_shards
 from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.launch import LocalRanks
 from optplan.runtime.synthetic import random_batch

@@ -1,19 +1,19 @@
 """Shards a recommendation model's embedding tables over a cluster, with a proof of how good the plan is."""
 
-from optplan import examples, plots
-from optplan.api import optimize
-from optplan.comparison import compare
-from optplan.difference import diff
+from optplan import examples, plots, released_paths
+from optplan.analysis.difference import diff
 from optplan.files import read_job, read_tables
-from optplan.models.constraints import Constraints
-from optplan.models.enums import ComputeKernel, Optimizer, ShardingType
-from optplan.models.errors import Infeasible, InvalidInput, NoPlanFound, OptplanError, PlanMismatch
-from optplan.models.perf_models import BusiestRank, CriticalPath, PerfModel, ShardTimes
-from optplan.models.placement import Placement, Shard
-from optplan.models.profile import Profile
-from optplan.models.table import Table
-from optplan.models.topology import Topology
+from optplan.models.common.enums import ComputeKernel, Optimizer, ShardingType
+from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound, OptplanError, PlanMismatch
+from optplan.models.inputs.constraints import Constraints
+from optplan.models.inputs.profile import Profile
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Placement, Shard
+from optplan.models.step.perf_models import BusiestRank, CriticalPath, PerfModel, ShardTimes
 from optplan.plan import Plan
+from optplan.planning.comparison import compare
+from optplan.planning.optimize import optimize
 from optplan.store import PlanStore
 
 __all__ = [
@@ -45,3 +45,5 @@ __all__ = [
     "read_job",
     "read_tables",
 ]
+
+released_paths.install()

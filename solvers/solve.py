@@ -4,20 +4,20 @@ import math
 import time
 from dataclasses import replace
 
-from optplan.models.problem import Assignment, Problem
-from optplan.solvers.budget import Budget
-from optplan.solvers.exact import worker as workers
-from optplan.solvers.greedy import proposals, solve_greedily
-from optplan.solvers.lane import Lane
-from optplan.solvers.presolve import floors, quick_bound
-from optplan.solvers.record import Record
-from optplan.solvers.restarts import scout
-from optplan.solvers.result import Result, Termination
+from optplan.models.problem.problem import Assignment, Problem
+from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.incumbent import Record
+from optplan.solvers.control.result import Result, Termination
+from optplan.solvers.control.settings import Progress, Settings, Solver
+from optplan.solvers.control.supervisor import supervise
+from optplan.solvers.engines import process as workers
+from optplan.solvers.heuristics.greedy import proposals, solve_greedily
+from optplan.solvers.heuristics.restarts import scout
+from optplan.solvers.heuristics.tidy import tidy
+from optplan.solvers.presolve.reductions import floors, quick_bound
 from optplan.solvers.search.annealing import short_work
-from optplan.solvers.settings import Progress, Settings, Solver
+from optplan.solvers.search.searcher import Lane
 from optplan.solvers.strategies import STRATEGIES
-from optplan.solvers.supervisor import supervise
-from optplan.solvers.tidy import tidy
 from optplan.solvers.warm_up import first_engine, warm_up
 
 _TIDY_SHARE = 0.015

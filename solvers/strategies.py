@@ -2,14 +2,14 @@
 
 from itertools import count
 
-from optplan.solvers.exact.neighbourhood import improve_neighbourhood
-from optplan.solvers.exact.oracle import Oracle
-from optplan.solvers.exact.placed import solve_placed
-from optplan.solvers.exact.pooled import solve_pooled
-from optplan.solvers.exact.worker import Engine, Worker
-from optplan.solvers.lane import Lane
-from optplan.solvers.restarts import first_search, restart
-from optplan.solvers.settings import Solver
+from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
+from optplan.solvers.bounds.placed import solve_placed
+from optplan.solvers.bounds.pooled import solve_pooled
+from optplan.solvers.bounds.relaxation import Oracle
+from optplan.solvers.control.settings import Solver
+from optplan.solvers.engines.process import Engine, Worker
+from optplan.solvers.heuristics.restarts import first_search, restart
+from optplan.solvers.search.searcher import Lane
 
 _EARLY_RESTARTS = 2  # a better plan rules out more candidates before the large programs are built
 

@@ -4,12 +4,12 @@ from functools import cache
 
 import numpy as np
 
-from optplan.models.problem import Assignment, Candidates, Loads, Problem
-from optplan.solvers.budget import Budget
-from optplan.solvers.exact import worker as workers
+from optplan.models.problem.problem import Assignment, Candidates, Loads, Problem
+from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.settings import Solver
+from optplan.solvers.engines import process as workers
 from optplan.solvers.search.annealing import Limits, Schedule, anneal
 from optplan.solvers.search.space import Space
-from optplan.solvers.settings import Solver
 
 
 def first_engine(solver: Solver | str) -> workers.Engine:

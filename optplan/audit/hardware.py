@@ -7,15 +7,15 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
-from optplan.models.arrays import Floats
-from optplan.models.enums import ComputeKernel, Device, ShardingType
-from optplan.models.job import Job
-from optplan.models.placement import Placement
-from optplan.models.pricing import shard_columns
-from optplan.models.shard_batch import batches
-from optplan.models.shard_time import shard_times
-from optplan.models.topology import Topology
-from optplan.models.units import format_bytes
+from optplan.models.common.arrays import Floats
+from optplan.models.common.enums import ComputeKernel, Device, ShardingType
+from optplan.models.common.units import format_bytes
+from optplan.models.costs.pricing import shard_columns
+from optplan.models.costs.shard_batch import batches
+from optplan.models.costs.torchrec_model import shard_times
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Placement
 
 _TORCHREC_SSD = 2048 * GIB
 _BANDWIDTHS = tuple(f"{link}_bandwidth" for link in ("hbm", "ddr", "ssd", "host_link", "intra_host", "inter_host"))

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from optplan.models.enums import ComputeKernel, ShardingType
-from optplan.models.errors import InvalidInput
-from optplan.models.limits import MAX_FEATURES_PER_TABLE, MAX_RANKS
-from optplan.models.text_files import FilePath, read_text
-from optplan.models.validation import choice, whole_number
+from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_FEATURES_PER_TABLE, MAX_RANKS
+from optplan.models.common.text_files import FilePath, read_text
+from optplan.models.common.validation import choice, whole_number
 
 GIB = 2**30  # what TorchRec calls a GB
 MAX_LOG_BYTES = 2**30

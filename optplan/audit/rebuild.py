@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from optplan.audit.hardware import fitted_topology, sized_topology
 from optplan.audit.planner_log import PlannerLog, read_planner_log
 from optplan.audit.tables import default_constraints, optimizer_of, rebuild_placement, rebuild_tables
-from optplan.models.checker import check_legal
-from optplan.models.enums import ComputeKernel, Memory, Optimizer
-from optplan.models.errors import InvalidInput
-from optplan.models.job import DEFAULT_OPTIMIZER, Job
-from optplan.models.pricing import price
-from optplan.models.text_files import FilePath
-from optplan.models.topology import Topology
-from optplan.models.units import format_bytes
+from optplan.models.common.enums import ComputeKernel, Memory, Optimizer
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath
+from optplan.models.common.units import format_bytes
+from optplan.models.costs.checker import check_legal
+from optplan.models.costs.pricing import price
+from optplan.models.inputs.job import DEFAULT_OPTIMIZER, Job
+from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan
 
 

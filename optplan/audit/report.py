@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from optplan.analysis.difference import diff
 from optplan.audit.rebuild import LoggedPlan
-from optplan.difference import diff
-from optplan.models.units import format_bytes
+from optplan.display.summary import describe_size, format_gap, format_ms, peak_bytes
+from optplan.display.text import Block, Grid
+from optplan.models.common.units import format_bytes
 from optplan.plan import Plan
-from optplan.plan_summary import describe_size, format_gap, format_ms, peak_bytes
-from optplan.text import Block, Grid
 
 _DIFFERENCE_WORTH_A_WORD = 0.05
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
-from optplan.models.constraints import DEFAULT_CACHE_LOAD_FACTOR, Constraints
-from optplan.models.enums import ComputeKernel, DataType, Device, Optimizer, Pooling, ShardingType
-from optplan.models.errors import InvalidInput
-from optplan.models.placement import Placement
-from optplan.models.shard_batch import ID_BYTES
-from optplan.models.shard_memory import STATES_PER_WEIGHT
-from optplan.models.splits import make_shards, span_of
-from optplan.models.table import DEFAULT_MODULE, Table
-from optplan.models.topology import Topology
+from optplan.models.common.enums import ComputeKernel, DataType, Device, Optimizer, Pooling, ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.costs.memory import STATES_PER_WEIGHT
+from optplan.models.costs.shard_batch import ID_BYTES
+from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, Constraints
+from optplan.models.inputs.table import DEFAULT_MODULE, Table
+from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.splits import make_shards, span_of
 
 _ROUNDING = GIB / 1000
 _MOST_COPIES_OF_IDS = 10  # that any of TorchRec's pipelines keeps

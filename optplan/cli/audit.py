@@ -9,12 +9,12 @@ from optplan.audit import LoggedPlan, read_logged_plan
 from optplan.audit.report import audit_figures, logged_blocks, saving_blocks
 from optplan.cli import options
 from optplan.cli.progress import live_progress
-from optplan.models.enums import Optimizer
-from optplan.models.errors import InvalidInput
-from optplan.models.topology import Topology
+from optplan.display.text import as_text
+from optplan.models.common.enums import Optimizer
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan
-from optplan.solvers.settings import Settings
-from optplan.text import as_text
+from optplan.solvers.control.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +48,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _solve(logged: LoggedPlan, settings: Settings) -> Plan:
-    from optplan.planning import plan_job  # the solvers take a while to import
+    from optplan.planning.plan_job import plan_job  # the solvers take a while to import
 
     return plan_job(logged.plan.job, settings, start=None if logged.overflow else logged.plan)

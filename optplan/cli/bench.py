@@ -4,18 +4,18 @@ import argparse
 from dataclasses import replace
 from functools import partial
 
-from optplan.api import optimize
 from optplan.cli import options
 from optplan.cli.progress import live_progress
-from optplan.models.constraints import Constraints
-from optplan.models.enums import ComputeKernel, DataType, Device, ShardingType
-from optplan.models.errors import InvalidInput, OptplanError
-from optplan.models.job import Job
-from optplan.models.topology import Topology
-from optplan.models.units import parse_bytes
-from optplan.models.validation import choice, whole_number
+from optplan.display.text import as_text
+from optplan.models.common.enums import ComputeKernel, DataType, Device, ShardingType
+from optplan.models.common.errors import InvalidInput, OptplanError
+from optplan.models.common.units import parse_bytes
+from optplan.models.common.validation import choice, whole_number
+from optplan.models.inputs.constraints import Constraints
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan
-from optplan.text import as_text
+from optplan.planning.optimize import optimize
 
 _KERNELS = (ComputeKernel.DENSE, ComputeKernel.FUSED, ComputeKernel.QUANT)
 _DEFAULT_EXAMPLE = "criteo-1tb"
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     given = _given_plan(args)
     real = given.job if given else _job(args, kernels)
     try:
-        from optplan.runtime.bench import network, report, twin
+        from optplan.measure.bench import network, report, twin
         from optplan.runtime.launch import LocalRanks
     except ImportError as error:
         raise OptplanError(str(error)) from None

@@ -9,11 +9,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
+from optplan.display.text import printable
 from optplan.files.atomic import check_writable
-from optplan.models.enums import Device
-from optplan.models.errors import InvalidInput, OptplanError
-from optplan.models.text_files import read_toml
-from optplan.text import printable
+from optplan.models.common.enums import Device
+from optplan.models.common.errors import InvalidInput, OptplanError
+from optplan.models.common.text_files import read_toml
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
     if is_first:
         _check_output(args.output)
     try:
-        from optplan.runtime.calibration import calibrate
-        from optplan.runtime.calibration.session import launched_ranks
+        from optplan.measure.calibration import calibrate
+        from optplan.measure.calibration.session import launched_ranks
     except ImportError as error:
         raise OptplanError(str(error)) from None
     with launched_ranks(args.device) if is_launched else nullcontext(), _progress_bar(is_first) as progress:

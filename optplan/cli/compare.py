@@ -5,8 +5,8 @@ import json
 
 from optplan.cli import options
 from optplan.cli.progress import live_progress
-from optplan.comparison import ALL_SOLVERS, compare
 from optplan.files.plan_file import headline
+from optplan.planning.comparison import ALL_SOLVERS, compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,9 @@
 import argparse
 import json
 
+from optplan.analysis.difference import diff
 from optplan.cli import options
 from optplan.cli.store import existing_store
-from optplan.difference import diff
 from optplan.plan import Plan
 
 

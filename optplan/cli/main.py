@@ -13,9 +13,9 @@ import warnings
 from collections.abc import Sequence
 
 from optplan.cli.progress import erase_progress
-from optplan.models.errors import OptplanError
-from optplan.models.validation import suggestion
-from optplan.text import printable
+from optplan.display.text import printable
+from optplan.models.common.errors import OptplanError
+from optplan.models.common.validation import suggestion
 
 COMMANDS = {
     "plan": "find the best sharding plan for a job",

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from optplan import examples
-from optplan.api import as_job
 from optplan.files.atomic import check_writable
 from optplan.files.job_file import read_job
-from optplan.models.errors import InvalidInput
-from optplan.models.job import Job
-from optplan.solvers.settings import Settings, Solver
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.job import Job
+from optplan.planning.optimize import as_job
+from optplan.solvers.control.settings import Settings, Solver
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,16 +3,16 @@
 import argparse
 from functools import partial
 
-from optplan.api import optimize
+from optplan.analysis.difference import diff
 from optplan.cli import options
 from optplan.cli.progress import live_progress
 from optplan.cli.show import print_plan
 from optplan.cli.store import existing_store
-from optplan.difference import diff
-from optplan.fingerprint import require_same_inputs
-from optplan.models.errors import InvalidInput
-from optplan.models.job import Job
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.job import Job
 from optplan.plan import Plan
+from optplan.planning.optimize import optimize
+from optplan.result.fingerprint import require_same_inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

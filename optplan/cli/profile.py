@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from optplan.cli.options import check_output
+from optplan.display.text import Grid, as_text, counted
 from optplan.files import read_job, read_tables
-from optplan.models.errors import InvalidInput
-from optplan.models.profile import Profile, TableProfile
-from optplan.models.table import Table
-from optplan.models.traffic import miss_rates
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.profile import Profile, TableProfile
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.traffic import miss_rates
 from optplan.profiling import Profiler, save_profile
-from optplan.text import Grid, as_text, counted
 
 _SHOWN_LOAD_FACTORS = (0.01, 0.1, 0.5)
 _SHOWN_SHARDS = 8

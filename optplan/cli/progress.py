@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from optplan.plan_summary import format_ms
-from optplan.solvers.settings import Progress
+from optplan.display.summary import format_ms
+from optplan.solvers.control.settings import Progress
 
 _ERASE_LINE = "\r\x1b[K"
 

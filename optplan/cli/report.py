@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from optplan.display.report import as_page
 from optplan.files.atomic import atomic_writer
-from optplan.models.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput
 from optplan.plan import Plan
-from optplan.report import as_page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

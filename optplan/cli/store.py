@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from optplan.cli import options
 from optplan.cli.show import print_plan
-from optplan.models.errors import InvalidInput
+from optplan.display.summary import format_ms
+from optplan.display.text import Grid, as_text
+from optplan.models.common.errors import InvalidInput
 from optplan.plan import Plan
-from optplan.plan_summary import format_ms
 from optplan.store import PlanStore
-from optplan.text import Grid, as_text
 
 _PLAN = "an id, a name, or the start of a fingerprint"
 

@@ -3,8 +3,8 @@
 import argparse
 
 from optplan.cli import options
-from optplan.fingerprint import require_same_inputs
 from optplan.plan import Plan
+from optplan.result.fingerprint import require_same_inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

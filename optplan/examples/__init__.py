@@ -6,10 +6,10 @@ The tables are their sources'. The clusters and batch sizes are plausible choice
 from typing import NamedTuple
 
 from optplan.examples import workloads
-from optplan.models.errors import InvalidInput
-from optplan.models.job import Job
-from optplan.models.topology import Topology
-from optplan.models.validation import suggestion
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.validation import suggestion
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.topology import Topology
 
 __all__ = ["NAMES", "load"]
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from optplan.models.table import Table
+from optplan.models.inputs.table import Table
 
 
 class Group(NamedTuple):

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from optplan.models.errors import InvalidInput
-from optplan.models.text_files import FilePath, require_path
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath, require_path
 
 
 @contextmanager

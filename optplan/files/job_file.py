@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from optplan.files.sheet import plain_key
 from optplan.files.tables_file import REQUIRED, read_tables
-from optplan.models.constraints import Constraints
-from optplan.models.errors import InvalidInput
-from optplan.models.job import Job
-from optplan.models.limits import MAX_TABLES
-from optplan.models.table import Table
-from optplan.models.text_files import MAX_TOML_BYTES, FilePath, parse_toml, read_text
-from optplan.models.topology import Topology
-from optplan.models.validation import suggestion
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_TABLES
+from optplan.models.common.text_files import MAX_TOML_BYTES, FilePath, parse_toml, read_text
+from optplan.models.common.validation import suggestion
+from optplan.models.inputs.constraints import Constraints
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
 
 Made = TypeVar("Made")
 

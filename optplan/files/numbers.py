@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from optplan.models.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput
 
 _OTHER_MARK = {".": ",", ",": "."}
 _NOTATIONS = {

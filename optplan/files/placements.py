@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from optplan.models.errors import InvalidInput
-from optplan.models.placement import Placement, Shard, Shards
-from optplan.models.validation import is_list, suggestion
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.validation import is_list, suggestion
+from optplan.models.sharding.placement import Placement, Shard, Shards
 
 GivenPlacement = Placement | Mapping[str, Any]
 

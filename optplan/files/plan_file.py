@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from optplan.files.placements import as_placement, as_placements, placement_json
-from optplan.fingerprint import fingerprint, placements_digest
-from optplan.models.checker import check_legal
-from optplan.models.errors import InvalidInput
-from optplan.models.job import Job
-from optplan.models.placement import Placement
-from optplan.models.pricing import Price
-from optplan.models.text_files import FilePath, read_text
-from optplan.models.validation import format_version
-from optplan.plan import Plan, SolveReport
-from optplan.serialization import decode, encode
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath, read_text
+from optplan.models.common.validation import format_version
+from optplan.models.costs.checker import check_legal
+from optplan.models.costs.pricing import Price
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.placement import Placement
+from optplan.result.fingerprint import fingerprint, placements_digest
+from optplan.result.priced_plan import AnyPlan, PricedPlan, SolveReport
+from optplan.result.serialization import decode, encode
 
 FORMAT_VERSION = 1
 MAX_PLAN_BYTES = 4 * 2**30
@@ -23,7 +23,7 @@ MAX_PLAN_BYTES = 4 * 2**30
 _USE_FROM_PLACEMENTS = "to check and price placements of your own, use Plan.from_placements"
 
 
-def write_plan(plan: Plan, file: TextIO) -> None:
+def write_plan(plan: PricedPlan, file: TextIO) -> None:
     """Each table and each placement has a line of its own, so that two plans compare well as text."""
     header = plan_header(plan)
     inputs = header.pop("inputs")
@@ -36,7 +36,7 @@ def write_plan(plan: Plan, file: TextIO) -> None:
     file.write("\n]}\n")
 
 
-def read_plan(path: FilePath) -> Plan:
+def read_plan(path: FilePath, kind: type[AnyPlan]) -> AnyPlan:
     try:
         document = json.loads(read_text(path, MAX_PLAN_BYTES), object_hook=_compacted)
     except json.JSONDecodeError as error:
@@ -47,12 +47,12 @@ def read_plan(path: FilePath) -> Plan:
         raise InvalidInput(f"{path}: not a plan file: it is nested too deeply") from None
     try:
         _check_version(document)
-        return plan_from(document, as_placements(document.get("placements")))
+        return plan_from(document, as_placements(document.get("placements")), kind)
     except (ValueError, OverflowError) as error:
         raise InvalidInput(f"{path}: {error}") from None
 
 
-def plan_header(plan: Plan) -> dict[str, Any]:
+def plan_header(plan: PricedPlan) -> dict[str, Any]:
     """All of a plan file but its placements."""
     return {
         "format_version": FORMAT_VERSION,
@@ -64,10 +64,10 @@ def plan_header(plan: Plan) -> dict[str, Any]:
     }
 
 
-def plan_from(header: dict[str, Any], placements: Sequence[Placement]) -> Plan:
+def plan_from(header: dict[str, Any], placements: Sequence[Placement], kind: type[AnyPlan]) -> AnyPlan:
     """Keeps the stored figures, which may come from a perf model or a release that is not here to repeat them."""
     job = _part(header, "inputs", Job)
-    plan = Plan(
+    plan = kind(
         job,
         tuple(sorted(placements, key=lambda placement: job.table_index.get(placement.table, -1))),
         _part(header, "price", Price),
@@ -88,7 +88,7 @@ def plan_from(header: dict[str, Any], placements: Sequence[Placement]) -> Plan:
     return plan
 
 
-def headline(plan: Plan) -> dict[str, Any]:
+def headline(plan: PricedPlan) -> dict[str, Any]:
     return {
         "critical_path_ms": float(plan.critical_path_ms),
         "lower_bound_ms": float(plan.lower_bound_ms),
@@ -98,7 +98,7 @@ def headline(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _checksum(plan: Plan) -> str:
+def _checksum(plan: PricedPlan) -> str:
     """Covers the content and not its spelling, so a file may be reformatted."""
     return fingerprint([plan.fingerprint, plan.price, plan.lower_bound_ms, placements_digest(plan.placements)])
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from optplan.models.errors import InvalidInput
-from optplan.models.text_files import FilePath, read_text
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath, read_text
 
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_LINES = 100

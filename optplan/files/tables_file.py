@@ -8,10 +8,10 @@ from typing import Any
 
 from optplan.files.numbers import NumberStyle
 from optplan.files.sheet import Row, read_sheet
-from optplan.models.errors import InvalidInput
-from optplan.models.limits import MAX_TABLES
-from optplan.models.table import Table
-from optplan.models.text_files import FilePath
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_TABLES
+from optplan.models.common.text_files import FilePath
+from optplan.models.inputs.table import Table
 
 REQUIRED = ("name", "rows", "dim")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from optplan.models.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput
 
 CHUNK_IDS = 2**19  # about as many as are held at once
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from optplan.models.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput
 from optplan.profiling.chunks import CHUNK_IDS, Chunk, Jagged, match_columns
 
 _SEPARATORS = ",\t;|"

@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from optplan.models.arrays import Floats, Ints
-from optplan.models.profile import MissCurve
+from optplan.models.common.arrays import Floats, Ints
+from optplan.models.inputs.profile import MissCurve
 from optplan.profiling.reuse import WINDOWS, ReuseCounter
 
 _LONGEST_WINDOW = 0.8  # of the sample; longer ones have too few ids after them to count

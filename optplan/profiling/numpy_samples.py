@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from optplan.models.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput
 from optplan.profiling.chunks import CHUNK_IDS, Chunk, Jagged, from_padded, match_columns, whole_numbers
 
 _PART = re.compile(r"(.+)[._/](values|ids|indices|lengths|offsets)", re.IGNORECASE)

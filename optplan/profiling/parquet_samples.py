@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optplan.models.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput
 from optplan.profiling.chunks import CHUNK_IDS, Chunk, Jagged, match_columns
 from optplan.profiling.csv_samples import BagParser
 

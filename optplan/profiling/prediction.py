@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.pricing import shard_columns
-from optplan.models.shard_batch import batches
-from optplan.models.shard_cache import distinct_rows, has_miss_curve, missed_rows
-from optplan.models.shard_prefetch import moved_bytes
+from optplan.models.costs.cache import distinct_rows, has_miss_curve, missed_rows
+from optplan.models.costs.prefetch import moved_bytes
+from optplan.models.costs.pricing import shard_columns
+from optplan.models.costs.shard_batch import batches
 from optplan.plan import Plan
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from optplan.files.atomic import atomic_writer
-from optplan.models.arrays import Floats, Ints
-from optplan.models.errors import InvalidInput
-from optplan.models.job import sorted_tables
-from optplan.models.profile import Profile, TableProfile
-from optplan.models.table import Table
-from optplan.models.text_files import FilePath
-from optplan.models.validation import suggestion
+from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath
+from optplan.models.common.validation import suggestion
+from optplan.models.inputs.job import sorted_tables
+from optplan.models.inputs.profile import Profile, TableProfile
+from optplan.models.inputs.table import Table
 from optplan.profiling.chunks import Jagged, from_padded, whole_numbers
 from optplan.profiling.curves import id_shares, miss_curves
 from optplan.profiling.reuse import ReuseCounter

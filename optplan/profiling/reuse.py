@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.models.arrays import Floats, Ints
+from optplan.models.common.arrays import Floats, Ints
 
 WINDOWS = np.unique(np.append(0, np.round(2 ** np.arange(0, 46, 1 / 4)))).astype(np.int64)
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from optplan.models.errors import InvalidInput
-from optplan.models.job import natural_order
-from optplan.models.text_files import FilePath, require_path
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath, require_path
+from optplan.models.inputs.job import natural_order
 from optplan.profiling.chunks import Chunk
 from optplan.profiling.csv_samples import read_csv
 from optplan.profiling.numpy_samples import read_npy_files, read_npz

@@ -8,7 +8,7 @@ except ImportError as error:
     ) from error
 
 from optplan.runtime.agreement import collective_optimize
-from optplan.runtime.batch import Batch
 from optplan.runtime.embeddings import ShardedEmbeddings
+from optplan.runtime.inputs.batch import Batch
 
 __all__ = ["Batch", "ShardedEmbeddings", "collective_optimize"]

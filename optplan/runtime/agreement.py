@@ -6,11 +6,12 @@ from typing import Any
 import torch.distributed as dist
 
 import optplan
-from optplan.fingerprint import placements_digest
-from optplan.models.errors import InvalidInput, PlanMismatch
-from optplan.plan import Plan, require_plan
-from optplan.runtime.ranks import Ranks
-from optplan.text import counted, rank_ranges
+from optplan.display.text import counted, rank_ranges
+from optplan.models.common.errors import InvalidInput, PlanMismatch
+from optplan.plan import Plan
+from optplan.result.fingerprint import placements_digest
+from optplan.result.priced_plan import require_plan
+from optplan.runtime.comm.ranks import Ranks
 
 
 def collective_optimize(*args: Any, process_group: dist.ProcessGroup | None = None, **options: Any) -> Plan:

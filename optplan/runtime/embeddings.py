@@ -12,27 +12,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optplan.difference import PlanDiff, diff
-from optplan.models.enums import Device
-from optplan.models.errors import InvalidInput, OptplanError
-from optplan.models.text_files import FilePath
-from optplan.models.validation import whole_number
+from optplan.analysis.difference import PlanDiff, diff
+from optplan.models.common.enums import Device
+from optplan.models.common.errors import InvalidInput, OptplanError
+from optplan.models.common.text_files import FilePath
+from optplan.models.common.validation import whole_number
 from optplan.plan import Plan
-from optplan.runtime import state
 from optplan.runtime.agreement import require_agreement
-from optplan.runtime.input_dist import BadBatch
+from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.timer import PhaseKey, PhaseTimer, Scheduler, Stage
+from optplan.runtime.inputs.input_dist import BadBatch
 from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
-from optplan.runtime.optimizers import OptimizerSettings, checked_learning_rate
-from optplan.runtime.prefetch import Prefetcher
-from optplan.runtime.ranks import Ranks
-from optplan.runtime.reshard import Move
-from optplan.runtime.routing import LookupKind, Routing
-from optplan.runtime.step import Engine
-from optplan.runtime.timer import PhaseKey, PhaseTimer, Scheduler, Stage
+from optplan.runtime.lookups.optimizers import OptimizerSettings, checked_learning_rate
+from optplan.runtime.routing.routing import LookupKind, Routing
+from optplan.runtime.state import table_state as state
+from optplan.runtime.state.reshard import Move
+from optplan.runtime.step.prefetch import Prefetcher
+from optplan.runtime.step.step import Engine
 
 if TYPE_CHECKING:
-    from optplan.runtime.cache import Counters
+    from optplan.runtime.lookups.cache import Counters
 
 
 class ShardedEmbeddings(torch.nn.Module):
@@ -148,7 +148,7 @@ class ShardedEmbeddings(torch.nn.Module):
 
         `extra` is any other state that `torch.distributed.checkpoint` can save, such as the dense model's.
         """
-        from optplan.runtime.checkpoint.save import save_checkpoint  # torch's part takes a second to import
+        from optplan.runtime.state.checkpoint.save import save_checkpoint  # torch's part takes a second to import
 
         save_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra)
 
@@ -157,7 +157,7 @@ class ShardedEmbeddings(torch.nn.Module):
 
         With `weights_only`, the optimizer starts anew and keeps its learning rate.
         """
-        from optplan.runtime.checkpoint.load import load_checkpoint
+        from optplan.runtime.state.checkpoint.load import load_checkpoint
 
         self._prefetcher.drop()
         load_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra, weights_only)
@@ -197,7 +197,7 @@ class ShardedEmbeddings(torch.nn.Module):
 
     def cache_counters(self) -> "dict[str, Counters]":
         """The hits, misses and bytes moved so far by this rank's shards of each `key_value` table."""
-        from optplan.runtime.cache import cache_counters
+        from optplan.runtime.lookups.cache import cache_counters
 
         self._prefetcher.wait()
         return cache_counters(self.lookups)

@@ -15,15 +15,15 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from optplan.models.enums import Device
-from optplan.models.errors import InvalidInput, OptplanError
-from optplan.models.validation import choice, whole_number
+from optplan.models.common.enums import Device
+from optplan.models.common.errors import InvalidInput, OptplanError
+from optplan.models.common.validation import choice, whole_number
 
 T = TypeVar("T")
 
 MAX_LOCAL_RANKS = 256
 # Seconds of imports, paid once and not on each rank. torch.optim loads torch._dynamo.
-_PRELOADED = [__name__, "optplan.runtime.bucketize_cpu", "torch._dynamo", "torch.distributed.checkpoint"]
+_PRELOADED = [__name__, "optplan.runtime.inputs.bucketize_cpu", "torch._dynamo", "torch.distributed.checkpoint"]
 _GRACE_SECONDS = 1  # after one rank fails, for a better account of the cause from the others
 
 

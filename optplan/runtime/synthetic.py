@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from optplan.models.table import Table
-from optplan.runtime.batch import Batch
+from optplan.models.inputs.table import Table
+from optplan.runtime.inputs.batch import Batch
 
 
 def random_batch(tables: Iterable[Table], batch_size: int, *, seed: int = 0) -> Batch:

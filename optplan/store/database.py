@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from optplan.models.errors import InvalidInput, OptplanError
+from optplan.models.common.errors import InvalidInput, OptplanError
 
 STORE_VERSION = 1
 

@@ -5,11 +5,12 @@ import sqlite3
 from pathlib import Path
 
 from optplan.files.plan_file import plan_from
-from optplan.models.errors import InvalidInput
-from optplan.models.text_files import FilePath, require_path
-from optplan.models.validation import suggestion, text
-from optplan.plan import Plan, require_plan
-from optplan.solvers.result import Termination
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath, require_path
+from optplan.models.common.validation import suggestion, text
+from optplan.plan import Plan
+from optplan.result.priced_plan import require_plan
+from optplan.solvers.control.result import Termination
 from optplan.store import records
 from optplan.store.database import prepare, reading, writing
 from optplan.store.records import Entry, Record, Request
@@ -50,7 +51,7 @@ class PlanStore:
         with reading(self.path) as database:
             entry = records.select(database, self._find(database, reference))
         try:
-            return plan_from(entry.header, entry.placements)
+            return plan_from(entry.header, entry.placements, Plan)
         except InvalidInput as error:
             raise InvalidInput(f"{self.path}: plan {reference!r}: {error}") from None
 

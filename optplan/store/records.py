@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optplan.files.plan_file import plan_header
-from optplan.fingerprint import placement_hash, placements_digest
-from optplan.models.placement import Placement
+from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
-from optplan.solvers.settings import Settings
+from optplan.result.fingerprint import placement_hash, placements_digest
+from optplan.solvers.control.settings import Settings
 
 
 class Record(NamedTuple):

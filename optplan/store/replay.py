@@ -5,15 +5,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from optplan.fingerprint import fingerprint
-from optplan.models.checker import check
-from optplan.models.errors import InvalidInput, OptplanError, PlanMismatch
-from optplan.models.job import Job
-from optplan.models.placement import Placement
-from optplan.models.pricing import Price
+from optplan.models.common.errors import InvalidInput, OptplanError, PlanMismatch
+from optplan.models.costs.checker import check
+from optplan.models.costs.pricing import Price
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan, SolveReport, Status
-from optplan.serialization import decode
-from optplan.solvers.result import Termination
+from optplan.result.fingerprint import fingerprint
+from optplan.result.serialization import decode
+from optplan.solvers.control.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
 

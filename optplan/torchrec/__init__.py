@@ -1,9 +1,9 @@
 """optplan inside a TorchRec job: a drop-in planner, and plans that convert both ways."""
 
-from optplan.torchrec.default_traffic import DefaultTrafficWarning
-from optplan.torchrec.export import to_sharding_plan
-from optplan.torchrec.job_model import JobModel
+from optplan.torchrec.convert.export import to_sharding_plan
+from optplan.torchrec.convert.job_model import JobModel
 from optplan.torchrec.planner import OptimalShardingPlanner
+from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning
 from optplan.torchrec.stock import stock_plan
 
 __all__ = ["DefaultTrafficWarning", "JobModel", "OptimalShardingPlanner", "stock_plan", "to_sharding_plan"]

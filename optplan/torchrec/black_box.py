@@ -7,15 +7,15 @@ from typing import Any
 
 from torchrec.distributed.planner.types import PerfModel
 
-from optplan.models.encoding import Encoding
-from optplan.models.enums import ShardingType
-from optplan.models.errors import Infeasible, NoPlanFound
-from optplan.models.job import Job
-from optplan.models.placement import Placement
+from optplan.models.common.enums import ShardingType
+from optplan.models.common.errors import Infeasible, NoPlanFound
+from optplan.models.encoding.encoding import Encoding
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
-from optplan.planning import plan_job
-from optplan.solvers.settings import Settings
-from optplan.torchrec.costs import EnumeratorCosts
+from optplan.planning.plan_job import plan_job
+from optplan.solvers.control.settings import Settings
+from optplan.torchrec.costs.costs import EnumeratorCosts
 
 
 def best_rated(model: PerfModel, costs: EnumeratorCosts, settings: Settings, **plan_options: Any) -> Plan:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from optplan.models.errors import OptplanError
+from optplan.models.common.errors import OptplanError
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torchrec.distributed.planner.types import PlannerError, PlannerErrorType
 
-from optplan.models.errors import Infeasible, InvalidInput, NoPlanFound, PlanMismatch
+from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound, PlanMismatch
 
 
 class InvalidPlannerInput(PlannerError, InvalidInput):

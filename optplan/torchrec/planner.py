@@ -19,25 +19,25 @@ from torchrec.distributed.planner.types import PerfModel as TorchRecPerfModel
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
-from optplan.models.errors import InvalidInput
-from optplan.models.moves import move_budget
-from optplan.models.perf_models import BusiestRank, PerfModel, as_perf_model
-from optplan.models.profile import Profile
-from optplan.models.text_files import FilePath
-from optplan.models.units import Amount
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath
+from optplan.models.common.units import Amount
+from optplan.models.inputs.profile import Profile
+from optplan.models.problem.moves import move_budget
+from optplan.models.step.perf_models import BusiestRank, PerfModel, as_perf_model
 from optplan.plan import Plan
-from optplan.solvers.settings import Settings, Solver
+from optplan.solvers.control.settings import Settings, Solver
 from optplan.store import PlanStore, Request
 from optplan.store.replay import replay_or_solve
 from optplan.torchrec.collective import on_first_rank
-from optplan.torchrec.costs import EnumeratorCosts, OwnCosts
-from optplan.torchrec.default_traffic import warn_of_default_traffic
-from optplan.torchrec.describe import describe_job, is_modelled
+from optplan.torchrec.convert.sharding_plans import current_placements, earlier_plan
+from optplan.torchrec.convert.topologies import from_torchrec_topology
+from optplan.torchrec.costs.costs import EnumeratorCosts, OwnCosts
 from optplan.torchrec.errors import as_planner_errors
-from optplan.torchrec.model_tables import find_tables
-from optplan.torchrec.safe_options import with_safe_options
-from optplan.torchrec.sharding_plans import current_placements, earlier_plan
-from optplan.torchrec.topologies import from_torchrec_topology
+from optplan.torchrec.reading.default_traffic import warn_of_default_traffic
+from optplan.torchrec.reading.describe import describe_job, is_modelled
+from optplan.torchrec.reading.model_tables import find_tables
+from optplan.torchrec.reading.safe_options import with_safe_options
 
 logger = logging.getLogger(__name__)
 
@@ -203,7 +203,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
 
         def solve(start: Plan | None) -> Plan:
             # The solvers take a while to import, and a replay needs none.
-            from optplan.planning import plan_job
+            from optplan.planning.plan_job import plan_job
             from optplan.torchrec.black_box import best_rated
 
             options: dict[str, Any] = {"start": start, "previous": previous, "max_moved": self._max_moved}

@@ -8,14 +8,14 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.types import PlannerError
 
-from optplan.models.checker import check_legal
-from optplan.models.errors import InvalidInput, NoPlanFound
-from optplan.models.job import Job
-from optplan.models.pricing import price
+from optplan.models.common.errors import InvalidInput, NoPlanFound
+from optplan.models.costs.checker import check_legal
+from optplan.models.costs.pricing import price
+from optplan.models.inputs.job import Job
 from optplan.plan import Plan, SolveReport
-from optplan.solvers.result import Termination
-from optplan.torchrec.job_model import JobModel, torchrec_names
-from optplan.torchrec.placements import placement_of_sharding
+from optplan.solvers.control.result import Termination
+from optplan.torchrec.convert.job_model import JobModel, torchrec_names
+from optplan.torchrec.convert.placements import placement_of_sharding
 
 
 def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optplan.models.problem import Assignment, Problem
-from optplan.solvers.budget import Budget
+from optplan.models.problem.problem import Assignment, Problem
+from optplan.solvers.control.budget import Budget
 from optplan.solvers.search import kernel
 from optplan.solvers.search.arrays import COST, MOVED, Best, Knobs
 from optplan.solvers.search.space import Space, assignment_of

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from optplan.models.arrays import Flags, Floats, Ints
+from optplan.models.common.arrays import Flags, Floats, Ints
 
 # Nothing compiled allocates, so it can do without reference counts, which would otherwise take most of the time.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "fastmath": {"reassoc", "nsz", "nnan", "contract"}}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.models.arrays import Ints
+from optplan.models.common.arrays import Ints
 from optplan.solvers.search.arrays import (
     COST,
     MEAN_COST,

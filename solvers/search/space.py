@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from optplan.models.arrays import Floats, Ints, expand
-from optplan.models.moves import Moves, Stays
-from optplan.models.problem import Assignment, Problem
-from optplan.solvers.prices import Footprint, price_memory
+from optplan.models.common.arrays import Floats, Ints, expand
+from optplan.models.problem.moves import Moves, Stays
+from optplan.models.problem.problem import Assignment, Problem
+from optplan.solvers.presolve.prices import Footprint, price_memory
 from optplan.solvers.search import kernel
 from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Knobs, Model, Scratch, State
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from optplan.models.calibration import ACTIVITIES, Calibration
+from optplan.models.inputs.calibration import ACTIVITIES, Calibration
 
 _ONCE_A_STEP = {"steps", "collectives", "lookups", "shards", "features", "own_features", "blocks"}
 

@@ -7,10 +7,10 @@ from itertools import product
 import pytest
 
 from optplan import ComputeKernel, Optimizer, PerfModel, Placement, ShardingType, Table, Topology
-from optplan.models.enums import Memory
-from optplan.models.job import Job
-from optplan.models.pricing import price
-from optplan.models.splits import make_shards, span_of
+from optplan.models.common.enums import Memory
+from optplan.models.costs.pricing import price
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.splits import make_shards, span_of
 
 torchrec = pytest.importorskip("torchrec")
 

@@ -4,12 +4,12 @@ import math
 import pytest
 
 from optplan import Constraints, Placement, ShardingType, Table, Topology, optimize
-from optplan.models.calibrated_time import collective_units, holder_units, shared_units
-from optplan.models.calibration import ACTIVITIES
-from optplan.models.job import Job
-from optplan.models.pricing import price, shard_columns
-from optplan.models.shard_batch import batches
-from optplan.models.splits import make_shards
+from optplan.models.costs.calibrated_model import collective_units, holder_units, shared_units
+from optplan.models.costs.pricing import price, shard_columns
+from optplan.models.costs.shard_batch import batches
+from optplan.models.inputs.calibration import ACTIVITIES
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.splits import make_shards
 from tests.models.calibrations import calibrated, only, random_calibration
 from tests.solvers.tiny import optimum, placements_of, tiny_job
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from optplan import InvalidInput, Plan, PlanMismatch, Table, Topology, optimize, read_job
-from optplan.models.text_files import read_toml
+from optplan.models.common.text_files import read_toml
 from tests.models.calibrations import random_calibration
 
 MACHINE_V1 = Path(__file__).parent / "fixtures" / "machine_v1.toml"

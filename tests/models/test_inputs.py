@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from optplan import Constraints, InvalidInput, PerfModel, Table, Topology, optimize
-from optplan.models.candidates import splits_of
-from optplan.models.enums import Memory
-from optplan.models.job import Job
-from optplan.models.units import parse_bytes
+from optplan.models.common.enums import Memory
+from optplan.models.common.units import parse_bytes
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.candidates import splits_of
 
 TABLE = Table("user", 1000, 64)
 

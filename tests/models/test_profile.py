@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from optplan import InvalidInput, Profile, Table, Topology
-from optplan.models.job import Job
+from optplan.models.inputs.job import Job
 from optplan.profiling import MissCurve, TableProfile, save_profile
 
 FIXTURE = Path(__file__).parent / "fixtures" / "profile_v1.json"

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from optplan import Constraints, Infeasible, Placement, Plan, Profile, ShardingType, Table, Topology, optimize
-from optplan.models.encoding import encode
-from optplan.models.enums import Memory
-from optplan.models.job import Job
-from optplan.models.pricing import price
-from optplan.models.problem import Assignment
-from optplan.models.split_loads import memory_order
-from optplan.models.splits import make_shards
+from optplan.models.common.enums import Memory
+from optplan.models.costs.pricing import price
+from optplan.models.encoding.encoding import encode
+from optplan.models.encoding.split_loads import memory_order
+from optplan.models.inputs.job import Job
+from optplan.models.problem.problem import Assignment
+from optplan.models.sharding.splits import make_shards
 from optplan.profiling import TableProfile, predicted_traffic
 
 PROFILE = Profile.load(Path(__file__).parent / "fixtures" / "profile_v1.json")

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from optplan import CriticalPath, PerfModel, Placement, Plan, ShardingType, Table, Topology
-from optplan.models.splits import make_shards
+from optplan.models.sharding.splits import make_shards
 from optplan.plan import SolveReport
-from optplan.solvers.settings import Progress
+from optplan.solvers.control.settings import Progress
 
 TOPOLOGY = Topology(4, local_world_size=2)
 TABLES = [

@@ -1,6 +1,7 @@
 import pytest
 
-from optplan import InvalidInput, NoPlanFound, compare, comparison
+from optplan import InvalidInput, NoPlanFound, compare
+from optplan.planning import comparison
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, mixed_plan, plan_of, solved
 
 

@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass, fields, make_dataclass, replace
 
 from optplan import Constraints, Profile, examples
-from optplan.fingerprint import differences, fingerprint, placement_hash
-from optplan.models.job import Job
-from optplan.models.profile import TableProfile
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.profile import TableProfile
+from optplan.result.fingerprint import differences, fingerprint, placement_hash
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, ComputeOnly, Doubled, mixed_plan
 
 
@@ -17,7 +17,7 @@ def test_hashes_never_change():
 
 
 def test_another_process_agrees():
-    code = "import optplan as o; print(o.fingerprint.fingerprint(o.examples.load('nvidia-tiny')))"
+    code = "import optplan as o; print(o.result.fingerprint.fingerprint(o.examples.load('nvidia-tiny')))"
     for seed in ("1", "2"):
         output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
         assert output.decode().strip() == fingerprint(examples.load("nvidia-tiny"))
@@ -55,7 +55,7 @@ def test_every_input_matters_and_is_named_when_it_differs():
 def test_a_new_version_of_a_nested_format_changes_nothing(monkeypatch):
     job = Job(TOPOLOGY, TABLES, profile=Profile([TableProfile("user", 1000)]))
     before = fingerprint(job)
-    monkeypatch.setattr("optplan.models.profile.FORMAT_VERSION", 2)
+    monkeypatch.setattr("optplan.models.inputs.profile.FORMAT_VERSION", 2)
     assert (job.profile.to_dict()["format_version"], fingerprint(job)) == (2, before)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from optplan import InvalidInput, PlanStore, Table, diff, optimize
-from optplan.models.job import Job
+from optplan.models.inputs.job import Job
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, plan_of
 
 QUICK = {"solver": "greedy", "work_limit": 0.1}

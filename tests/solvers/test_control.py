@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from optplan import OptplanError, examples, optimize
-from optplan.solvers.exact import worker as workers
+from optplan.solvers.engines import process as workers
 
 
 @pytest.fixture
@@ -89,9 +89,9 @@ def test_the_shortest_time_limit_still_gives_a_plan(job, solver):
 def test_both_engines_work_in_one_process_without_torch(order):
     program = f"""
 import sys
-import optplan.planning
-from optplan.solvers.exact import {order}
-from optplan.solvers.exact.program import Effort, Program
+import optplan.planning.plan_job
+from optplan.solvers.engines import {order}
+from optplan.solvers.program.program import Effort, Program
 program = Program()
 x = program.add_variables([5, 5], cost=[2, 3])
 program.add_rows(-7, (0, x, [-2, -3]))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from optplan import Constraints, Infeasible, NoPlanFound, Plan, Table, Topology, diff, optimize
-from optplan.models.encoding import encode
-from optplan.models.matching import nearest_assignment
-from optplan.models.pricing import price
-from optplan.move_costs import move_costs
-from optplan.transfers import moved_bytes
+from optplan.models.costs.pricing import price
+from optplan.models.costs.transfers import moved_bytes
+from optplan.models.encoding.encoding import encode
+from optplan.models.encoding.matching import nearest_assignment
+from optplan.models.encoding.move_costs import move_costs
 from tests.solvers.tiny import every_plan, placements_of, tiny_job
 
 
@@ -31,7 +31,7 @@ def earlier_plan(job, seed):
 def test_the_solver_counts_the_bytes_that_diff_counts(seed):
     job = tiny_job(seed)
     previous, encoded = earlier_plan(job, seed), encode(job, merge_identical=False)
-    moves = move_costs(encoded, previous, None)
+    moves = move_costs(encoded, previous.job, previous.placements, None)
     checked = 0
     for draw in range(8):
         assignment = nearest_assignment(encoded, random_plan(job, draw).placements)

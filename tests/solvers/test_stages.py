@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 
 from optplan import Constraints, Table, Topology, examples, optimize
-from optplan.models.checker import check
-from optplan.models.encoding import encode
-from optplan.models.job import Job
-from optplan.models.problem import Assignment
-from optplan.planning import _Planning
-from optplan.solvers.budget import Budget
-from optplan.solvers.exact import placed, pooled
-from optplan.solvers.exact import worker as workers
-from optplan.solvers.exact.neighbourhood import improve_neighbourhood
-from optplan.solvers.exact.oracle import Oracle
-from optplan.solvers.exact.placed import solve_placed
-from optplan.solvers.lane import Lane
-from optplan.solvers.presolve import floors, quick_bound
-from optplan.solvers.record import Record
-from optplan.solvers.settings import Settings
+from optplan.models.costs.checker import check
+from optplan.models.encoding.encoding import encode
+from optplan.models.inputs.job import Job
+from optplan.models.problem.problem import Assignment
+from optplan.planning.plan_job import _Planning
+from optplan.solvers.bounds import placed, pooled
+from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
+from optplan.solvers.bounds.placed import solve_placed
+from optplan.solvers.bounds.relaxation import Oracle
+from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.incumbent import Record
+from optplan.solvers.control.settings import Settings
+from optplan.solvers.engines import process as workers
+from optplan.solvers.heuristics.tidy import tidy
+from optplan.solvers.presolve.reductions import floors, quick_bound
+from optplan.solvers.search.searcher import Lane
 from optplan.solvers.solve import solve
-from optplan.solvers.tidy import tidy
 from tests.solvers.test_brute_force import known_optimum
 from tests.solvers.tiny import tiny_job
 

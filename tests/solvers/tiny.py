@@ -7,13 +7,13 @@ import random
 import numpy as np
 
 from optplan import Constraints, InvalidInput, PerfModel, Placement, ShardingType, Table, Topology
-from optplan.models.candidates import splits_of
-from optplan.models.checker import check_legal
-from optplan.models.enums import Memory
-from optplan.models.job import Job
-from optplan.models.pricing import price
-from optplan.models.split_loads import uneven_split
-from optplan.models.splits import make_shards, row_shards, span_of
+from optplan.models.common.enums import Memory
+from optplan.models.costs.checker import check_legal
+from optplan.models.costs.pricing import price
+from optplan.models.encoding.split_loads import uneven_split
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.candidates import splits_of
+from optplan.models.sharding.splits import make_shards, row_shards, span_of
 
 MIB = 2**20
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optplan.models.enums import DataType
-from optplan.models.table import Table
-from optplan.runtime.initial_weights import initial_rows
-from optplan.runtime.optimizers import OptimizerSettings
+from optplan.models.common.enums import DataType
+from optplan.models.inputs.table import Table
+from optplan.runtime.lookups.initial_weights import initial_rows
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 CHUNK_VALUES = 2**22  # the most weights that are read, written or sent at once
 

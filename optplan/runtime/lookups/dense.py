@@ -11,13 +11,13 @@ import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import DenseTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from optplan.models.enums import DataType, Optimizer
-from optplan.models.shard_memory import DENSE_GRADIENT_BYTES
-from optplan.models.table import Table
+from optplan.models.common.enums import DataType, Optimizer
+from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
+from optplan.models.inputs.table import Table
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard, padded, row_chunks
 from optplan.runtime.lookups.fused import UnfusedLookup
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, split_rows
-from optplan.runtime.optimizers import OptimizerSettings
 
 _TEMPORARIES = 16  # an update works on this part of a chunk at once, so that its temporaries stay in the CPU's cache
 

@@ -12,14 +12,14 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from optplan.models.enums import Optimizer
-from optplan.models.errors import InvalidInput
+from optplan.models.common.enums import Optimizer
+from optplan.models.common.errors import InvalidInput
+from optplan.runtime.comm.tensors import empty
 from optplan.runtime.lookups import plain_loop
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.row_gradients import RowGradients, by_table
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
-from optplan.runtime.optimizers import OptimizerSettings
-from optplan.runtime.tensors import empty
 
 _MAX_CPU_ROWS = 2**31 - 2  # FBGEMM's backward on CPU holds a row's number in 32 bits
 _FBGEMM_OPTIMIZERS = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from optplan.models.enums import ComputeKernel
+from optplan.models.common.enums import ComputeKernel
 from optplan.runtime.lookups.base import Context, LocalShard, Lookup
 from optplan.runtime.lookups.dense import DenseLookup, LargeDenseLookup, is_large
 from optplan.runtime.lookups.fused import fused_lookup
@@ -17,7 +17,9 @@ def make_lookup(kernel: ComputeKernel, shards: Sequence[LocalShard], context: Co
         case ComputeKernel.QUANT:
             return QuantLookup(shards, context)
         case ComputeKernel.KEY_VALUE:
-            from optplan.runtime.cache import KeyValueLookup  # it loads numba, which the other kernels do without
+            from optplan.runtime.lookups.cache import (
+                KeyValueLookup,  # it loads numba, which the other kernels do without
+            )
 
             return KeyValueLookup(shards, context)
         case ComputeKernel.FUSED_UVM if context.device.type == "cuda":

@@ -8,8 +8,8 @@ import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from torch import Tensor
 
-from optplan.models.enums import ComputeKernel
-from optplan.models.shard_cache import WAYS
+from optplan.models.common.enums import ComputeKernel
+from optplan.models.costs.cache import WAYS
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
 from optplan.runtime.lookups.fused import FusedLookup
 

@@ -8,7 +8,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from optplan.models.shard_memory import SCALE_AND_BIAS_BYTES
+from optplan.models.costs.memory import SCALE_AND_BIAS_BYTES
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
 

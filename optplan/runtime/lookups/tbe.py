@@ -8,7 +8,7 @@ import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import Tensor
 
-from optplan.models.enums import DataType
+from optplan.models.common.enums import DataType
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup
 
 TORCH_TYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}

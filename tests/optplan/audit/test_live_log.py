@@ -6,7 +6,7 @@ import pytest
 
 from optplan import Constraints, Table, Topology
 from optplan.audit import read_logged_plan
-from optplan.models.job import Job
+from optplan.models.inputs.job import Job
 
 pytest.importorskip("torchrec")
 

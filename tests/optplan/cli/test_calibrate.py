@@ -17,7 +17,7 @@ def assert_usable(path, output, plans):
 
 
 def test_it_starts_ranks_and_replaces_a_machine_file(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("optplan.runtime.calibration.session.FEWEST_PROBES", 3)
+    monkeypatch.setattr("optplan.measure.calibration.session.FEWEST_PROBES", 3)
     path = tmp_path / "machine.toml"
     path.write_text("[topology]\nworld_size = 8\n")
     assert main(["calibrate", "--world-size", "2", "--device", "cpu", "--seconds", "0", "-o", str(path)]) == 0

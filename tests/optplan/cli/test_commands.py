@@ -77,7 +77,7 @@ def test_json_is_the_plan_file_and_nothing_else(run, folder):
     ],
 )
 def test_bad_input_is_refused_before_solving(run, folder, monkeypatch, command, message):
-    monkeypatch.setitem(sys.modules, "optplan.planning", None)
+    monkeypatch.setitem(sys.modules, "optplan.planning.plan_job", None)
     assert message in run(command, 2)
     assert (sorted(os.listdir()), (folder / "tables.csv").read_text()) == (["job.toml", "tables.csv"], TABLES)
 

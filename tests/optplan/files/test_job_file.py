@@ -3,7 +3,7 @@ import json
 import pytest
 
 from optplan import BusiestRank, Constraints, InvalidInput, Table, Topology, read_job
-from optplan.models.profile import Profile, TableProfile
+from optplan.models.inputs.profile import Profile, TableProfile
 
 TOP = 'tables = "data/tables.csv"\n'
 TOPOLOGY = '[topology]\nworld_size = 4\nhbm = "16 GiB"\n'

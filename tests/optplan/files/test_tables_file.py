@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from optplan import InvalidInput, Table, read_tables
 from optplan.files.numbers import NumberStyle
-from optplan.models.limits import MAX_TABLES
-from optplan.models.text_files import MAX_TEXT_BYTES
+from optplan.models.common.limits import MAX_TABLES
+from optplan.models.common.text_files import MAX_TEXT_BYTES
 
 CLEAN = "name,rows,dim,pooling_factors\nusér,30000000,128,20.5\nitem,39060,64,1|30\n"
 EXPECTED = [Table("usér", 30_000_000, 128, pooling_factors=20.5), Table("item", 39_060, 64, pooling_factors=[1, 30])]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optplan import InvalidInput, Table
-from optplan.models.traffic import miss_rates
+from optplan.models.inputs.traffic import miss_rates
 from optplan.profiling import Profiler, profiler
 from tests.optplan.profiling.streams import STREAMS, even, power_law
 

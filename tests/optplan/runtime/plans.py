@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from optplan import Placement, Plan, Shard, ShardingType, Table, Topology
-from optplan.models.splits import even_rows, row_shards
+from optplan.models.sharding.splits import even_rows, row_shards
 from optplan.runtime import Batch
 
 SEQUENCE_TYPES = [ShardingType(name) for name in ("table_wise", "column_wise", "row_wise", "data_parallel")]

@@ -8,7 +8,7 @@ import torch
 
 from optplan import InvalidInput, ShardingType, Table
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.batch_checks import largest_on_device, largest_per_segment
+from optplan.runtime.inputs.batch_checks import largest_on_device, largest_per_segment
 from tests.optplan.runtime.plans import plan_of
 from tests.optplan.runtime.reference import all_state, this_rank
 

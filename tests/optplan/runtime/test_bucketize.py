@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from optplan.runtime.batch_checks import BatchChecker
-from optplan.runtime.bucketize import Bucketizer
-from optplan.runtime.routing import Routing
+from optplan.runtime.inputs.batch_checks import BatchChecker
+from optplan.runtime.inputs.bucketize import Bucketizer
+from optplan.runtime.routing.routing import Routing
 from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of
 
 

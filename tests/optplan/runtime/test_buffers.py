@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from optplan.runtime.buffers import Buffers
+from optplan.runtime.comm.buffers import Buffers
 
 
 def test_a_buffer_is_reused_only_after_its_last_view_is_gone():

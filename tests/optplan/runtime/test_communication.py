@@ -3,9 +3,9 @@
 import pytest
 
 from optplan import Placement, Plan, ShardingType, Table
-from optplan.models.splits import make_shards
+from optplan.models.sharding.splits import make_shards
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.ranks import Channel
+from optplan.runtime.comm.ranks import Channel
 from tests.optplan.runtime.plans import plan_of, topology_of
 from tests.optplan.runtime.traffic import exchanges_on
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from optplan import Infeasible, InvalidInput, OptplanError, PlanMismatch, ShardingType, Table, Topology
 from optplan.runtime import Batch, ShardedEmbeddings, collective_optimize
-from optplan.runtime.initial_weights import initial_rows
+from optplan.runtime.lookups.initial_weights import initial_rows
 from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of, random_bags, topology_of
 from tests.optplan.runtime.reference import SideBySide, all_state, this_rank
 

@@ -1,11 +1,11 @@
 import torch
 
 from optplan import Placement, Plan, Table, Topology
-from optplan.models.splits import row_shards
+from optplan.models.sharding.splits import row_shards
 from optplan.runtime import Batch
-from optplan.runtime.input_dist import InputDist
-from optplan.runtime.ranks import Ranks
-from optplan.runtime.routing import Routing
+from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.inputs.input_dist import InputDist
+from optplan.runtime.routing.routing import Routing
 
 
 def distribute(plan):

@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from optplan import Constraints, Placement, Plan, ShardingType, Table, Topology, optimize
-from optplan.models.splits import make_shards, row_shards
+from optplan.measure.bench.memory import allocated_bytes
+from optplan.models.sharding.splits import make_shards, row_shards
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.bench.memory import allocated_bytes
 from optplan.runtime.synthetic import random_batch
 from tests.optplan.runtime.plans import plan_of, random_weights, topology_of
 from tests.optplan.runtime.reference import this_rank, train_and_compare

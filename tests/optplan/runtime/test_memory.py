@@ -1,8 +1,8 @@
 import pytest
 
 from optplan import Optimizer, ShardingType, Table
+from optplan.measure.bench.memory import allocated_bytes
 from optplan.runtime import ShardedEmbeddings
-from optplan.runtime.bench.memory import allocated_bytes
 from tests.optplan.runtime.plans import batch_of, plan_of
 
 

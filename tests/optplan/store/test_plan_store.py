@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from optplan import InvalidInput, PlanMismatch, PlanStore, Table
-from optplan.fingerprint import placement_hash
+from optplan.result.fingerprint import placement_hash
 from optplan.store import Entry, Request
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, mixed_plan, plan_of, solved
 

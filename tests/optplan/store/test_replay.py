@@ -109,7 +109,7 @@ def test_replay_in_any_table_order_loads_no_solver(store):
 import sys, optplan
 stored = optplan.PlanStore({str(store.path)!r}).get(1)
 plan = optplan.optimize(stored.job.topology, stored.job.tables[::-1], store={str(store.path)!r})
-heavy = {{"optplan.planning", "numba", "pulp", "highspy", "ortools", "scipy", "torch"}}
+heavy = {{"optplan.planning.plan_job", "numba", "pulp", "highspy", "ortools", "scipy", "torch"}}
 print(plan == stored, heavy & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"

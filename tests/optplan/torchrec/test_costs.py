@@ -24,8 +24,8 @@ from optplan.torchrec import (  # noqa: E402
     OptimalShardingPlanner,
     stock_plan,
 )
-from optplan.torchrec.costs import EnumeratorCosts, OwnCosts  # noqa: E402
-from optplan.torchrec.estimates import estimate  # noqa: E402
+from optplan.torchrec.costs.costs import EnumeratorCosts, OwnCosts  # noqa: E402
+from optplan.torchrec.costs.estimates import estimate  # noqa: E402
 from tests.optplan.torchrec.small_models import GIB, META, bags, shardings, traffic  # noqa: E402
 
 

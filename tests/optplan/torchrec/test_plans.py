@@ -6,7 +6,7 @@ import pytest
 
 import optplan
 from optplan import Plan, PlanMismatch, PlanStore
-from optplan.models.profile import Profile, TableProfile
+from optplan.models.inputs.profile import Profile, TableProfile
 
 torchrec = pytest.importorskip("torchrec")
 
@@ -60,7 +60,7 @@ def test_a_profile_gives_each_feature_its_pooling_factor(planner):
 def test_a_stored_plan_is_replayed_without_solving_in_any_table_order(planner, tmp_path, monkeypatch):
     first = planner(store=tmp_path / "plans.db")
     plan = first.plan(bags())
-    monkeypatch.setattr("optplan.planning.plan_job", lambda *_, **__: pytest.fail("it solved"))
+    monkeypatch.setattr("optplan.planning.plan_job.plan_job", lambda *_, **__: pytest.fail("it solved"))
 
     again = planner(store=PlanStore(tmp_path / "plans.db"))
 
@@ -121,7 +121,7 @@ def test_a_model_without_tables_gets_an_empty_plan(planner):
 
 def test_a_jobs_model_takes_names_that_torch_refuses():
     tables = [optplan.Table(name, 100, 8, module="a.b") for name in ("items", "user.id", "user_id")]
-    job = optplan.api.as_job(optplan.Topology(2), tables)
+    job = optplan.planning.optimize.as_job(optplan.Topology(2), tables)
 
     plan = stock_plan(job)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from optplan import InvalidInput, Placement, Plan, ShardingType, Table, Topology
-from optplan.models.splits import make_shards, row_shards, span_of
+from optplan.models.sharding.splits import make_shards, row_shards, span_of
 
 torchrec = pytest.importorskip("torchrec")
 
@@ -17,7 +17,7 @@ import torch.distributed as dist  # noqa: E402
 
 from optplan.runtime.launch import LocalRanks  # noqa: E402
 from optplan.torchrec import JobModel, to_sharding_plan  # noqa: E402
-from optplan.torchrec.shapes import DIVIDED_LATER, Collection  # noqa: E402
+from optplan.torchrec.reading.shapes import DIVIDED_LATER, Collection  # noqa: E402
 from tests.optplan.torchrec.training import largest_difference, random_features, shard_like, train  # noqa: E402
 
 TOPOLOGY = Topology(4, local_world_size=2, device="cpu", ssd="1 GiB")

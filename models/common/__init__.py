@@ -1,0 +1,1 @@
+"""What every folder shares: errors, enums, units, limits, checks of single values, and array types."""

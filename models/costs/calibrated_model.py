@@ -1,0 +1,158 @@
+"""The calibrated model: the work that the runtime does for a shard, counted in units that each have a measured cost.
+
+No count depends on a sharding type's name, and splitting the columns of a row shard never lowers a total. That is
+what lets `candidates` drop the types that others absorb.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from optplan.models.common.arrays import Floats
+from optplan.models.common.enums import Pooling, ShardingType
+from optplan.models.costs.cache import distinct_rows
+from optplan.models.costs.memory import padded_width
+from optplan.models.costs.shard_batch import ShardBatch
+from optplan.models.inputs.calibration import ACTIVITIES, Calibration
+from optplan.models.inputs.job import Job
+from optplan.models.step.perf_models import COMPONENTS, ShardTimes
+
+Units = Mapping[str, Floats]
+
+_WIRE_BYTES = 4  # the runtime sends FP32 vectors, and 32-bit ids and lengths
+_CACHE_LINE_BYTES = 64
+
+
+class Term(NamedTuple):
+    """So many units of one activity for each shard, within one of the `COMPONENTS` of its time."""
+
+    component: str
+    activity: str
+    unit: str
+    amount: Floats
+
+
+def terms(job: Job, sharding_type: ShardingType, units: Units) -> Iterator[Term]:
+    for component, activities in _activities(job, sharding_type).items():
+        for activity in activities:
+            yield from (Term(component, activity, unit, units[unit]) for unit in ACTIVITIES[activity] if unit in units)
+
+
+def calibrated_times(
+    calibration: Calibration, job: Job, module: str, sharding_type: ShardingType, units: Units
+) -> ShardTimes:
+    times = {component: np.zeros(len(next(iter(units.values())))) for component in COMPONENTS}
+    for component, activity, unit, amount in terms(job, sharding_type, units):
+        times[component] += calibration.costs[activity][unit] / 1e6 * amount
+    return ShardTimes(module, sharding_type, **times)
+
+
+def collective_units() -> Units:
+    """What every rank does once, if any table of a module has some sharding type."""
+    return {"collectives": np.ones(1)}
+
+
+def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:
+    """What the rank that holds each shard does for it. An empty shard is left out of the step."""
+    tables, shards = batch.tables, batch.shards
+    width, ids = padded_width(batch), batch.ids
+    bags = tables.bags * batch.senders
+    vectors = np.where(tables.pooled, bags, ids)
+    row_bytes = np.ceil(width * tables.element_bytes / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
+    size = shards.rows * tables.dim * tables.element_bytes
+    cold, rows = size / (size + cache), _rows_used(batch)
+    is_half = tables.element_bytes < 4
+    # A grid is priced on the path of its whole width, so that it is never cheaper than row-wise on one host.
+    is_wide = (tables.dim if batch.sharding_type.splits_rows else shards.width) > widest_in_loop
+    has_kernel = is_wide & ~is_half & ((tables.features == 1) | ~tables.pooled)
+    link = _link_nanoseconds_per_byte(batch) * _WIRE_BYTES
+    update = {
+        "id_values": ids * width,
+        "rows": rows,
+        "row_values": rows * width,
+        "cold_rows": rows * cold,
+        "cold_row_values": rows * width * cold,
+    }
+    units = {
+        "shards": np.ones(len(ids)),
+        "features": tables.features,
+        "bags": bags,
+        "vectors": vectors,
+        "ids": ids,
+        "weighted_ids": ids * tables.weighted,
+        "sequence_ids": ids * ~tables.pooled,
+        "cold_ids": ids * cold,
+        "id_bytes": ids * row_bytes,
+        "cold_bytes": ids * row_bytes * cold,
+        **update,
+        **{f"kernel_{unit}": amount * has_kernel for unit, amount in update.items()},
+        **{f"loop_{unit}": amount * ~has_kernel for unit, amount in update.items()},
+        "half_id_values": ids * width * is_half,
+        "half_row_values": rows * width * is_half,
+        "output_values": vectors * width,
+        "sequence_values": vectors * width * ~tables.pooled,
+        "table_rows": shards.rows,
+        "table_values": shards.rows * width,
+        "half_table_values": shards.rows * width * is_half,
+        "id_link": (ids * (1 + tables.weighted) + bags) * link,
+        "link": vectors * width * link,
+        "table_link": shards.rows * width * link,
+    }
+    return {unit: amount * (shards.rows > 0) for unit, amount in units.items()}
+
+
+def shared_units(batch: ShardBatch) -> Units:
+    """What every rank does for each shard, wherever it is. A table's work is divided among its shards by their size."""
+    job, tables, shards = batch.job, batch.tables, batch.shards
+    copies = job.topology.world_size // batch.senders
+    of_block = shards.rows / tables.rows / copies
+    of_table = of_block * shards.width / tables.dim
+    values = np.where(tables.pooled, tables.bags, tables.ids) * tables.dim * of_table
+    is_mean = np.array([table.pooling is Pooling.MEAN for table in job.tables])[shards.table]
+    lookups = {(table.dtype, table.weighted, table.is_sequence and table.dim) for table in job.tables}
+    return {
+        "steps": of_table / len(job.tables),
+        "lookups": of_table / len(job.tables) * len(lookups),
+        "own_features": tables.features * of_table,
+        "own_bags": tables.bags * of_table,
+        "own_ids": tables.ids * of_table,
+        "own_values": values,
+        "mean_values": values * is_mean,
+        "joined_values": values * (shards.width < tables.dim),
+        "blocks": tables.features * of_block,
+        "block_ids": tables.ids * of_block,
+    }
+
+
+def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
+    """By component. On one rank, nothing is split or sent but the vectors that it keeps."""
+    replicated, by_rows = sharding_type is ShardingType.DATA_PARALLEL, sharding_type.splits_rows
+    forward = {
+        "input_dist": ["read_batch", *["split_ids"] * by_rows, *["send_ids"] * (not replicated)],
+        "fwd_compute": ["quant_lookup" if job.inference else "lookup"],
+        "fwd_comms": ["hand_over" if replicated else "send_sums" if by_rows else "send_vectors"],
+    }
+    if job.inference:
+        return forward
+    forward["fwd_compute"] += ["dense_lookup"] * replicated
+    if replicated:
+        return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{job.optimizer}"]}
+    update = ["group_gradients", "fused_fp16", f"fused_{job.optimizer}"]
+    return forward | {"bwd_comms": ["spread_gradients" if by_rows else "send_gradients"], "bwd_compute": update}
+
+
+def _rows_used(batch: ShardBatch) -> Floats:
+    """The distinct rows of a step: as profiled, or else as if ids were uniform."""
+    rows, profiled = np.maximum(batch.shards.rows, 1), distinct_rows(batch)
+    return np.where(profiled > 0, profiled, -rows * np.expm1(-batch.ids / rows))
+
+
+def _link_nanoseconds_per_byte(batch: ShardBatch) -> float:
+    """For each byte that a shard has for all ranks together, or that an all-reduce sums. Its own part stays."""
+    topology = batch.job.topology
+    ranks, near = topology.world_size, topology.ranks_per_pod
+    within, across = (near - 1) / ranks, (ranks - near) / ranks
+    if batch.sharding_type.fills_host or batch.sharding_type is ShardingType.DATA_PARALLEL:
+        within, across = (near - 1) / near, across / near  # summed within a host before it crosses
+    return 1e9 * (within / topology.intra_host_bandwidth + across / topology.inter_host_bandwidth)

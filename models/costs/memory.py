@@ -1,0 +1,115 @@
+"""How many bytes a shard takes: TorchRec 1.8.0's estimate, raised wherever FBGEMM allocates more."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optplan.models.common.arrays import Flags, Floats
+from optplan.models.common.enums import ComputeKernel, Device, Memory, Optimizer
+from optplan.models.costs.cache import cache_slots, has_miss_curve, scratch_rows
+from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
+
+CACHE_TAG_BYTES = 16
+
+DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime averages a larger gradient in blocks of rows
+STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
+STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
+SCALE_AND_BIAS_BYTES = 4
+_CUDA_ROW_ALIGNMENT = 16
+_QUANT_TABLE_ALIGNMENT = 128
+_CACHE_INDEX_BYTES_PER_ROW = 4
+_PIPELINE_LOCK_BYTES = 4
+_ROWS_PER_INDEX_PAGE = 512
+_FILE_OVERHEAD_BYTES = 2**14  # a shard's headers, and the rounding of its files to blocks
+
+
+class ShardMemory(NamedTuple):
+    """`used` is all that a shard needs of each memory. `state` is the part that is weights and optimizer state."""
+
+    used: dict[Memory, Floats]
+    state: Floats
+
+
+def shard_memory(batch: ShardBatch) -> ShardMemory:
+    fast = batch.job.topology.fast_memory
+    if batch.kernel is ComputeKernel.QUANT:
+        # Only integer rows have a scale and a bias, but TorchRec counts them for all.
+        state = _quantised_bytes(batch, has_scale=batch.tables.element_bytes <= 1)
+        return ShardMemory({fast: _quantised_bytes(batch, has_scale=True)}, state)
+    rows = batch.shards.rows.astype(np.float64)
+    state = rows * (weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch))
+    buffers = _buffer_bytes(batch)
+    match batch.kernel:
+        case ComputeKernel.DENSE:
+            copies = np.where(batch.tables.element_bytes < 4, 2, 1)  # FP16 rows are looked up through an FP32 copy
+            gradient = np.minimum(rows * padded_width(batch) * STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
+            used = {fast: state + gradient + buffers}
+        case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
+            # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
+            on_gpu = rows * _row_state_bytes(batch) + (_managed_cache_bytes(batch) if batch.kernel.is_cached else 0)
+            used = {Memory.HBM: on_gpu + buffers, Memory.DDR: state}
+        case ComputeKernel.KEY_VALUE:
+            used = _key_value_bytes(batch, state, buffers)
+        case _:
+            used = {fast: state + buffers}
+    return ShardMemory(used, state)
+
+
+def padded_width(batch: ShardBatch) -> Floats:
+    return _round_up(batch.shards.width.astype(np.float64), batch.tables.width_multiple)
+
+
+def weight_bytes_per_row(batch: ShardBatch) -> Floats:
+    return padded_width(batch) * batch.tables.element_bytes
+
+
+def optimizer_bytes_per_row(batch: ShardBatch) -> Floats:
+    return padded_width(batch) * STATES_PER_WEIGHT[batch.job.optimizer] * STATE_BYTES + _row_state_bytes(batch)
+
+
+def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
+    """What a cache miss reads. FBGEMM keeps the row-wise state of a managed table on the GPU."""
+    stays = _row_state_bytes(batch) if batch.kernel.is_managed else 0
+    return weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch) - stays
+
+
+def _row_state_bytes(batch: ShardBatch) -> int:
+    """Row-wise Adagrad keeps one float for a row in each of its column shards."""
+    return STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
+
+
+def _buffer_bytes(batch: ShardBatch) -> Floats:
+    """The ids that arrive and the vectors that leave."""
+    outputs = batch.outputs * padded_width(batch) * batch.output_element_bytes
+    return (np.ceil(batch.ids * ID_BYTES) + np.ceil(outputs)) * (batch.shards.rows > 0)
+
+
+def _managed_cache_bytes(batch: ShardBatch) -> Floats:
+    tag_bytes = CACHE_TAG_BYTES + _PIPELINE_LOCK_BYTES * has_miss_curve(batch)
+    slot_bytes = weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch) + tag_bytes
+    return cache_slots(batch) * slot_bytes + batch.shards.rows * _CACHE_INDEX_BYTES_PER_ROW
+
+
+def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[Memory, Floats]:
+    """The cache and its scratch pad are in fast memory, their tags on the host, and the index of rows on the SSD."""
+    rows = batch.shards.rows
+    slots = cache_slots(batch) + scratch_rows(batch)
+    tags = slots * CACHE_TAG_BYTES + np.ceil(rows / _ROWS_PER_INDEX_PAGE)
+    # TorchRec counts the tags on the SSD, so they are counted there too.
+    index = rows * (np.where(rows < 2**32, 4, 8) + CACHE_TAG_BYTES * batch.shards.cache_load_factor)
+    files = state + np.ceil(index) + _FILE_OVERHEAD_BYTES * (rows > 0)
+    cached = slots * fetched_bytes_per_row(batch) + buffers
+    if batch.job.topology.device is Device.CUDA:
+        return {Memory.HBM: cached, Memory.DDR: tags, Memory.SSD: files}
+    return {Memory.DDR: cached + tags, Memory.SSD: files}
+
+
+def _quantised_bytes(batch: ShardBatch, has_scale: Flags | bool) -> Floats:
+    row_bytes: Floats = weight_bytes_per_row(batch) + np.where(has_scale, SCALE_AND_BIAS_BYTES, 0.0)
+    if batch.job.topology.device is Device.CUDA:
+        row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
+    return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)
+
+
+def _round_up(amount: Floats, multiple: np.ndarray | int) -> Floats:
+    return np.ceil(amount / multiple) * multiple

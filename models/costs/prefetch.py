@@ -1,0 +1,32 @@
+"""How long it takes to bring a step's rows into a cache, where a profile says how many miss."""
+
+import numpy as np
+
+from optplan.models.common.arrays import Floats
+from optplan.models.common.enums import ComputeKernel, Device
+from optplan.models.costs.cache import WAYS, distinct_rows, has_miss_curve, missed_rows
+from optplan.models.costs.memory import CACHE_TAG_BYTES, fetched_bytes_per_row
+from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
+
+_TRANSFERS_PER_MISS = 2  # training changes every row that it fetches, so each miss also writes one back
+_PASSES_OVER_IDS = 3  # read them, number the distinct ones, and write where each row is
+
+
+def prefetch_seconds(batch: ShardBatch) -> Floats:
+    """Searching the cache and moving the rows that miss. Zero for a shard without a cache or a miss curve."""
+    profiled = has_miss_curve(batch)
+    if not profiled.any():
+        return np.zeros(len(profiled))
+    topology = batch.job.topology
+    on_gpu = topology.device is Device.CUDA
+    if batch.kernel is ComputeKernel.KEY_VALUE:  # its index is on the host
+        search, link = topology.ddr_bandwidth, topology.ssd_bandwidth
+        link = min(link, topology.host_link_bandwidth) if on_gpu else link
+    else:
+        search, link = topology.hbm_bandwidth, topology.host_link_bandwidth
+    searched = batch.ids * ID_BYTES * _PASSES_OVER_IDS + distinct_rows(batch) * WAYS[batch.kernel] * CACHE_TAG_BYTES
+    return (searched / search + moved_bytes(batch) / link) * profiled
+
+
+def moved_bytes(batch: ShardBatch) -> Floats:
+    return missed_rows(batch) * fetched_bytes_per_row(batch) * _TRANSFERS_PER_MISS

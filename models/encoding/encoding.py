@@ -1,0 +1,177 @@
+"""From a job to a `Problem`, and from an `Assignment` back to placements."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from optplan.models.common.arrays import Ints, expand
+from optplan.models.common.enums import ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_SHARDS
+from optplan.models.encoding import groups
+from optplan.models.encoding.split_loads import SplitLoads, memory_order, split_loads, uneven_split
+from optplan.models.inputs.job import Job
+from optplan.models.problem.problem import Assignment, Candidates, Problem, slots_for, tidy_loads
+from optplan.models.sharding.candidates import ABSORBED_BY, Split, has_stock_phases, splits_of_tables
+from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.splits import make_shards, row_shards, span_of
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A job as a `Problem`. An item is one table, or all the tables of a group.
+
+    `picks[kind][n, member]` is the split that a kind's nth candidate gives to each of an item's tables. If a group has
+    too many mixes to list them all, a bound on `problem` proves nothing, and must come from `relaxation`.
+    """
+
+    job: Job
+    problem: Problem
+    items: list[list[int]]
+    splits: list[tuple[Split, ...]]
+    picks: list[Ints]
+    relaxation: Problem | None = None
+
+    def splits_for(self, item: int, candidate: int) -> list[tuple[int, Split]]:
+        """Each table of an item, with the split that this candidate gives it."""
+        kind = self.problem.item_kind[item]
+        picks = self.picks[kind][candidate - self.problem.first_candidate[kind]]
+        return [(table, self.splits[table][pick]) for table, pick in zip(self.items[item], picks, strict=True)]
+
+    def decode(self, assignment: Assignment) -> list[Placement]:
+        """In the order of the job's tables."""
+        candidates, placements = self.problem.candidates, {}
+        if (count := (candidates.pieces * candidates.span)[assignment.choice].sum()) > MAX_SHARDS:
+            raise InvalidInput(
+                f"the plan has {count:,} shards, and the limit is {MAX_SHARDS:,}. Constrain the small tables' "
+                "sharding_types, so that they do not have a shard on every rank."
+            )
+        for item, candidate in enumerate(assignment.choice):
+            starts = assignment.starts[self.problem.first_slot[item] :][: candidates.pieces[candidate]]
+            for index, split in self.splits_for(item, candidate):
+                placements[index] = place_split(self.job, index, split, starts)
+        return _plainest_types(self.job, [placements[index] for index in sorted(placements)])
+
+
+def encode(job: Job, *, merge_identical: bool = True) -> Encoding:
+    splits = splits_of_tables(job)
+    members = defaultdict(list)
+    for index, table in enumerate(job.tables):
+        members[job.constraints_of(table.name).group or index].append(index)
+    items = list(members.values())
+    kinds: dict[object, int] = {}
+    keys = [_cost_key(job, item[0]) if merge_identical and len(item) == 1 else item[0] for item in items]
+    item_kind = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+    examples = [items[item] for item in np.unique(item_kind, return_index=True)[1]]
+
+    tables = [table for example in examples for table in example]
+    priced = split_loads(job, tables, [splits[table] for table in tables])
+    edges = np.cumsum([0] + [len(splits[table]) for table in tables]).tolist()
+    numbers = dict(zip(tables, map(range, edges, edges[1:]), strict=True))
+    picks, parts, unlisted = [], [], {}
+    for kind, example in enumerate(examples):
+        counts = [len(splits[table]) for table in example]
+        picks.append(groups.mixes(counts, [job.tables[table].rows * job.tables[table].dim for table in example]))
+        parts.append(picks[-1] + np.array([numbers[table].start for table in example], np.int64))
+        if groups.has_too_many_mixes(counts):
+            unlisted[kind] = [numbers[table] for table in example]
+    problem = _assemble(job, item_kind, examples, parts, priced)
+    relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
+    return Encoding(job, problem, items, splits, picks, relaxation)
+
+
+def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] | Ints) -> Placement:
+    """The job's table at this index, with a piece at each of `first_ranks`."""
+    table = job.tables[index]
+    if split.row_weights is None:
+        shards = make_shards(table, split.sharding_type, job.topology, first_ranks)
+    else:
+        shards = row_shards(table, *uneven_split(job, index, split.row_weights))
+    return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
+
+
+def _cost_key(job: Job, index: int) -> object:
+    """Equal for two tables only if every split costs the same for both."""
+    table = job.tables[index]
+    traffic = table.pooling_factors, table.num_poolings, table.batch_sizes, table.pooling, table.weighted
+    profile = job.profile_of(table.name)
+    skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
+    return table.rows, table.dim, table.dtype, table.module, traffic, skew, job.constraints_of(table.name)
+
+
+def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads) -> Problem:
+    """`parts[kind][n]` lists the splits that make up a kind's nth candidate."""
+    kind = expand(np.array([len(each) for each in parts]))[0]
+    sizes = np.array([len(example) for example in examples])[kind]
+    part_candidate, part_position = expand(sizes)
+    part_split = np.concatenate([each.ravel() for each in parts])
+    lead = part_split[part_position == 0]
+
+    loads = tidy_loads(priced.loads)
+    if sizes.max() > 1:
+        first_load = np.searchsorted(loads.candidate, np.arange(len(priced.span) + 1))
+        part, index = expand(np.diff(first_load)[part_split])
+        loads = tidy_loads(replace(loads.take(first_load[part_split[part]] + index), candidate=part_candidate[part]))
+
+    pairs = np.unique(part_candidate * len(priced.setup_cost) + priced.setup[part_split])
+    owner, column = expand(np.bincount(pairs // len(priced.setup_cost)))
+    setups = np.full((len(kind), column.max() + 1), -1)
+    setups[owner, column] = pairs % len(priced.setup_cost)
+
+    span = priced.span[lead]
+    masks, mask = _masks(job, examples, kind, span)
+    cost = np.bincount(part_candidate, priced.cost[part_split]).astype(np.float64)
+    candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, setups)
+    return Problem(
+        ranks_per_host=job.topology.local_world_size,
+        weight=np.ones(priced.phases),
+        capacity=np.array([job.topology.capacity(memory) for memory in memory_order(job)], dtype=np.float64),
+        item_kind=item_kind,
+        first_slot=slots_for(item_kind, candidates),
+        candidates=candidates,
+        loads=loads,
+        masks=masks,
+        setup_cost=priced.setup_cost,
+    )
+
+
+def _masks(job: Job, examples: list[list[int]], kind: Ints, span: Ints) -> tuple[np.ndarray, Ints]:
+    world_size = job.topology.world_size
+    rows = {np.ones(world_size, bool).tobytes(): 0}
+    mask = np.zeros(len(kind), np.int64)
+    first = np.searchsorted(kind, np.arange(len(examples) + 1))
+    for index, example in enumerate(examples):
+        limits = [job.constraints_of(job.tables[table].name) for table in example]
+        if not (lists := [set(limit.ranks) for limit in limits if limit.ranks]):
+            continue
+        allowed = np.isin(np.arange(world_size), list(set.intersection(*lists)))
+        if not allowed.any():
+            raise InvalidInput(f"group {limits[0].group!r}: the ranks constraints of its tables have no rank in common")
+        for candidate in range(first[index], first[index + 1]):
+            if span[candidate] < world_size:  # a row-wise split has loads only on the ranks that it may use
+                starts = np.repeat(allowed.reshape(-1, span[candidate]).all(axis=1), span[candidate])
+                mask[candidate] = rows.setdefault(starts.tobytes(), len(rows))
+    return np.array([np.frombuffer(row, bool) for row in rows]), mask
+
+
+def _plainest_types(job: Job, placements: Sequence[Placement]) -> list[Placement]:
+    """Where no table of a module splits its columns, calls them table-wise or table-row-wise, which costs no more."""
+    renamed = list(placements)
+    if not has_stock_phases(job):
+        return renamed
+    collectives = defaultdict(list)
+    for index, placement in enumerate(placements):
+        collectives[job.tables[index].module, placement.sharding_type].append(index)
+    for plain in (ShardingType.TABLE_WISE, ShardingType.TABLE_ROW_WISE):
+        span = span_of(plain, job.topology)
+        for (_, sharding_type), indices in collectives.items():
+            if sharding_type is ABSORBED_BY[plain] and all(
+                len(placements[index].shards) == span
+                and plain in (job.constraints_of(placements[index].table).sharding_types or [plain])
+                for index in indices
+            ):
+                for index in indices:
+                    renamed[index] = replace(placements[index], sharding_type=plain)
+    return renamed

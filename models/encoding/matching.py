@@ -1,0 +1,53 @@
+"""From placements to the nearest `Assignment`."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from optplan.models.common.enums import ShardingType
+from optplan.models.encoding.encoding import Encoding
+from optplan.models.inputs.job import Job
+from optplan.models.problem.problem import Assignment
+from optplan.models.sharding.candidates import ABSORBED_BY, Split
+from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.splits import even_rows
+
+_NO_MATCH = 1e6
+
+
+def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> Assignment:
+    """The placements may be another job's. A choice or a start that does not carry over is -1."""
+    job, problem = encoding.job, encoding.problem
+    by_name = {placement.table: placement for placement in placements}
+    choice, starts = np.full(len(encoding.items), -1), np.full(problem.first_slot[-1], -1)
+    for item, tables in enumerate(encoding.items):
+        kind = problem.item_kind[item]
+        known = {member: by_name[name] for member, t in enumerate(tables) if (name := job.tables[t].name) in by_name}
+        distance = np.zeros(len(encoding.picks[kind]))
+        for member, placement in known.items():
+            distances = [_distance(job, split, placement) for split in encoding.splits[tables[member]]]
+            distance += np.array(distances)[encoding.picks[kind][:, member]]
+        if not known or distance.min() >= _NO_MATCH:
+            continue
+        choice[item] = candidate = problem.first_candidate[kind] + distance.argmin()
+        rank, _, column = next(iter(known.values())).shards.array.T[:3]
+        firsts = rank[np.diff(column, prepend=-1) > 0][: problem.candidates.pieces[candidate]]
+        firsts -= firsts % problem.candidates.span[candidate]
+        allowed = (firsts < problem.ranks) & problem.masks[problem.candidates.mask[candidate], firsts % problem.ranks]
+        hosts = firsts // problem.ranks_per_host
+        if not problem.candidates.one_host[candidate] or (allowed.all() and not np.ptp(hosts)):
+            starts[problem.first_slot[item] :][: len(firsts)] = np.where(allowed, firsts, -1)
+    return Assignment(choice, starts)
+
+
+def _distance(job: Job, split: Split, placement: Placement) -> float:
+    """Zero if the split is the placement's own."""
+    old, shards = placement.sharding_type, placement.shards
+    stand_ins = [old, ABSORBED_BY.get(old), ShardingType.ROW_WISE if old.fills_host else None]
+    if split.sharding_type not in stand_ins or split.width != shards.widths[0]:
+        return _NO_MATCH
+    distance = stand_ins.index(split.sharding_type) + 10 * (split.kernel is not placement.compute_kernel)
+    if old is ShardingType.ROW_WISE:
+        was_even = np.array_equal(shards.rows, even_rows(int(shards.rows.sum()), len(shards)))
+        distance += was_even != (len(set(split.row_weights or [1])) == 1)
+    return distance + abs(split.cache_load_factor - (placement.cache_load_factor or 0))

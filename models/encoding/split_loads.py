@@ -1,0 +1,144 @@
+"""What one piece of each split adds to each phase and memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from optplan.models.common.arrays import Floats, Ints, expand
+from optplan.models.common.enums import Memory, ShardingType
+from optplan.models.costs.memory import shard_memory
+from optplan.models.costs.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns, batches
+from optplan.models.costs.torchrec_model import fixed_times, phase_times, shard_times, shared_phase_times
+from optplan.models.inputs.job import Job
+from optplan.models.problem.problem import Loads
+from optplan.models.sharding.candidates import Split
+from optplan.models.sharding.splits import even_rows, proportional_rows, span_of
+
+
+class SplitLoads(NamedTuple):
+    """Arrays with one element for each split, but for `loads` and `setup_cost`. `Loads.candidate` counts splits."""
+
+    pieces: Ints
+    span: Ints
+    one_host: np.ndarray
+    cost: Floats  # what every rank pays for it, wherever its pieces go
+    setup: Ints
+    loads: Loads
+    phases: int
+    setup_cost: Floats
+
+
+class _Runs(NamedTuple):
+    """Stretches of a piece's ranks whose shards cost the same. `first_row` and `rows` are those of the first shard."""
+
+    split: Ints
+    start: Ints
+    stop: Ints
+    first_row: Ints
+    rows: Ints
+    uneven: np.ndarray
+
+
+def memory_order(job: Job) -> list[Memory]:
+    """The memories as a `Problem` numbers them."""
+    return sorted(Memory, key=lambda memory: memory is not job.topology.fast_memory)
+
+
+def uneven_split(job: Job, table: int, weights: tuple[int, ...]) -> tuple[Ints, Ints]:
+    """The ranks of an uneven row-wise split, and the rows on each."""
+    ranks = job.constraints_of(job.tables[table].name).ranks or range(job.topology.world_size)
+    return np.array(ranks), proportional_rows(job.tables[table].rows, weights)
+
+
+def split_loads(job: Job, tables: Sequence[int], splits: Sequence[tuple[Split, ...]]) -> SplitLoads:
+    """Prices `splits[i]` for table `tables[i]`. Splits are numbered through all of them, in order."""
+    distinct = {id(choices): choices for choices in splits}
+    arrays = {key: np.array([_as_numbers(split) for split in choices]) for key, choices in distinct.items()}
+    columns = np.concatenate([arrays[id(choices)] for choices in splits]).T
+    sharding_type, kernel, width, weighted = columns[:4].astype(np.int64)
+    owner, position = expand(np.array([len(choices) for choices in splits]))
+    table = np.asarray(tables)[owner]
+    rows, dim = np.array([(each.rows, each.dim) for each in job.tables])[table].T
+    span = np.array([span_of(kind, job.topology) for kind in SHARDING_TYPES])[sharding_type]
+    by_rows = np.array([kind.splits_rows for kind in SHARDING_TYPES])[sharding_type]
+    even = by_rows > weighted
+    skewed = np.zeros_like(even) if job.traffic is None else job.traffic.is_skewed[table]
+
+    parts = [
+        _whole_runs(np.flatnonzero(~by_rows), rows, span),
+        _even_runs(np.flatnonzero(even & ~skewed), rows, span),
+        _single_runs(np.flatnonzero(even & skewed), rows, span),
+    ]
+    for split in np.flatnonzero(weighted).tolist():
+        weights = splits[owner[split]][position[split]].row_weights
+        parts.append(_uneven_runs(job, split, *uneven_split(job, table[split], weights)))
+    runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
+    of = runs.split
+    shards = ShardColumns(
+        table[of], sharding_type[of], kernel[of], runs.first_row, runs.rows, width[of], columns[4][of], runs.uneven
+    )
+    loads, phases, cost, setup, setup_cost = _price_runs(job, runs, shards, len(table))
+    one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
+    pieces = dim // width
+    return SplitLoads(pieces, span, one_host & (width < dim), cost * pieces, setup, loads, phases, setup_cost)
+
+
+def _as_numbers(split: Split) -> tuple[float, ...]:
+    codes = SHARDING_TYPES.index(split.sharding_type), KERNELS.index(split.kernel)
+    return *codes, split.width, split.row_weights is not None, float(split.cache_load_factor)
+
+
+def _whole_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
+    zeros = np.zeros_like(split)
+    return _Runs(split, zeros, span[split], zeros, rows[split], zeros > 0)
+
+
+def _even_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
+    """An even split has full blocks, then at most one short block, then empty ones."""
+    rows, span = rows[split], span[split]
+    block = -(-rows // span)
+    full, short = np.divmod(rows, block)
+    edges = np.stack([0 * full, full, full + (short > 0), span])
+    start, stop = edges[:-1].ravel(), edges[1:].ravel()
+    first_row = np.concatenate([0 * rows, full * block, rows])
+    runs = np.tile(split, 3), start, stop, first_row, np.concatenate([block, short, 0 * rows]), start < 0
+    return _Runs._make(column[stop > start] for column in runs)
+
+
+def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
+    """An even split of a table whose ids are skewed: every shard has a cost of its own."""
+    owner, rank = expand(span[split])
+    split = split[owner]
+    first_row, next_row = np.minimum(-(-rows[split] // span[split]) * np.stack([rank, rank + 1]), rows[split])
+    return _Runs(split, rank, rank + 1, first_row, next_row - first_row, rank < 0)
+
+
+def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
+    uneven = not np.array_equal(rows, even_rows(int(rows.sum()), job.topology.world_size))
+    return _Runs(
+        np.full_like(ranks, split), ranks, ranks + 1, np.cumsum(rows) - rows, rows, np.full(len(ranks), uneven)
+    )
+
+
+def _price_runs(job: Job, runs: _Runs, shards: ShardColumns, splits: int) -> tuple[Loads, int, Floats, Ints, Floats]:
+    phases: dict[str, int] = {}
+    setups: dict[tuple[str, ShardingType], int] = {}
+    cost, setup = np.zeros(splits), np.zeros(splits, np.int64)
+    timed: list[tuple[Ints, int, Floats]] = []
+    stored: list[tuple[Ints, int, Floats]] = []
+    for index, batch in batches(job, shards):
+        setup[runs.split[index]] = setups.setdefault((batch.module, batch.sharding_type), len(setups))
+        for name, times in phase_times(job.perf_model, shard_times(batch)).items():
+            timed.append((index, phases.setdefault(name, len(phases)), times))
+        for times in shared_phase_times(batch).values():
+            cost += np.bincount(runs.split[index], times * (runs.stop - runs.start)[index], splits)
+        for memory, amounts in shard_memory(batch).used.items():
+            stored.append((index, memory_order(job).index(memory), amounts))
+    parts = timed + [(index, len(phases) + memory, amounts) for index, memory, amounts in stored]
+    run = np.concatenate([index for index, _, _ in parts])
+    resource = np.repeat([resource for _, resource, _ in parts], [len(index) for index, _, _ in parts])
+    amount = np.concatenate([amounts for _, _, amounts in parts])
+    fixed = [sum(times[0] for times in phase_times(job.perf_model, fixed_times(job, *key)).values()) for key in setups]
+    loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
+    return loads, len(phases), cost, setup, np.array(fixed, dtype=np.float64)

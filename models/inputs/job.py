@@ -1,0 +1,166 @@
+"""Everything that a plan depends on, checked and in canonical order."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import islice
+
+from optplan.models.common.enums import Optimizer
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_BATCH_SIZE, MAX_TABLES
+from optplan.models.common.text_files import FilePath
+from optplan.models.common.validation import choice, flag, freeze, is_list, suggestion, whole_number
+from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
+from optplan.models.inputs.profile import Profile, TableProfile
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
+from optplan.models.inputs.traffic import Traffic
+from optplan.models.step.perf_models import PerfModel, as_perf_model
+
+DEFAULT_BATCH_SIZE = 512
+DEFAULT_OPTIMIZER = Optimizer.ROWWISE_ADAGRAD
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Job:
+    """The inputs of one planning run.
+
+    `tables` are sorted by name, so that nothing depends on the order they came in. `constraints` has its globs
+    resolved: it maps the name of each constrained table to all that applies to it. `profile` is cut down to these
+    tables, and its pooling factors have replaced theirs.
+    """
+
+    topology: Topology
+    tables: tuple[Table, ...]
+    batch_size: int
+    optimizer: Optimizer
+    constraints: Mapping[str, Constraints]
+    inference: bool
+    perf_model: PerfModel
+    profile: Profile | None
+
+    def __init__(
+        self,
+        topology: Topology,
+        tables: Iterable[Table],
+        *,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        optimizer: Optimizer | str = DEFAULT_OPTIMIZER,
+        constraints: Mapping[str, Constraints] | None = None,
+        inference: bool = False,
+        perf_model: PerfModel | str | None = None,
+        profile: Profile | FilePath | None = None,
+    ) -> None:
+        if not isinstance(topology, Topology):
+            raise InvalidInput(f"topology must be a Topology, not {type(topology).__name__}")
+        freeze(
+            self,
+            topology=topology,
+            tables=sorted_tables(tables),
+            batch_size=whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE),
+            optimizer=choice("optimizer", optimizer, Optimizer),
+            inference=flag("inference", inference),
+            perf_model=as_perf_model(perf_model),
+            profile=None,
+        )
+        if profile is not None:
+            self._apply(Profile.load(profile) if isinstance(profile, str | os.PathLike) else profile)
+        freeze(self, constraints=self._resolve({} if constraints is None else constraints))
+        for table in self.tables:
+            if table.dtype.is_integer and not inference:
+                raise InvalidInput(f"table {table.name!r}: dtype {table.dtype} cannot train; it needs inference=True")
+
+    @cached_property
+    def table_index(self) -> dict[str, int]:
+        return {table.name: index for index, table in enumerate(self.tables)}
+
+    @cached_property
+    def traffic(self) -> Traffic | None:
+        if self.profile is None:
+            return None
+        profiles = [self.profile_of(table.name) for table in self.tables]
+        return Traffic(
+            profiles, [table_ids(table, self.batch_size) * self.topology.world_size for table in self.tables]
+        )
+
+    def table(self, name: str) -> Table:
+        if name not in self.table_index:
+            raise InvalidInput(f"no table is named {name!r}; {suggestion(name, self.table_index)}")
+        return self.tables[self.table_index[name]]
+
+    def names_matching(self, pattern: str) -> list[str]:
+        """The table of this name, or else those that it matches as a glob."""
+        names = self.table_index
+        return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+    def constraints_of(self, name: str) -> Constraints:
+        return self.constraints.get(name, UNCONSTRAINED)
+
+    def profile_of(self, name: str) -> TableProfile | None:
+        return None if self.profile is None else self.profile.by_name.get(name)
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        """Leaves out the cached properties of a pickle, which another release may have laid out differently."""
+        freeze(self, **{field.name: state[field.name] for field in fields(self) if field.name in state})
+
+    def _apply(self, profile: Profile) -> None:
+        if not isinstance(profile, Profile):
+            raise InvalidInput(f"profile must be a Profile or the path of one, not {type(profile).__name__}")
+        measured = {name: table for name, table in profile.by_name.items() if name in self.table_index}
+        if not measured:
+            raise InvalidInput(f"the profile is of other tables than these: {list(profile.by_name)[:8]}")
+        tables = [measured[table.name].applied_to(table) if table.name in measured else table for table in self.tables]
+        freeze(self, tables=tuple(tables), profile=Profile(measured.values()))
+
+    def _resolve(self, given: Mapping[str, Constraints]) -> dict[str, Constraints]:
+        """Later globs override earlier ones field by field, and a table's own name overrides them all."""
+        if not isinstance(given, Mapping):
+            raise InvalidInput("constraints must map a table's name, or a glob, to Constraints")
+        names = self.table_index
+        resolved: dict[str, Constraints] = {}
+        for pattern in sorted(given, key=names.__contains__):
+            constraints = given[pattern]
+            if not isinstance(constraints, Constraints):
+                raise InvalidInput(f"constraints for {pattern!r} must be Constraints, not {type(constraints).__name__}")
+            if constraints.ranks and constraints.ranks[-1] >= self.topology.world_size:
+                raise InvalidInput(
+                    f"constraints for {pattern!r}: ranks has {constraints.ranks[-1]}, "
+                    f"but the last rank is {self.topology.world_size - 1}"
+                )
+            if not (matches := self.names_matching(str(pattern))):
+                raise InvalidInput(f"constraints for {pattern!r} match no table; {suggestion(pattern, names)}")
+            for name in matches:
+                resolved[name] = resolved[name].overridden_by(constraints) if name in resolved else constraints
+        return {name: resolved[name] for name in names if resolved.get(name, UNCONSTRAINED) != UNCONSTRAINED}
+
+
+def table_ids(table: Table, batch_size: int) -> float:
+    """The ids that one rank's batch has for a table."""
+    features = zip(table.pooling_factors, table.num_poolings, table.feature_batch_sizes(batch_size), strict=True)
+    return sum(length * bags * size for length, bags, size in features)
+
+
+def sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
+    if not is_list(given):
+        raise InvalidInput(f"tables must be a list of Table, not {type(given).__name__}")
+    tables = list(islice(given, MAX_TABLES + 1))
+    if not tables:
+        raise InvalidInput("there are no tables to plan")
+    if len(tables) > MAX_TABLES:
+        raise InvalidInput(f"there are more than {MAX_TABLES:,} tables, which is the limit")
+    for table in tables:
+        if not isinstance(table, Table):
+            raise InvalidInput(f"tables must hold only Table, not {type(table).__name__}")
+    [(name, count)] = Counter(table.name for table in tables).most_common(1)
+    if count > 1:
+        raise InvalidInput(f"{count} tables are named {name!r}; each needs a name of its own")
+    return tuple(sorted(tables, key=lambda table: natural_order(table.name)))
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts "day_2" before "day_10"."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name

@@ -1,0 +1,1 @@
+"""The arrays that solvers read. They say nothing of tables."""

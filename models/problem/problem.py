@@ -1,0 +1,148 @@
+"""The integer program as arrays. This is all that a solver sees."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from optplan.models.common.arrays import Columns, Flags, Floats, Ints, expand
+
+
+@dataclass(frozen=True)
+class Candidates(Columns):
+    """The ways to place each kind of item, sorted by kind.
+
+    A candidate has `pieces` identical pieces. Each occupies `span` consecutive ranks, from a multiple of `span`.
+    """
+
+    kind: Ints
+    pieces: Ints
+    span: Ints
+    one_host: Flags  # its pieces must share a host
+    mask: Ints  # the row of `Problem.masks` that says where a piece may start
+    cost: Floats  # added to the objective wherever the pieces go
+    setups: Ints  # 2-D, padded with -1: the entries of `Problem.setup_cost` that it incurs
+
+
+@dataclass(frozen=True)
+class Loads(Columns):
+    """What one piece adds, sorted by candidate: `amount` of `resource` to each of its ranks `start` to `stop - 1`.
+
+    Ranks count from the piece's first. Two loads of one candidate and resource never overlap.
+    """
+
+    candidate: Ints
+    resource: Ints
+    start: Ints
+    stop: Ints
+    amount: Floats
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Item `i` uses candidate `choice[i]`, and its piece `j` starts at rank `starts[problem.first_slot[i] + j]`."""
+
+    choice: Ints
+    starts: Ints
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Choose a candidate for each item and ranks for its pieces, so that the memories fit and the objective is least.
+
+    The objective is the sum of each phase's `weight` times its greatest load on any rank, plus the `cost` of the
+    chosen candidates, plus the cost of each setup that any of them incurs. Resources are numbered phases first, and
+    then memories. Items of one kind are interchangeable.
+    """
+
+    ranks_per_host: int
+    weight: Floats  # for each phase
+    capacity: Floats  # memories x ranks; the first is the one whose peak is worth lowering
+    item_kind: Ints
+    first_slot: Ints  # for each item, and one more: where its pieces are in `Assignment.starts`
+    candidates: Candidates
+    loads: Loads
+    masks: Flags  # masks x ranks; the first allows every rank
+    setup_cost: Floats
+
+    @property
+    def ranks(self) -> int:
+        return self.capacity.shape[1]
+
+    @property
+    def phases(self) -> int:
+        return len(self.weight)
+
+    @property
+    def resources(self) -> int:
+        return self.phases + len(self.capacity)
+
+    @cached_property
+    def kind_count(self) -> Ints:
+        return np.bincount(self.item_kind)
+
+    @cached_property
+    def first_candidate(self) -> Ints:
+        """For each kind, and one more."""
+        return np.searchsorted(self.candidates.kind, np.arange(len(self.kind_count) + 1))
+
+    @cached_property
+    def first_load(self) -> Ints:
+        """For each candidate, and one more."""
+        return np.searchsorted(self.loads.candidate, np.arange(len(self.candidates.kind) + 1))
+
+    def only(self, keep: Flags) -> "Problem":
+        """The same problem with only these candidates, numbered afresh."""
+        loads = self.loads.take(keep[self.loads.candidate])
+        loads = replace(loads, candidate=(np.cumsum(keep) - 1)[loads.candidate])
+        return replace(self, candidates=self.candidates.take(keep), loads=loads)
+
+    def pieces_of(self, assignment: Assignment) -> tuple[Ints, Ints]:
+        """The item and the first rank of every piece."""
+        item, index = expand(self.candidates.pieces[assignment.choice])
+        return item, assignment.starts[self.first_slot[item] + index]
+
+    def load_of(self, assignment: Assignment) -> Floats:
+        """Resources x ranks."""
+        item, starts = self.pieces_of(assignment)
+        return self.load_of_pieces(assignment.choice[item], starts)
+
+    def load_of_pieces(self, candidates: Ints, starts: Ints) -> Floats:
+        piece, index = expand(np.diff(self.first_load)[candidates])
+        loads = self.loads.take(self.first_load[candidates[piece]] + index)
+        width = self.ranks + 1
+        origin = loads.resource * width + starts[piece]
+        edges = np.concatenate([origin + loads.start, origin + loads.stop])
+        steps = np.bincount(edges, np.concatenate([loads.amount, -loads.amount]), self.resources * width)
+        return np.cumsum(steps.reshape(-1, width), axis=1, dtype=np.float64)[:, :-1]
+
+    def objective(self, assignment: Assignment) -> float:
+        """Infinite if a memory overflows."""
+        load = self.load_of(assignment)
+        if (load[self.phases :] > self.capacity).any():
+            return np.inf
+        setups = np.unique(self.candidates.setups[assignment.choice])
+        fixed = self.candidates.cost[assignment.choice].sum() + self.setup_cost[setups[setups >= 0]].sum()
+        return float(self.weight @ load[: self.phases].max(axis=1) + fixed)
+
+
+def slots_for(item_kind: Ints, candidates: Candidates) -> Ints:
+    """`Problem.first_slot`, with room for each item's candidate of most pieces."""
+    most = np.ones(item_kind.max() + 1, np.int64)
+    np.maximum.at(most, candidates.kind, candidates.pieces)
+    return np.concatenate([[0], np.cumsum(most[item_kind])])
+
+
+def tidy_loads(loads: Loads) -> Loads:
+    """Sorts loads, drops empty ones, adds up those on the same ranks, and joins equal neighbours."""
+    loads = loads.take((loads.amount > 0) & (loads.stop > loads.start))
+    if not len(loads.amount):
+        return loads
+    key = (loads.candidate * (loads.resource.max() + 1) + loads.resource) * loads.stop.max() + loads.start
+    order = np.argsort(key, kind="stable")
+    first = np.flatnonzero(np.diff(key[order], prepend=-1))
+    loads = replace(loads.take(order[first]), amount=np.add.reduceat(loads.amount[order], first))
+    continues = loads.start[1:] == loads.stop[:-1]
+    for column in (loads.candidate, loads.resource, loads.amount):
+        continues &= column[1:] == column[:-1]
+    return replace(loads.take(np.append(True, ~continues)), stop=loads.stop[np.append(~continues, True)])

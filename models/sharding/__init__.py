@@ -1,0 +1,1 @@
+"""The shapes that a table may take: candidates, placements, and whether one is legal."""

@@ -1,0 +1,169 @@
+"""The ways in which a table may be split."""
+
+from collections import defaultdict
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from optplan.models.common.enums import ComputeKernel, Device, Memory, ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, DEFAULT_MIN_PARTITION, Constraints
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.table import Table
+from optplan.models.sharding.splits import span_of
+from optplan.models.step.perf_models import BUILT_IN
+
+CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75)
+
+_FEWEST_PIECES_TRIED = 8
+_WHOLE_ON_ONE_RANK = (ShardingType.TABLE_WISE, ShardingType.COLUMN_WISE, ShardingType.TABLE_COLUMN_WISE)
+
+# Each table of the first type can have the same shards as the second, and sharing a collective never costs more.
+ABSORBED_BY = {
+    ShardingType.TABLE_WISE: ShardingType.COLUMN_WISE,
+    ShardingType.TABLE_COLUMN_WISE: ShardingType.COLUMN_WISE,
+    ShardingType.TABLE_ROW_WISE: ShardingType.GRID_SHARD,
+}
+
+
+class Split(NamedTuple):
+    """One candidate of a table. An uneven row-wise split has `row_weights`: the share of each rank that it may use."""
+
+    sharding_type: ShardingType
+    kernel: ComputeKernel
+    width: int
+    cache_load_factor: float = 0.0
+    row_weights: tuple[int, ...] | None = None
+
+
+def splits_of_tables(job: Job) -> list[tuple[Split, ...]]:
+    """The splits worth trying for each table. Tables with the same choices share one tuple."""
+    known: dict[object, tuple[Split, ...]] = {}
+    keys = []
+    for table in job.tables:
+        constraints = job.constraints_of(table.name)
+        key = table.module, table.dim, table.is_sequence, constraints, _load_factors(job, table, constraints)
+        if key not in known:
+            known[key] = splits_of(job, table, constraints)
+        keys.append(key)
+    by_module = defaultdict(list)
+    for key in dict.fromkeys(keys):
+        by_module[key[0]].append(key)
+    for module_keys in by_module.values():
+        redundant = _redundant_types(job, [{split.sharding_type for split in known[key]} for key in module_keys])
+        for key in module_keys:
+            known[key] = tuple(split for split in known[key] if split.sharding_type not in redundant)
+    return [known[key] for key in keys]
+
+
+def splits_of(job: Job, table: Table, constraints: Constraints) -> tuple[Split, ...]:
+    """Every split that the constraints allow. Raises `InvalidInput` if they allow none."""
+    splits: list[Split] = []
+    reasons: dict[str, None] = {}
+    for sharding_type in constraints.sharding_types or _default_types(job):
+        try:
+            _check_type(job, table, constraints, sharding_type)
+            widths = _widths(job, table, constraints, sharding_type)
+            for kernel in _kernels(job, constraints, sharding_type):
+                cached = _load_factors(job, table, constraints) if kernel.is_cached else (0.0,)
+                weightings = (
+                    _row_weights(job, constraints, kernel) if sharding_type is ShardingType.ROW_WISE else [None]
+                )
+                splits += [Split(sharding_type, kernel, *choice) for choice in product(widths, cached, weightings)]
+        except InvalidInput as reason:
+            reasons[str(reason)] = None
+    if not splits:
+        raise InvalidInput(f"table {table.name!r}: its constraints allow no sharding: " + "; ".join(reasons))
+    return tuple(splits)
+
+
+def has_stock_phases(job: Job) -> bool:
+    """Whether `ABSORBED_BY` holds. A user's perf model may treat sharding types in any way."""
+    return type(job.perf_model) in BUILT_IN.values()
+
+
+def _redundant_types(job: Job, offers: list[set[ShardingType]]) -> set[ShardingType]:
+    """The types that cannot improve a plan, given the types on offer to each table of one module."""
+    if not has_stock_phases(job):
+        return set()
+
+    def replaceable(old: set[ShardingType], new: ShardingType) -> bool:
+        return all(new in offer for offer in offers if offer & old)
+
+    redundant = {old for old, new in ABSORBED_BY.items() if replaceable({old}, new)}
+    # On one host table-row-wise is row-wise, and a grid is row-wise with the ids read several times.
+    by_host = {ShardingType.TABLE_ROW_WISE, ShardingType.GRID_SHARD}
+    if job.topology.ranks_per_pod == job.topology.world_size and replaceable(by_host, ShardingType.ROW_WISE):
+        redundant |= by_host
+    return redundant
+
+
+def _default_types(job: Job) -> list[ShardingType]:
+    return [kind for kind in ShardingType if not (job.inference and kind is ShardingType.DATA_PARALLEL)]
+
+
+def _check_type(job: Job, table: Table, constraints: Constraints, sharding_type: ShardingType) -> None:
+    if table.is_sequence and (sharding_type.fills_host or sharding_type is ShardingType.TABLE_COLUMN_WISE):
+        raise InvalidInput("a sequence table must be table-wise, column-wise, row-wise or data-parallel")
+    if constraints.group and sharding_type not in _WHOLE_ON_ONE_RANK:
+        raise InvalidInput("a table in a group sits whole on one rank")
+    if constraints.ranks and sharding_type is not ShardingType.ROW_WISE:
+        span = span_of(sharding_type, job.topology)
+        if np.bincount(np.array(constraints.ranks) // span).max() < span:
+            raise InvalidInput(f"{sharding_type} fills a block of {span} ranks, and the ranks constraint has none")
+
+
+def _widths(job: Job, table: Table, constraints: Constraints, sharding_type: ShardingType) -> list[int]:
+    widths = [table.dim] if table.dim <= constraints.widest else []
+    if sharding_type.splits_columns and not constraints.group:
+        narrowest = constraints.min_partition or min(DEFAULT_MIN_PARTITION, constraints.widest // 4 * 4)
+        possible = [w for w in range(min(table.dim - 1, constraints.widest) // 4 * 4, 0, -4) if table.dim % w == 0]
+        most_pieces = max(_FEWEST_PIECES_TRIED, job.topology.world_size)
+        widths += [width for width in possible if width >= narrowest and table.dim // width <= most_pieces]
+        # Defaults give way where `max_partition` leaves nothing else.
+        widths = widths or [width for width in possible[:1] if width >= (constraints.min_partition or 0)]
+        if not widths:
+            least, most = constraints.min_partition or 4, constraints.widest
+            raise InvalidInput(f"no multiple of 4 from {least} to {most} divides dim {table.dim}")
+    if not widths:
+        raise InvalidInput(f"dim {table.dim} is wider than max_partition {constraints.widest}, so columns must split")
+    return widths
+
+
+def _kernels(job: Job, constraints: Constraints, sharding_type: ShardingType) -> list[ComputeKernel]:
+    if job.inference:
+        possible, rule = [ComputeKernel.QUANT], "inference uses the quant kernel"
+    elif sharding_type is ShardingType.DATA_PARALLEL:
+        possible, rule = [ComputeKernel.DENSE], "data-parallel tables use the dense kernel"
+    else:
+        possible = [ComputeKernel.FUSED]
+        rule = "dense is for data-parallel tables, quant needs inference, fused_uvm* needs cuda, key_value needs ssd"
+        if job.topology.device is Device.CUDA and (job.topology.ddr != 0 or constraints.compute_kernels):
+            possible += [ComputeKernel.FUSED_UVM, ComputeKernel.FUSED_UVM_CACHING]
+        if job.topology.ssd != 0:
+            possible.append(ComputeKernel.KEY_VALUE)
+    kernels = [kernel for kernel in possible if kernel in (constraints.compute_kernels or possible)]
+    if not kernels:
+        raise InvalidInput(rule)
+    return kernels
+
+
+def _load_factors(job: Job, table: Table, constraints: Constraints) -> tuple[float, ...]:
+    """Only a miss-rate curve says what a larger cache is worth."""
+    profile = job.profile_of(table.name)
+    if constraints.cache_load_factor or profile is None or not profile.miss_curves:
+        return (constraints.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR,)
+    # A cache of every row costs more time and more memory than the fused kernel.
+    may_be_fused = ComputeKernel.FUSED in (constraints.compute_kernels or ComputeKernel)
+    return CACHE_LOAD_FACTORS if may_be_fused else (*CACHE_LOAD_FACTORS, 1.0)
+
+
+def _row_weights(job: Job, constraints: Constraints, kernel: ComputeKernel) -> list[tuple[int, ...] | None]:
+    """Equal shares, and also shares that match the ranks' memories where those differ."""
+    topology = job.topology
+    ranks = list(constraints.ranks or range(topology.world_size))
+    home = Memory.DDR if kernel.is_managed else Memory.SSD if kernel.is_cached else topology.fast_memory
+    capacity = topology.capacity(home)[ranks]
+    equal = None if len(ranks) == topology.world_size else (1,) * len(ranks)
+    return [equal, tuple(capacity.tolist())] if np.ptp(capacity) else [equal]

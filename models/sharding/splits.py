@@ -1,0 +1,52 @@
+"""The geometry of each sharding type."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from optplan.models.common.arrays import Ints
+from optplan.models.common.enums import ShardingType
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Shards
+
+
+def span_of(sharding_type: ShardingType, topology: Topology) -> int:
+    """The ranks that one piece (a block of columns) occupies."""
+    if sharding_type.fills_world:
+        return topology.world_size
+    return topology.ranks_per_pod if sharding_type.fills_host else 1
+
+
+def even_rows(rows: int, parts: int) -> Ints:
+    """TorchRec's row split: equal blocks rounded up, so that the last ones may be short or empty."""
+    block = -(-rows // parts)
+    return np.clip(rows - block * np.arange(parts), 0, block)
+
+
+def proportional_rows(rows: int, weights: ArrayLike) -> Ints:
+    shares = np.cumsum(weights, dtype=np.float64)
+    return np.diff(np.round(rows * (shares / shares[-1])).astype(np.int64), prepend=0)
+
+
+def make_shards(
+    table: Table, sharding_type: ShardingType, topology: Topology, first_ranks: Sequence[int] | Ints = (0,)
+) -> Shards:
+    """Splits a table into equal pieces, one for each of `first_ranks`, which is where that piece starts."""
+    span = span_of(sharding_type, topology)
+    width = table.dim // len(first_ranks)
+    shards = np.empty((len(first_ranks), span, 5), np.int64)
+    shards[..., 0] = np.add.outer(first_ranks, np.arange(span))
+    shards[..., 1:] = 0, 0, table.rows, width
+    shards[..., 2] = width * np.arange(len(first_ranks))[:, None]
+    if sharding_type.splits_rows:
+        rows = even_rows(table.rows, span)
+        shards[..., 1], shards[..., 3] = np.cumsum(rows) - rows, rows
+    return Shards(shards.reshape(-1, 5))
+
+
+def row_shards(table: Table, ranks: Sequence[int] | Ints, rows: Sequence[int] | Ints) -> Shards:
+    """A row-wise split with `rows[i]` rows on `ranks[i]`."""
+    zeros = np.zeros(len(ranks), np.int64)
+    return Shards(np.column_stack([ranks, np.cumsum(rows) - rows, zeros, rows, zeros + table.dim]))

@@ -1,0 +1,89 @@
+"""Perf models: how the times of shards add up to the time of a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from optplan.models.common.arrays import Floats
+from optplan.models.common.enums import ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.validation import suggestion
+
+COMPONENTS = ("input_dist", "prefetch", "fwd_compute", "fwd_comms", "bwd_comms", "bwd_compute")
+
+
+@dataclass(frozen=True)
+class ShardTimes:
+    """Milliseconds per step for some shards of one module and sharding type, with one array element for each shard.
+
+    `input_dist` (sending ids) is zero without a calibration, and `prefetch` (cache misses) without a profile.
+    """
+
+    module: str
+    sharding_type: ShardingType
+    input_dist: Floats
+    prefetch: Floats
+    fwd_compute: Floats
+    fwd_comms: Floats
+    bwd_comms: Floats
+    bwd_compute: Floats
+
+
+class PerfModel(ABC):
+    """Maps the times of shards to named phases. A phase lasts as long as its busiest rank, and a step is their sum.
+
+    `name` and `version` identify the model in fingerprints, so raise `version` whenever `phases` changes.
+    """
+
+    version: int | str = 1
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @abstractmethod
+    def phases(self, shard: ShardTimes) -> Mapping[str, ArrayLike]:
+        """The milliseconds that each shard adds to each phase on its rank. None may be negative."""
+
+
+class CriticalPath(PerfModel):
+    """Compute, and each collective, ends in a barrier. This is the critical path that TorchRec prints."""
+
+    name = "critical_path"
+
+    def phases(self, shard: ShardTimes) -> Mapping[str, ArrayLike]:
+        collective = f"{shard.module}, {shard.sharding_type}"
+        return {
+            "input dist": shard.input_dist,
+            "prefetch": shard.prefetch,
+            "forward compute": shard.fwd_compute,
+            f"forward comms ({collective})": shard.fwd_comms,
+            f"backward comms ({collective})": shard.bwd_comms,
+            "backward compute": shard.bwd_compute,
+        }
+
+
+class BusiestRank(PerfModel):
+    """No barriers: the total of the rank with the most to do. This is what TorchRec's planner optimises."""
+
+    name = "busiest_rank"
+
+    def phases(self, shard: ShardTimes) -> Mapping[str, ArrayLike]:
+        return {"total": sum(getattr(shard, component) for component in COMPONENTS)}
+
+
+BUILT_IN: dict[str, type[PerfModel]] = {CriticalPath.name: CriticalPath, BusiestRank.name: BusiestRank}
+
+
+def as_perf_model(model: object) -> PerfModel:
+    if model is None:
+        return CriticalPath()
+    if isinstance(model, PerfModel):
+        return model
+    if not isinstance(model, str):
+        raise InvalidInput(f"perf_model must be a name or an instance of a PerfModel subclass, not {model!r}")
+    if model not in BUILT_IN:
+        raise InvalidInput(f"unknown perf_model {model!r}; {suggestion(model, BUILT_IN)}")
+    return BUILT_IN[model]()

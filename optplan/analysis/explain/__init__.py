@@ -1,0 +1,49 @@
+"""Why a table is sharded as it is: what its other choices would cost."""
+
+import math
+from dataclasses import replace
+
+from optplan.analysis.explain.alternatives import Alternative, Shortfall, Vacancy
+from optplan.analysis.explain.explanation import Explanation
+from optplan.models.common.errors import InvalidInput, PlanMismatch
+from optplan.models.sharding.candidates import splits_of
+from optplan.models.sharding.placement import Placement
+from optplan.models.step.perf_models import PerfModel
+from optplan.result.priced_plan import PricedPlan
+
+__all__ = ["Alternative", "Explanation", "Shortfall", "explain"]
+
+_ROUNDING = 1e-9
+
+
+def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None) -> Explanation:
+    """See `Plan.explain`."""
+    job = plan.job if perf_model is None else replace(plan.job, perf_model=perf_model)
+    if not isinstance(table, str):
+        raise InvalidInput(f"table must be a table's name, not {type(table).__name__}")
+    vacancy = Vacancy(job, plan.placements, table)
+    [current] = vacancy.filled_by([plan[table]])
+    if not math.isclose(current.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING):
+        raise PlanMismatch(
+            f"this plan's {plan.critical_path_ms:.6g} ms came from another cost model than this one, which gives "
+            f"{current.critical_path_ms:.6g} ms; price it afresh with Plan.from_placements, and explain that plan"
+        )
+    constraints = job.constraints_of(table)
+    alternatives = [
+        each
+        for each in vacancy.best_of(splits_of(job, job.table(table), constraints))
+        if _split_of(each.placement) != _split_of(current.placement) or _is_better(each, current)
+    ]
+    # Rounded, so that ties keep the order of the sharding types.
+    alternatives.sort(key=lambda each: (not each.fits, float(f"{each.critical_path_ms:.10g}")))
+    return Explanation(job.table(table), constraints, current, tuple(alternatives))
+
+
+def _split_of(placement: Placement) -> object:
+    """All of a placement but its ranks."""
+    shapes = placement.shards.array[:, 1:].tobytes()
+    return placement.sharding_type, placement.compute_kernel, placement.cache_load_factor, shapes
+
+
+def _is_better(moved: Alternative, current: Alternative) -> bool:
+    return moved.fits and (not current.fits or moved.critical_path_ms < current.critical_path_ms * (1 - _ROUNDING))

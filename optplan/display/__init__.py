@@ -1,0 +1,1 @@
+"""Plans as text, charts and an HTML report."""

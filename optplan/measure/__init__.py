@@ -1,0 +1,1 @@
+"""Times plans on real ranks."""

@@ -1,0 +1,106 @@
+"""The solvers, side by side on one job."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from optplan.display.summary import describe_job, format_gap, format_ms, peak_bytes
+from optplan.display.text import Block, Grid, as_html, as_text
+from optplan.models.common.errors import InvalidInput, NoPlanFound
+from optplan.models.common.units import format_bytes
+from optplan.models.common.validation import choice, one_or_many
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
+from optplan.plan import Plan
+from optplan.planning.optimize import as_job, optimize
+from optplan.solvers.control.result import Termination
+from optplan.solvers.control.settings import Progress, Solver
+
+ALL_SOLVERS = ("greedy", "lp", "cpsat", "auto")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison(Mapping[str, Plan]):
+    """Each solver's plan, by its name. `failures` has the reason for each solver that found none."""
+
+    plans: dict[str, Plan]
+    failures: dict[str, str]
+
+    @property
+    def best(self) -> Plan:
+        return min(self.values(), key=lambda plan: (plan.critical_path_ms, plan.gap))
+
+    def __getitem__(self, solver: str) -> Plan:
+        return self.plans[solver]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.plans)
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def __repr__(self) -> str:
+        return as_text(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._blocks())
+
+    def _blocks(self) -> list[Block]:
+        best = self.best
+        memory = best.job.topology.fast_memory
+        titles = ("solver", "critical path ms", "over best", "bound ms", "gap", f"peak {memory}", "shards", "seconds")
+        rows = [
+            (
+                solver,
+                format_ms(plan.critical_path_ms),
+                f"{plan.critical_path_ms / best.critical_path_ms - 1 if best.critical_path_ms else 0:.2%}",
+                format_ms(plan.lower_bound_ms) if plan.lower_bound_ms else "-",
+                format_gap(plan.gap),
+                format_bytes(peak_bytes(plan)),
+                f"{sum(len(placement.shards) for placement in plan.placements):,}",
+                f"{plan.report.seconds:.1f}" if plan.report else "-",
+            )
+            for solver, plan in self.items()
+        ]
+        return [
+            f"Modelled step times for {describe_job(best.job)}",
+            Grid(titles, "<>>>>>>>", rows),
+            *(f"{solver} found no plan: {reason}" for solver, reason in self.failures.items()),
+        ]
+
+
+def compare(
+    topology: Topology | Job,
+    tables: Iterable[Table] | None = None,
+    *,
+    solvers: Iterable[str] = ALL_SOLVERS,
+    progress: Callable[[str, Progress], object] | None = None,
+    **options: Any,
+) -> Comparison:
+    """Runs each solver in turn, with the arguments of `optimize`. The time limit is for each.
+
+    `progress` is called with the solver's name and its progress. Ctrl-C returns the plans so far.
+    """
+    for key in options.keys() & {"solver", "store"}:
+        raise InvalidInput(f"compare runs each of `solvers` afresh, and takes no {key}")
+    names = dict.fromkeys(choice("solver", name, Solver).value for name in one_or_many("solvers", solvers))
+    job = as_job(topology, tables, **{f.name: options.pop(f.name) for f in fields(Job) if f.name in options})
+    result = Comparison({}, {})
+    for name in names:
+        try:
+            plan = optimize(job, solver=name, progress=partial(progress, name) if progress else None, **options)
+        except NoPlanFound as error:
+            result.failures[name] = str(error)
+            continue
+        except KeyboardInterrupt:
+            if not result:
+                raise
+            break
+        result.plans[name] = plan
+        if plan.report and plan.report.termination == Termination.INTERRUPTED:
+            break
+    if not result:
+        raise NoPlanFound("; ".join(f"{name}: {reason}" for name, reason in result.failures.items()))
+    return result

@@ -1,0 +1,104 @@
+"""The planner's entry point."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from optplan.models.common.enums import Optimizer
+from optplan.models.common.text_files import FilePath
+from optplan.models.common.units import Amount
+from optplan.models.inputs.constraints import Constraints
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.profile import Profile
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
+from optplan.models.problem.moves import move_budget
+from optplan.models.step.perf_models import PerfModel
+from optplan.plan import Plan
+from optplan.result.priced_plan import require_plan
+from optplan.solvers.control.settings import Progress, Settings
+from optplan.store import PlanStore, Request
+from optplan.store.replay import replay_or_solve
+
+
+def optimize(
+    topology: Topology | Job,
+    tables: Iterable[Table] | None = None,
+    *,
+    batch_size: int | None = None,
+    optimizer: Optimizer | str | None = None,
+    constraints: Mapping[str, Constraints] | None = None,
+    inference: bool | None = None,
+    perf_model: PerfModel | str | None = None,
+    profile: Profile | FilePath | None = None,
+    solver: str = "auto",
+    time_limit: float = 10.0,
+    seed: int = 0,
+    work_limit: float | None = None,
+    tolerance: float = 0.02,
+    progress: Callable[[Progress], object] | None = None,
+    store: PlanStore | FilePath | None = None,
+    previous: Plan | None = None,
+    max_moved: Amount | None = None,
+) -> Plan:
+    """Finds the plan with the shortest critical path, and a lower bound on every plan's.
+
+    Ctrl-C returns the best plan so far.
+
+    Args:
+        topology: The cluster, or a whole job from `read_job` or `examples.load`, which the other arguments override.
+        batch_size: Samples per rank. Default 512.
+        optimizer: "sgd", "adagrad", "rowwise_adagrad" (the default) or "adam".
+        constraints: By a table's name, or by a glob.
+        inference: Plans quantised kernels and no backward phases.
+        perf_model: "critical_path" (the default), "busiest_rank" or a `PerfModel`.
+        profile: Measured traffic, which replaces the tables' pooling factors.
+        solver: "auto", "greedy", "lp" or "cpsat".
+        time_limit: Seconds.
+        work_limit: Replaces the clock with a fixed amount of work, so that the plan does not depend on the machine's
+            speed. One unit takes about a second.
+        tolerance: The part of the critical path that may be given up for less memory (greedy) or fewer moved bytes.
+        progress: Called a few times a second with the best plan's time and the bound.
+        store: Replays the plan that it holds for these inputs, or else keeps the new one.
+        previous: The plan in use. The result moves least from it among those within `tolerance` of the best.
+        max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
+
+    Raises:
+        InvalidInput: An argument is wrong.
+        Infeasible: It is proved that no plan fits.
+        NoPlanFound: The time ran out before a plan was found.
+        PlanMismatch: The stored plan for these inputs can no longer be used.
+    """
+    job = as_job(
+        topology,
+        tables,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        constraints=constraints,
+        inference=inference,
+        perf_model=perf_model,
+        profile=profile,
+    )
+    settings = Settings(solver, time_limit, seed, work_limit, tolerance, progress)
+    if previous is not None:
+        require_plan("previous", previous)
+    budget = move_budget(previous, max_moved)
+
+    def solve(start: Plan | None) -> Plan:
+        from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
+
+        return plan_job(job, settings, start=start, previous=previous, max_moved=budget)
+
+    if store is None:
+        return solve(None)
+    store = store if isinstance(store, PlanStore) else PlanStore(store)
+    return replay_or_solve(store, job, Request.of(settings, previous, budget), solve)
+
+
+def as_job(topology: Topology | Job, tables: Iterable[Table] | None = None, **options: Any) -> Job:
+    """A job from `optimize`'s arguments, of which those that are `None` were not given."""
+    options["tables"] = tables
+    given = {key: value for key, value in options.items() if value is not None}
+    if isinstance(topology, Job):
+        return replace(topology, **given) if given else topology
+    return Job(topology, given.pop("tables", ()), **given)

@@ -1,0 +1,126 @@
+"""The data of a plan, and the figures that follow from it."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, TypeVar
+
+from optplan.models.common.enums import Memory
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.validation import freeze, suggestion
+from optplan.models.costs.pricing import Phase, Price
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.placement import Placement
+from optplan.result.fingerprint import fingerprint
+from optplan.result.serialization import decode_perf_model, encode
+from optplan.solvers.control.settings import OPTIMAL_GAP, Progress
+
+
+class Status(StrEnum):
+    OPTIMAL = "optimal"
+    FEASIBLE = "feasible"
+
+
+@dataclass(frozen=True)
+class SolveReport:
+    """How a plan was found. `termination` is "proof", "time_limit", "work_limit", "finished" or "interrupted"."""
+
+    solver: str
+    time_limit: float
+    seed: int
+    seconds: float
+    termination: str
+    history: tuple[Progress, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PricedPlan:
+    """A job, its placements and their price. Users get it as `optplan.Plan`, which can also print, save and explain."""
+
+    job: Job
+    placements: tuple[Placement, ...]
+    price: Price
+    lower_bound_ms: float = 0.0
+    report: SolveReport | None = None
+    replayed: bool = False  # whether it came from a store without solving
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the inputs, not the placements. It is the same in every process and release."""
+        return fingerprint(self.job)
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.price.phases
+
+    @cached_property
+    def critical_path_ms(self) -> float:
+        """The modelled time of a step: the sum of the phases."""
+        return self.price.critical_path_ms
+
+    @property
+    def gap(self) -> float:
+        """The critical path over the lower bound, less one. It is infinite for a plan without a bound."""
+        if self.critical_path_ms <= self.lower_bound_ms:
+            return 0.0
+        return self.critical_path_ms / self.lower_bound_ms - 1 if self.lower_bound_ms else float("inf")
+
+    @property
+    def status(self) -> Status:
+        return Status.OPTIMAL if self.gap <= OPTIMAL_GAP else Status.FEASIBLE
+
+    @property
+    def hbm_bytes(self) -> tuple[int, ...]:
+        return self.price.used[Memory.HBM]
+
+    @property
+    def ddr_bytes(self) -> tuple[int, ...]:
+        return self.price.used[Memory.DDR]
+
+    @property
+    def ssd_bytes(self) -> tuple[int, ...]:
+        return self.price.used[Memory.SSD]
+
+    @property
+    def state_bytes(self) -> tuple[int, ...]:
+        """The weights and optimizer state on each rank, without buffers and caches."""
+        return self.price.state_bytes
+
+    def __getitem__(self, table: str) -> Placement:
+        if table not in self.job.table_index:
+            raise KeyError(f"no table is named {table!r}; {suggestion(table, self.job.table_index)}")
+        return self.placements[self.job.table_index[table]]
+
+    def __contains__(self, table: object) -> bool:
+        return table in self.job.table_index
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.job.table_index)
+
+    def __len__(self) -> int:
+        return len(self.placements)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, PricedPlan):
+            return NotImplemented
+        return self.fingerprint == other.fingerprint and self.placements == other.placements
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle, like a file, holds only the name of a user's perf model, whose class other ranks may lack."""
+        job = copy.copy(self.job)
+        freeze(job, perf_model=decode_perf_model(encode(job.perf_model)))
+        return type(self), (job, self.placements, self.price, self.lower_bound_ms, self.report, self.replayed)
+
+
+AnyPlan = TypeVar("AnyPlan", bound=PricedPlan)
+
+
+def require_plan(field: str, given: AnyPlan) -> AnyPlan:
+    if not isinstance(given, PricedPlan):
+        raise InvalidInput(f"{field} must be a Plan, not {type(given).__name__}; Plan.load reads one from a file")
+    return given

@@ -1,0 +1,1 @@
+"""From a rank's batch to the ids that each shard looks up."""

@@ -1,0 +1,1 @@
+"""Who sends what to whom, worked out once from the plan."""

@@ -1,0 +1,107 @@
+"""Moves live weights and optimizer state from one plan's lookups to another's."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+
+from optplan.analysis.difference import PlanDiff
+from optplan.runtime.comm.ranks import Channel, Exchange, Ranks
+from optplan.runtime.lookups.base import Context, row_chunks
+from optplan.runtime.state.table_state import HeldShard, Patch, overlap, read_all, state_names, weight_type
+
+Held = Mapping[str, list[HeldShard]]
+
+
+class _Chunk(NamedTuple):
+    """Some rows of a new shard, which are written at once."""
+
+    destination: int
+    table: str
+    first_column: int
+    rows: range
+
+
+class _Parcel(NamedTuple):
+    """The part of a transfer that lies in one chunk."""
+
+    source: int
+    rows: range
+    columns: range
+
+
+class Move:
+    """Sends the diff's transfers and nothing else. In each round, every rank fills at most one chunk."""
+
+    def __init__(self, change: PlanDiff, old: Held, new: Held, ranks: Ranks, context: Context) -> None:
+        self._change, self._old, self._new, self._ranks, self._context = change, old, new, ranks, context
+        same_optimizer = change.old.job.optimizer is change.new.job.optimizer
+        self._states = min(len(state_names(plan)) for plan in (change.old, change.new)) if same_optimizer else 0
+        self._parcels = self._cut_transfers()
+
+    def run(self) -> None:
+        by_destination = defaultdict(list)
+        for chunk in self._parcels:
+            by_destination[chunk.destination].append(chunk)
+        for chunks in zip_longest(*by_destination.values()):
+            self._run_round([chunk for chunk in chunks if chunk])
+        with self._ranks.together():
+            for name, shards in self._new.items():
+                for shard in shards:
+                    self._fill_locally(name, shard)
+
+    def _cut_transfers(self) -> dict[_Chunk, list[_Parcel]]:
+        parcels = defaultdict(list)
+        for name, source, destination, (row, column), (height, width) in self._change.transfers:
+            shards = self._change.new[name].shards.array
+            ranks, _, lefts, _, widths = shards.T
+            is_target = (ranks == destination) & (lefts <= column) & (column < lefts + widths)
+            [[_, first_row, first_column, rows, shard_width]] = shards[is_target].tolist()
+            for bounds in row_chunks(first_row, first_row + rows, shard_width):
+                if part := overlap(range(*bounds), range(row, row + height)):
+                    chunk = _Chunk(destination, name, first_column, range(*bounds))
+                    parcels[chunk].append(_Parcel(source, part, range(column, column + width)))
+        return parcels
+
+    def _run_round(self, chunks: Sequence[_Chunk]) -> None:
+        exchange, rank = Exchange(self._ranks, Channel.STATE), self._ranks.rank
+        arriving: dict[_Chunk, list[Patch]] = defaultdict(list)
+        with self._ranks.together():
+            for chunk in chunks:
+                for parcel in self._parcels[chunk]:
+                    if chunk.destination == rank:
+                        arriving[chunk].append(self._empty_patch(chunk.table, parcel))
+                        for tensor in arriving[chunk][-1].values:
+                            exchange.receive(parcel.source, tensor)
+                    elif parcel.source == rank:
+                        [patch] = self._own_patches(chunk.table, parcel.rows, parcel.columns)
+                        messages = self._empty_patch(chunk.table, parcel).values
+                        for message, values in zip(messages, patch.values, strict=True):
+                            exchange.send(chunk.destination, message.copy_(values))
+        exchange.run()
+        with self._ranks.together():
+            for (_, name, first_column, rows), patches in arriving.items():
+                [shard] = (shard for shard in self._new[name] if shard.shard.first_column == first_column)
+                shard.write(rows, [*patches, *self._own_patches(name, rows, shard.shard.columns)])
+
+    def _fill_locally(self, name: str, shard: HeldShard) -> None:
+        """Fills the chunks that need nothing from another rank."""
+        if name not in self._change.old:
+            shard.lookup.initialize(shard.place)
+            return
+        for rows in shard.chunks():
+            if _Chunk(self._ranks.rank, name, shard.shard.first_column, rows) not in self._parcels:
+                shard.write(rows, list(self._own_patches(name, rows, shard.shard.columns)))
+
+    def _own_patches(self, name: str, rows: range, columns: range) -> Iterator[Patch]:
+        for patch in read_all(self._old.get(name, ()), rows, columns):
+            yield patch._replace(values=patch.values[: 1 + self._states])
+
+    def _empty_patch(self, name: str, parcel: _Parcel) -> Patch:
+        height, width, device = len(parcel.rows), len(parcel.columns), self._context.device
+        weights = torch.empty(height, width, dtype=weight_type(self._change.old.job.table(name)), device=device)
+        widths = self._context.optimizer.state_widths(width)[: self._states]
+        states = [torch.empty(height, columns, device=device) for columns in widths]
+        return Patch(parcel.rows.start, parcel.columns.start, [weights, *states])

@@ -1,0 +1,1 @@
+"""One training step: lookups, outputs and gradients, and the prefetch of the next batch."""

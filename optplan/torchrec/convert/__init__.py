@@ -1,0 +1,1 @@
+"""Plans, jobs and topologies, to and from TorchRec's."""

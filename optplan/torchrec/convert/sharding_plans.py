@@ -1,0 +1,55 @@
+"""Reads the placements in a TorchRec `ShardingPlan`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from torchrec.distributed.types import ShardingPlan
+
+from optplan.models.common.errors import PlanMismatch
+from optplan.models.costs.pricing import price
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Placement
+from optplan.plan import Plan
+from optplan.torchrec.convert.placements import placement_of_sharding
+from optplan.torchrec.reading.kernels import cache_load_factor
+from optplan.torchrec.reading.model_tables import ModelTable
+
+
+def current_placements(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, ModelTable]) -> list[Placement]:
+    """In the order of the job's tables. Raises `PlanMismatch` unless the plan is for these tables and ranks."""
+    found = {table.name: (table, placement) for table, placement in _placed(sharding_plan, tables)}
+    for table in job.tables:
+        if table.name not in found:
+            raise PlanMismatch(f"the sharding plan does not place table {table.name!r}")
+        placed, placement = found[table.name]
+        if placed != tables[table.name].table:
+            raise PlanMismatch(
+                f"table {table.name!r} is {table.rows:,} x {table.dim}, and {placed.rows:,} x {placed.dim} in the plan"
+            )
+        if (last := placement.shards.ranks.max()) >= job.topology.world_size:
+            raise PlanMismatch(f"table {table.name!r} is on rank {last}, and the world has {job.topology.world_size}")
+    return [found[table.name][1] for table in job.tables]
+
+
+def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, ModelTable]) -> Plan:
+    """Where those of today's tables that the plan has are now. Their sizes and the world's may since have changed."""
+    found = {table.name: (table, placement) for table, placement in _placed(sharding_plan, tables)}
+    if not found:
+        raise PlanMismatch("the previous sharding plan has none of this model's tables")
+    ranks = max(placement.shards.ranks.max() for _, placement in found.values()) + 1
+    topology = job.topology if ranks <= job.topology.world_size else Topology(ranks)
+    then = Job(topology, [table for table, _ in found.values()], optimizer=job.optimizer, inference=job.inference)
+    placements = tuple(found[table.name][1] for table in then.tables)
+    return Plan(then, placements, price(then, placements))
+
+
+def _placed(sharding_plan: ShardingPlan, tables: Mapping[str, ModelTable]) -> Iterator[tuple[Table, Placement]]:
+    """Each table that the plan has, at the size that its shards cover."""
+    for table in tables.values():
+        sharding = sharding_plan.plan.get(table.options[0].path, {}).get(table.options[0].name)
+        if sharding is not None:
+            placement = placement_of_sharding(table.table, sharding, cache_load_factor(table))
+            rows, dim = (placement.shards.array[:, 1:3] + placement.shards.array[:, 3:]).max(axis=0)
+            yield replace(table.table, rows=rows, dim=dim), placement

@@ -1,0 +1,1 @@
+"""Costs a TorchRec model's shards, by our formulas or by its own enumerator."""

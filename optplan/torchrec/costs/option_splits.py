@@ -1,0 +1,137 @@
+"""The candidates of a job that TorchRec must cost: each is one of our splits, and a sharding option for it."""
+
+import copy
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from torchrec.distributed.planner.types import Enumerator, Shard, ShardingOption
+from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets
+
+from optplan.models.common.arrays import Floats
+from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.candidates import Split, splits_of_tables
+from optplan.models.sharding.splits import even_rows, span_of
+from optplan.torchrec.costs.estimates import cost_key, estimate, has_stock_estimators
+from optplan.torchrec.costs.option_loads import shard_costs
+from optplan.torchrec.reading.kernels import cache_load_factor, nearest_kernel
+from optplan.torchrec.reading.model_tables import ModelTable, is_standard
+
+
+class Candidate(NamedTuple):
+    """In each piece, the ranks from `edges[i]` up to `edges[i + 1]` cost what `option.shards[i]` does."""
+
+    split: Split
+    option: ShardingOption
+    edges: Sequence[int]
+
+
+class Choices(NamedTuple):
+    """A table's candidates, and the `shard_costs` of each."""
+
+    candidates: list[Candidate]
+    costs: list[Floats]
+
+    def of_type(self, sharding_type: ShardingType) -> "Choices | None":
+        kept = [index for index, each in enumerate(self.candidates) if each.split.sharding_type is sharding_type]
+        return Choices([self.candidates[i] for i in kept], [self.costs[i] for i in kept]) if kept else None
+
+
+def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator) -> list[Choices]:
+    """For each of the job's tables. Those that must cost the same share one answer."""
+    keys = [cost_key(enumerator, table) for table in tables]
+    examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
+    if is_standard(enumerator):
+        any_kernel = {name: replace(allowed, compute_kernels=None) for name, allowed in job.constraints.items()}
+        splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None))
+        found = {i: _usable(tables[i], _widened(job, tables[i], splits[i], enumerator)) for i in examples.values()}
+    else:
+        found = {i: _usable(tables[i], _listed(job, tables[i])) for i in examples.values()}
+    if is_standard(enumerator) or job.profile:
+        estimate(enumerator, [candidate.option for candidates in found.values() for candidate in candidates])
+    choices = {i: Choices(each, shard_costs(job, tables[i], [c.option for c in each])) for i, each in found.items()}
+    return [choices[examples[key]] for key in keys]
+
+
+def _listed(job: Job, table: ModelTable) -> Iterator[Candidate]:
+    """For an enumerator with rules of its own: just its options, as far as their pieces are equal."""
+    for option in table.options:
+        span, width = span_of(ShardingType(option.sharding_type), job.topology), option.shards[0].size[1]
+        sizes = [list(shard.size) for shard in option.shards]
+        rows = [height for height, _ in sizes[:span]]
+        if len(rows) == span and sizes == [[height, width] for height in rows] * (table.table.dim // width):
+            yield Candidate(_split(table, option, width, rows), option, range(span + 1))
+
+
+def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator) -> Iterator[Candidate]:
+    """For a standard enumerator: its sharding types and kernels, in every width that we try."""
+    shapes = dict.fromkeys((split.sharding_type, split.width) for split in splits)
+    in_brief = has_stock_estimators(enumerator)
+    for kind, options in groupby(table.options, lambda option: ShardingType(option.sharding_type)):
+        widths = [width for sharding_type, width in shapes if sharding_type is kind]
+        if not widths:
+            continue
+        rows = _rows(job, table, kind, enumerator)
+        runs = [(height, len(list(same))) for height, same in groupby(rows)] if in_brief else [(n, 1) for n in rows]
+        heights, counts = zip(*runs, strict=True)
+        for option in options:
+            if table.column_width and kind is ShardingType.COLUMN_WISE:
+                widths = [table.column_width]
+            elif table.table.dtype.is_integer:  # its columns are packed, so only TorchRec's own split is known to work
+                widths = [option.shards[0].size[1]]
+            for width in widths:
+                split, widened = _split(table, option, width, rows), copy.copy(option)
+                widened.shards = _shards(split, heights, width if in_brief else table.table.dim)
+                yield Candidate(split, widened, [0, *accumulate(counts)])
+
+
+def _rows(job: Job, table: ModelTable, kind: ShardingType, enumerator: Enumerator) -> list[int]:
+    """The rows on each rank of one piece."""
+    span, option = span_of(kind, job.topology), table.options[0]
+    if kind is ShardingType.ROW_WISE and table.has_buckets:
+        buckets = enumerator._get_num_buckets(option.name, option.module[1])
+        sizes, _ = calculate_shard_sizes_and_offsets(option.tensor, span, span, kind.value, num_buckets=buckets)
+        return [rows for rows, _ in sizes]
+    return even_rows(table.table.rows, span).tolist() if kind.splits_rows else [table.table.rows] * span
+
+
+def _shards(split: Split, heights: Sequence[int], columns: int) -> list[Shard]:
+    first_rows = list(accumulate(heights[:-1], initial=0)) if split.sharding_type.splits_rows else [0] * len(heights)
+    return [
+        Shard([height, split.width], [row, column])
+        for column in range(0, columns, split.width)
+        for row, height in zip(first_rows, heights, strict=True)
+    ]
+
+
+def _split(table: ModelTable, option: ShardingOption, width: int, rows: list[int]) -> Split:
+    kind, kernel = ShardingType(option.sharding_type), nearest_kernel(option.compute_kernel)
+    cached = (option.cache_load_factor or cache_load_factor(table) or DEFAULT_CACHE_LOAD_FACTOR) * kernel.is_cached
+    is_even = not kind.splits_rows or rows == even_rows(table.table.rows, len(rows)).tolist()
+    return Split(kind, kernel, width, cached, None if is_even else tuple(rows))
+
+
+def _usable(table: ModelTable, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The first safe candidate for each split."""
+    kept: dict[Split, Candidate] = {}
+    for candidate in candidates:
+        if _is_safe(table, candidate.split):
+            kept.setdefault(candidate.split, candidate)
+    if not kept:
+        raise InvalidInput(
+            f"table {table.name!r} has no option that can be used: TorchRec gives wrong numbers for uneven row shards, "
+            "and optplan places neither unequal column shards nor several of the key_value kernel"
+        )
+    return list(kept.values())
+
+
+def _is_safe(table: ModelTable, split: Split) -> bool:
+    if split.sharding_type is ShardingType.COLUMN_WISE:
+        # Two key_value shards of a table must not share a rank, and a solver may put them so.
+        may_split = split.kernel is not ComputeKernel.KEY_VALUE
+        return table.column_width in (None, split.width) and (may_split or split.width == table.table.dim)
+    return split.row_weights is None or (split.sharding_type is ShardingType.ROW_WISE and table.has_buckets)

@@ -1,0 +1,1 @@
+"""Reads a TorchRec model, its sharders and its constraints as a job."""

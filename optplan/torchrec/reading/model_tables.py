@@ -1,0 +1,181 @@
+"""The tables of a TorchRec model, each with the sharding options that its sharder and constraints allow."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product, repeat
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.planner import ParameterConstraints
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.types import Enumerator, ShardingOption
+from torchrec.distributed.planner.utils import get_num_poolings
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+
+from optplan.models.common.enums import ComputeKernel, DataType, Pooling, ShardingType
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.profile import Profile
+from optplan.models.inputs.table import DEFAULT_MODULE, Table
+
+_DATA_TYPES = {torch.float32: DataType.FP32, torch.float16: DataType.FP16, torch.bfloat16: DataType.FP16}
+
+
+@dataclass(frozen=True)
+class ModelTable:
+    """`table` is the table in our terms, and is named by its full path if another has the same name.
+
+    Where `is_standard(enumerator)`, `options` has one for each sharding type and kernel, and their shards mean nothing.
+    """
+
+    table: Table
+    options: list[ShardingOption]
+    constraints: ParameterConstraints
+    fused_params: Mapping[str, Any]
+    config: Any  # its `EmbeddingBagConfig` or `EmbeddingConfig`, if its module has one
+    column_width: int | None = None  # the only width that its column-wise shards may have
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def kernels(self) -> set[str]:
+        return {option.compute_kernel for option in self.options}
+
+    @property
+    def has_buckets(self) -> bool:
+        """Such a table is split between its buckets, and TorchRec does handle the uneven row shards that result."""
+        is_managed = isinstance(self.options[0].module[1], BaseManagedCollisionEmbeddingCollection)
+        return is_managed or self.constraints.use_virtual_table or getattr(self.config, "use_virtual_table", False)
+
+    @property
+    def has_every_pair(self) -> bool:
+        """Whether each of its sharding types may take each of its kernels, but for dense, which is data-parallel's."""
+        pairs = {(option.sharding_type, option.compute_kernel) for option in self.options}
+        every = product({sharding_type for sharding_type, _ in pairs}, self.kernels)
+        return pairs == {(t, k) for t, k in every if (t == ShardingType.DATA_PARALLEL) == (k == ComputeKernel.DENSE)}
+
+
+def is_standard(enumerator: Enumerator) -> bool:
+    """Whether the enumerator lists options by TorchRec's own rules, however it costs them."""
+    return getattr(enumerator.enumerate, "__func__", None) is EmbeddingEnumerator.enumerate
+
+
+def find_tables(
+    model: nn.Module,
+    sharders: Sequence[Any],
+    enumerator: Enumerator,
+    constraints: Mapping[str, ParameterConstraints] | None,
+    profile: Profile | None = None,
+) -> list[ModelTable]:
+    """`constraints` count only if the enumerator does not hold its own. A profile's pooling factors replace theirs."""
+    options_of: dict[str, list[ShardingOption]] = defaultdict(list)
+    for option in _enumerate(model, list(sharders), enumerator):
+        options_of[option.fqn].append(option)
+    constraints = getattr(enumerator, "_constraints", constraints) or {}
+    times_named = Counter(options[0].name for options in options_of.values())
+    fused_params = {sharder.module_type: getattr(sharder, "fused_params", None) for sharder in sharders}
+    modules = dict(options[0].module for options in options_of.values())
+    configs = {path: _configs(module) for path, module in modules.items()}
+    tables = []
+    for options in options_of.values():
+        options.sort(key=lambda option: (option.sharding_type, option.compute_kernel))  # they come in a set's order
+        first = options[0]
+        name = first.name if times_named[first.name] == 1 else first.fqn
+        given, config = constraints.get(first.name) or ParameterConstraints(), configs[first.path].get(first.name)
+        features = list(dict.fromkeys(getattr(config, "feature_names", ())))
+        if profile and name in profile.by_name:
+            _apply_pooling_factors(options, features or [name], dict(profile.by_name[name].pooling_factors))
+        table = _describe(name, first, given, config, features)
+        tables.append(ModelTable(table, options, given, fused_params.get(type(first.module[1])) or {}, config))
+    return tables
+
+
+def by_collection(tables: Iterable[ModelTable]) -> list[list[ModelTable]]:
+    collections = defaultdict(list)
+    for table in tables:
+        collections[table.options[0].path].append(table)
+    return list(collections.values())
+
+
+def _enumerate(model: nn.Module, sharders: list[Any], enumerator: Enumerator) -> list[ShardingOption]:
+    try:
+        return (
+            _list_only(model, sharders, enumerator)
+            if is_standard(enumerator)
+            else enumerator.enumerate(model, sharders)
+        )
+    except RuntimeError as error:
+        if "No available sharding type" not in str(error):
+            raise
+        raise InvalidInput(str(error)) from None
+
+
+def _list_only(model: nn.Module, sharders: list[Any], enumerator: EmbeddingEnumerator) -> list[ShardingOption]:
+    """Lists options without making, costing and copying a shard for every rank, which can take TorchRec minutes."""
+    found: list[ShardingOption] = []
+
+    def take(options: list[ShardingOption]) -> None:
+        found.extend(options)
+        options.clear()
+
+    lister = copy.copy(enumerator)
+    lister._world_size = lister._local_world_size = 1
+    lister._device_memory_sizes = lister._last_stored_module = None
+    lister.populate_estimates = take
+    lister.enumerate(model, sharders)
+    enumerator._sharder_map, enumerator._sharder_data_map = lister._sharder_map, lister._sharder_data_map
+    return found
+
+
+def _configs(module: nn.Module) -> dict[str, Any]:
+    """The configs of a collection, or of the collections that a module wraps."""
+    for method in ("embedding_bag_configs", "embedding_configs"):
+        if callable(getattr(module, method, None)):
+            return {config.name: config for config in getattr(module, method)()}
+    return {name: config for child in module.children() for name, config in _configs(child).items()}
+
+
+def _apply_pooling_factors(options: list[ShardingOption], features: list[str], measured: dict[str, float]) -> None:
+    given = options[0].input_lengths
+    for option in options if measured else ():
+        option.input_lengths = list(map(measured.get, features, given if len(given) == len(features) else repeat(1.0)))
+
+
+def _describe(
+    name: str, option: ShardingOption, given: ParameterConstraints, config: Any, features: list[str]
+) -> Table:
+    pooling = Pooling.MEAN if getattr(getattr(config, "pooling", None), "name", None) == "MEAN" else Pooling.SUM
+    weighted = given.is_weighted if option.is_weighted is None else option.is_weighted
+    return Table(
+        name,
+        *option.tensor.shape,
+        pooling=pooling if option.is_pooled else Pooling.NONE,
+        dtype=_DATA_TYPES.get(
+            option.tensor.dtype, DataType.FP32 if option.tensor.is_floating_point() else DataType.INT8
+        ),
+        weighted=option.is_pooled and bool(weighted or option.has_feature_processor),
+        module=option.path or DEFAULT_MODULE,
+        **_traffic(name, option, given, features),
+    )
+
+
+def _traffic(name: str, option: ShardingOption, given: ParameterConstraints, features: list[str]) -> dict[str, Any]:
+    lengths, bags = list(option.input_lengths), get_num_poolings({option.name: given}, option)
+    sizes = given.batch_sizes or [option.batch_size] * len(lengths)
+    if not len(lengths) == len(bags) == len(sizes):
+        raise InvalidInput(f"table {name!r}: pooling_factors, num_poolings and batch_sizes must have the same length")
+    if len(features) in (0, len(lengths)):
+        traffic = {"pooling_factors": lengths, "num_poolings": bags, "batch_sizes": given.batch_sizes or None}
+        return traffic | {"feature_names": features or None}
+    # TorchRec counts the values that it is given, however many features there are. Spread the same totals over them.
+    ids = sum(length * count * size for length, count, size in zip(lengths, bags, sizes, strict=True))
+    filled = sum(min(1, length) * count * size for length, count, size in zip(lengths, bags, sizes, strict=True))
+    return {
+        "pooling_factors": ids / filled if filled else 0,
+        "num_poolings": filled / option.batch_size / len(features),
+        "feature_names": features,
+    }

@@ -1,0 +1,1 @@
+"""The ladder of relaxations that proves a bound, and the neighbourhoods that an engine searches."""

@@ -1,0 +1,1 @@
+"""What steers a solve: its settings, its budget, the incumbent, its threads and Ctrl-C."""

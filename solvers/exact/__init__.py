@@ -1,1 +1,0 @@
-"""The integer program, its relaxations, and the two engines that solve them."""

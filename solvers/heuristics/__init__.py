@@ -1,0 +1,1 @@
+"""Finds good assignments without proving anything: greedy, restarts, replanning and tidying."""

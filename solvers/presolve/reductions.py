@@ -1,0 +1,139 @@
+"""Shrinks a problem without changing the objective of any assignment that could still be the best."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from optplan.models.common.arrays import Flags, Floats, Ints
+from optplan.models.problem.problem import Assignment, Problem, tidy_loads
+from optplan.models.problem.shortfall import shortfall
+from optplan.solvers.presolve.prices import Footprint, cannot_fit, price_memory
+
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """`problem` has the candidates of the original that `keep` marks."""
+
+    problem: Problem
+    keep: Flags
+
+    def only(self, keep: Flags) -> "Reduced":
+        of_original = self.keep.copy()
+        of_original[self.keep] = keep
+        return Reduced(self.problem.only(keep), of_original)
+
+    def lift(self, assignment: Assignment) -> Assignment:
+        return Assignment(np.flatnonzero(self.keep)[assignment.choice], assignment.starts)
+
+    def lower(self, assignment: Assignment, substitutes: Ints) -> Assignment:
+        """An item whose candidate was dropped gets its kind's substitute, with its pieces yet to be placed."""
+        kept, problem = self.keep[assignment.choice], self.problem
+        choice = np.where(kept, np.cumsum(self.keep)[assignment.choice] - 1, substitutes[problem.item_kind])
+        return Assignment(choice, np.where(np.repeat(kept, np.diff(problem.first_slot)), assignment.starts, -1))
+
+
+def fitting(problem: Problem) -> Flags:
+    return shortfall(problem).sum(axis=1) == 0
+
+
+def floors(problem: Problem) -> Floats:
+    """For each candidate, a lower bound on any assignment that uses it. It is infinite if the candidate cannot fit."""
+    fits = fitting(problem)
+    floor = np.full(len(fits), np.inf)
+    if np.logical_or.reduceat(fits, problem.first_candidate[:-1]).all():
+        footprint = Footprint.of(problem.only(fits))
+        if not cannot_fit(footprint, prices := price_memory(footprint, footprint.mean_cost)):
+            floor[fits] = np.maximum(footprint.solo_cost, prices.bound + prices.reduced_cost)
+    return floor
+
+
+def quick_bound(problem: Problem, floor: Floats) -> float:
+    """A proof that needs no engine: every kind must use some candidate."""
+    return float(np.minimum.reduceat(floor, problem.first_candidate[:-1]).max())
+
+
+def promising(floor: Floats, cutoff: float = np.inf) -> Flags:
+    """The candidates that may be part of an assignment that fits and costs no more than `cutoff`."""
+    return (floor < np.inf) & (floor <= cutoff * (1 + _ROUNDING))
+
+
+def reduce(problem: Problem, keep: Flags) -> Reduced:
+    """Every kind must keep a candidate."""
+    return Reduced(_merge_phases(_drop_roomy_memories(_flatten_shared_loads(problem.only(keep)))), keep)
+
+
+def without_memory(reduced: Reduced) -> Reduced:
+    """A relaxation. A candidate whose only merit was to save memory drops out of it."""
+    problem = reduced.problem
+    timed = problem.loads.take(problem.loads.resource < problem.phases)
+    relaxed = Reduced(replace(problem, capacity=problem.capacity[:0], loads=timed), reduced.keep)
+    relaxed = relaxed.only(~_dominated(relaxed.problem))
+    return Reduced(_merge_phases(relaxed.problem), relaxed.keep)
+
+
+def _dominated(problem: Problem) -> Flags:
+    """The candidates that are nowhere cheaper than another of the same kind and shape."""
+    candidates, loads, first = problem.candidates, problem.loads, problem.first_load.tolist()
+    columns = candidates.kind, candidates.pieces, candidates.span, candidates.one_host, candidates.mask
+    shapes = np.column_stack([*columns, candidates.setups])
+    places = np.column_stack([loads.resource, loads.start, loads.stop])
+    leaders: dict[bytes, int] = {}
+    dominated = np.zeros(len(shapes), bool)
+    for index in np.argsort(Footprint.of(problem).mean_cost, kind="stable").tolist():
+        own = slice(first[index], first[index + 1])
+        leader = leaders.setdefault(shapes[index].tobytes() + places[own].tobytes(), index)
+        if leader != index and candidates.cost[leader] <= candidates.cost[index]:
+            dominated[index] = (loads.amount[first[leader] : first[leader + 1]] <= loads.amount[own]).all()
+    return dominated
+
+
+def _flatten_shared_loads(problem: Problem) -> Problem:
+    """Time that every rank spends alike raises a phase by just that much, so it is a plain cost."""
+    footprint, loads = Footprint.of(problem), problem.loads
+    shared = footprint.least * (footprint.weight > 0) * (problem.candidates.span[footprint.candidate] == problem.ranks)
+    cost = problem.candidates.cost + footprint.by_candidate(shared * footprint.weight) * problem.candidates.pieces
+    pair = np.cumsum(np.diff(loads.candidate * problem.resources + loads.resource, prepend=-1) > 0) - 1
+    loads = replace(loads, amount=loads.amount - shared[pair])
+    return replace(problem, candidates=replace(problem.candidates, cost=cost), loads=loads.take(loads.amount > 0))
+
+
+def _drop_roomy_memories(problem: Problem) -> Problem:
+    """A memory that could hold every item's largest candidate on one rank never binds."""
+    footprint = Footprint.of(problem)
+    largest = np.zeros((len(problem.kind_count), problem.resources))
+    on_one_rank = footprint.piece * problem.candidates.pieces[footprint.candidate]
+    np.maximum.at(largest, (problem.candidates.kind[footprint.candidate], footprint.resource), on_one_rank)
+    binds = problem.kind_count @ largest[:, problem.phases :] > problem.capacity.min(axis=1)
+    kept = np.append(np.ones(problem.phases, bool), binds)
+    return _renumbered(replace(problem, capacity=problem.capacity[binds]), np.flatnonzero(kept), problem.resources)
+
+
+def _merge_phases(problem: Problem) -> Problem:
+    """Phases whose loads are proportional, as forward and backward compute often are, peak on the same rank."""
+    loads = problem.loads
+    order = np.argsort(loads.resource, kind="stable")
+    edges = np.searchsorted(loads.resource[order], np.arange(problem.phases + 1))
+    leaders: dict[bytes, list[tuple[int, np.ndarray]]] = {}
+    weight = np.zeros(problem.phases)
+    for phase in np.flatnonzero(np.diff(edges)).tolist():
+        own = loads.take(order[edges[phase] : edges[phase + 1]])
+        alike = leaders.setdefault(np.stack([own.candidate, own.start, own.stop]).tobytes(), [])
+        for leader, amounts in alike:
+            ratio = own.amount / amounts
+            if np.ptp(ratio) <= 1e-11 * ratio.min():
+                weight[leader] += problem.weight[phase] * ratio.min()
+                break
+        else:
+            alike.append((phase, own.amount))
+            weight[phase] = problem.weight[phase]
+    kept = np.append(weight > 0, np.ones(len(problem.capacity), bool))
+    return _renumbered(replace(problem, weight=weight[weight > 0]), np.flatnonzero(kept), problem.resources)
+
+
+def _renumbered(problem: Problem, kept_resources: Ints, resources: int) -> Problem:
+    number = np.full(resources, -1)
+    number[kept_resources] = np.arange(len(kept_resources))
+    loads = replace(problem.loads, resource=number[problem.loads.resource])
+    return replace(problem, loads=tidy_loads(loads.take(loads.resource >= 0)))

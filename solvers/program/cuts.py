@@ -1,0 +1,46 @@
+"""Finds the rounding cuts that are worth adding."""
+
+import numpy as np
+
+from optplan.models.common.arrays import Floats
+from optplan.solvers.program.formulation import Cut, Formulation
+
+_SIZES_TRIED = 60
+_CUTS_PER_RESOURCE = 4
+_LEAST_VIOLATION = 1e-4
+_CELL_CUTS_PER_PHASE = 8
+_LEAST_CELL_CUT = 0.05
+
+
+def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
+    """Where a pooled solution's pieces do not divide over the ranks as evenly as it assumes."""
+    problem, footprint, x = formulation.problem, formulation.footprint, values[formulation.x] * ~formulation.dust
+    span = problem.candidates.span
+    loads = problem.loads.take((x[problem.loads.candidate] > 1e-6) & (span[problem.loads.candidate] < problem.ranks))
+    copies = x[loads.candidate] * problem.candidates.pieces[loads.candidate] * (loads.stop - loads.start)
+    shared = footprint.least * x[footprint.candidate] * (span[footprint.candidate] == problem.ranks)
+    base = np.bincount(footprint.resource, shared, problem.resources)
+    limit = np.append(values[formulation.T] * formulation.unit[: problem.phases], problem.capacity.max(axis=1))
+    cuts = []
+    for resource in np.unique(loads.resource).tolist():
+        own = loads.resource == resource
+        largest = np.unique(loads.amount[own])[-_SIZES_TRIED:]
+        sizes = np.unique(np.concatenate([largest, largest / 2, largest / 3]))
+        chunks = np.floor(loads.amount[own] / sizes[:, None] * (1 + 1e-9)) @ copies[own]
+        needed = base[resource] + sizes * np.ceil(chunks / problem.ranks - 1e-6)
+        violation = (needed - limit[resource]) / formulation.unit[resource]
+        worst = np.argsort(-violation, kind="stable")[:_CUTS_PER_RESOURCE]
+        cuts += [Cut(resource, float(sizes[index])) for index in worst if violation[index] > _LEAST_VIOLATION]
+    return cuts
+
+
+def large_piece_cuts(formulation: Formulation) -> list[Cut]:
+    """For cells of several ranks: the sizes of the large pieces that sit on one rank."""
+    footprint, problem = formulation.footprint, formulation.problem
+    large = footprint.piece * footprint.weight > _LEAST_CELL_CUT * formulation.scale
+    large &= problem.candidates.span[footprint.candidate] == 1
+    return [
+        Cut(phase, size)
+        for phase in np.unique(footprint.resource[large]).tolist()
+        for size in np.unique(footprint.piece[large & (footprint.resource == phase)])[-_CELL_CUTS_PER_PHASE:].tolist()
+    ]

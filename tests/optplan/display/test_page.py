@@ -1,0 +1,107 @@
+import re
+from collections import Counter
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from optplan import PerfModel, Table, Topology
+from optplan.cli.main import main
+from optplan.display.report import as_page
+from optplan.solvers.control.settings import Progress
+from tests.optplan.sample_plans import mixed_plan, plan_of, solved
+
+
+class Page(HTMLParser):
+    def __init__(self, plan):
+        super().__init__()
+        self.tags, self.attributes, self.texts = Counter(), Counter(), []
+        self.feed(as_page(plan))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags[tag] += 1
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+class Named(PerfModel):
+    def __init__(self, name):
+        self._name = name
+
+    @property
+    def name(self):
+        return self._name
+
+    def phases(self, shard):
+        return {self._name: shard.fwd_compute, shard.module: shard.bwd_compute}
+
+
+def test_the_page_has_the_figures_and_four_plots():
+    plan = solved(mixed_plan())
+    page = Page(plan)
+    assert page.tags["svg"] == 4
+    assert {"50.00%", "user", "item", "country", plan.fingerprint} <= set(page.texts)
+    assert {phase.name for phase in plan.phases} <= set(page.texts)
+
+
+def test_the_page_loads_nothing():
+    plan = solved(mixed_plan())
+    page = Page(plan)
+    assert not {"script", "link", "img", "iframe"} & page.tags.keys()
+    assert not {"src", "href"} & page.attributes.keys()
+    assert not re.search(r"url\(|@import|://", as_page(plan))
+
+
+def test_a_plan_that_was_given_claims_no_bound():
+    page = Page(mixed_plan())
+    assert page.texts[page.texts.index("lower bound, proved") + 1] == "none"
+    assert "Search" not in page.texts
+
+
+def test_a_plan_slower_than_one_seen_on_the_way_says_why():
+    plan = solved(mixed_plan())
+    faster = Progress(0.2, 0.99 * plan.critical_path_ms, 0.0)
+    assert "within its tolerance" not in as_page(plan)
+    assert "within its tolerance" in as_page(replace(plan, report=replace(plan.report, history=(faster,))))
+
+
+@pytest.mark.parametrize(
+    "name", ["<script>alert(1)</script>", '"><img src=x onerror=a()>', "</title></svg><b>", "' onload='a()", "&lt;{x}"]
+)
+def test_names_stay_text(name):
+    def page(text):
+        return Page(solved(plan_of([Table(text, 100, 8, module=text + "m")], options={"perf_model": Named(text)})))
+
+    hostile, plain = page(name), page("plain")
+    assert (hostile.tags, hostile.attributes) == (plain.tags, plain.attributes)
+    assert name in hostile.texts
+
+
+def test_the_plots_do_not_grow_with_the_cluster():
+    def rectangles(world_size):
+        tables = [Table(f"t{index}", 10**6, 64, pooling_factors=index + 1) for index in range(8)]
+        choices = {table.name: ("column_wise", range(index, world_size, 128)[:4]) for index, table in enumerate(tables)}
+        return Page(plan_of(tables, Topology(world_size), **choices)).tags["rect"]
+
+    assert rectangles(4096) <= rectangles(512) < 500
+
+
+def test_the_command_writes_beside_the_plan(tmp_path, capsys):
+    plan = solved(mixed_plan())
+    plan.save(path := tmp_path / "plan.json")
+    for _ in range(2):
+        assert main(["report", str(path)]) == 0
+    assert (tmp_path / "plan.html").read_text(encoding="utf-8") == as_page(plan)
+    assert "plan.html" in capsys.readouterr().out
+
+
+def test_the_command_overwrites_nothing_but_a_page(tmp_path, capsys):
+    for name in ("plan.html", "other.json"):
+        mixed_plan().save(tmp_path / name)
+    before = (tmp_path / "plan.html").read_bytes()
+    assert main(["report", str(tmp_path / "plan.html")]) == 2
+    assert main(["report", str(tmp_path / "plan.html"), "-o", str(tmp_path / "other.json")]) == 2
+    assert capsys.readouterr().err.count("would be overwritten") == 2
+    assert (tmp_path / "plan.html").read_bytes() == (tmp_path / "other.json").read_bytes() == before
