@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
+from optplan.models.costs import wire
 from optplan.runtime.comm.ranks import Channel, Exchange, Ranks
 from optplan.runtime.comm.tensors import empty, gather_segments, offsets_of, starts_of
 from optplan.runtime.inputs.batch_checks import BatchChecker, CheckedBatch
@@ -60,7 +61,7 @@ class InputDist:
         self._sequences = [lane for lane in routing.lanes if lane.kind.is_sequence]
         self._pooled = [lane for lane in routing.lanes if not lane.kind.is_sequence]
         # Weights travel among the ids, as floats of the same size.
-        is_narrow = max(table.rows for table in tables) < 2**31
+        is_narrow = wire.id_bytes(routing.plan.job) == 4
         self._id_type, self._weight_type = (torch.int32, torch.float32) if is_narrow else (torch.int64, torch.float64)
 
     def distribute(self, given: Any) -> Inputs | BadBatch:

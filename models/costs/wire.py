@@ -1,0 +1,13 @@
+"""How wide the values are that travel between ranks. The runtime sends exactly these."""
+
+from optplan.models.inputs.job import Job
+
+
+def vector_bytes(job: Job) -> int:
+    """The bytes of one element of an output or a gradient, whatever the type of its table."""
+    return 4
+
+
+def id_bytes(job: Job) -> int:
+    """The bytes of an id. A bag's length and an id's weight travel in the same message, and are as wide."""
+    return 4 if max(table.rows for table in job.tables) < 2**31 else 8
