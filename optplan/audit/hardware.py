@@ -1,4 +1,4 @@
-"""The cluster behind a log: its memory is printed, its hosts show in the placements, and its speeds in the times."""
+"""Infers a log's topology: memory from the printed sizes, hosts from the placements, bandwidths from the times."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,12 +21,12 @@ _TORCHREC_SSD = 2048 * GIB
 _BANDWIDTHS = tuple(f"{link}_bandwidth" for link in ("hbm", "ddr", "ssd", "host_link", "intra_host", "inter_host"))
 _COMPONENTS = ("fwd_compute", "fwd_comms", "bwd_compute", "bwd_comms")
 _TABLES_FITTED_OF_EACH_KIND = 40
-_WIDEST_MISS = np.log(1000)  # of a default bandwidth
-_LOOSEST_FIT = 0.25  # a bandwidth that the times fix less well than this keeps its default
+_MAX_LOG_RATIO = np.log(1000)  # of a fitted bandwidth to its default
+_MAX_STANDARD_ERROR = 0.25  # a bandwidth that the times fix less well than this keeps its default
 
 
 def sized_topology(log: PlannerLog, notes: list[str]) -> Topology:
-    """The log's ranks and memory, with default bandwidths."""
+    """Returns a topology with the log's ranks and memory, and default bandwidths. `notes` gets each assumption."""
     topology = _with_hosts(log, notes)
     if any(table.kernel is ComputeKernel.KEY_VALUE for table in log.tables):
         notes.append(f"Each rank is taken to have TorchRec's default SSD of {format_bytes(_TORCHREC_SSD)}.")
@@ -45,7 +45,7 @@ def sized_topology(log: PlannerLog, notes: list[str]) -> Topology:
 
 
 def fitted_topology(job: Job, logged: Sequence[tuple[LoggedTable, Placement]], notes: list[str]) -> Topology:
-    """The job's topology, with the bandwidths that best explain the times that TorchRec printed for its tables."""
+    """Returns the job's topology with the bandwidths that best explain the times that TorchRec printed."""
     tables, placements = zip(*_sample(logged), strict=True)
     printed = np.array([(table.total_ms, *(*table.rounded_ms, 0, 0, 0, 0, 0)[:5]) for table in tables])
     printed = np.column_stack([printed[:, 0] - printed[:, 5], printed[:, 1:5]])  # without prefetch
@@ -56,18 +56,18 @@ def fitted_topology(job: Job, logged: Sequence[tuple[LoggedTable, Placement]], n
     sampled = [job.table(placement.table) for placement in placements]
     defaults = np.log([getattr(job.topology, key) for key in _BANDWIDTHS])
 
-    def with_speeds(logarithms: Floats) -> Topology:
+    def with_bandwidths(logarithms: Floats) -> Topology:
         return replace(job.topology, **dict(zip(_BANDWIDTHS, np.exp(logarithms), strict=True)))
 
-    def errors(logarithms: Floats) -> Floats:
-        trial = Job(with_speeds(logarithms), sampled, batch_size=job.batch_size, inference=job.inference)
-        misses = (_table_times(trial, placements) - printed) / tolerance
-        return np.append(misses, (logarithms - defaults) / _WIDEST_MISS)
+    def residuals(logarithms: Floats) -> Floats:
+        trial = Job(with_bandwidths(logarithms), sampled, batch_size=job.batch_size, inference=job.inference)
+        errors = (_table_times(trial, placements) - printed) / tolerance
+        return np.append(errors, (logarithms - defaults) / _MAX_LOG_RATIO)
 
-    bounds = defaults - _WIDEST_MISS, defaults + _WIDEST_MISS
-    fit = least_squares(errors, defaults, bounds=bounds, loss="soft_l1", max_nfev=60)
-    known = np.sqrt(np.diag(np.linalg.pinv(fit.jac.T @ fit.jac))) < _LOOSEST_FIT
-    topology = with_speeds(np.where(known, fit.x, defaults))
+    bounds = defaults - _MAX_LOG_RATIO, defaults + _MAX_LOG_RATIO
+    fit = least_squares(residuals, defaults, bounds=bounds, loss="soft_l1", max_nfev=60)
+    known = np.sqrt(np.diag(np.linalg.pinv(fit.jac.T @ fit.jac))) < _MAX_STANDARD_ERROR
+    topology = with_bandwidths(np.where(known, fit.x, defaults))
     _note_bandwidths(topology, dict(zip(_BANDWIDTHS, known, strict=True)), notes)
     return topology
 
@@ -85,7 +85,7 @@ def _with_hosts(log: PlannerLog, notes: list[str]) -> Topology:
 
 
 def _sample(logged: Sequence[tuple[LoggedTable, Placement]]) -> list[tuple[LoggedTable, Placement]]:
-    """Tables of every sharding type and kernel, spread from the slowest to the quickest."""
+    """Picks the tables to fit: some of every sharding type and kernel, from the slowest to the quickest."""
     kinds: dict[object, list[tuple[LoggedTable, Placement]]] = {}
     # The log does not say which feature has the ids, and that matters where their batch sizes differ.
     exact = [pair for pair in logged if len(set(pair[0].batch_sizes or ())) < 2]
@@ -95,7 +95,7 @@ def _sample(logged: Sequence[tuple[LoggedTable, Placement]]) -> list[tuple[Logge
 
 
 def _table_times(job: Job, placements: Sequence[Placement]) -> Floats:
-    """For each placement, the total and then the parts, summed over its shards as in the log."""
+    """Returns each placement's total time and then its four components, summed over its shards as in the log."""
     owner = np.repeat(np.arange(len(placements)), [len(placement.shards) for placement in placements])
     parts = np.zeros((len(placements), len(_COMPONENTS)))
     for index, batch in batches(job, shard_columns(job, placements)[1]):

@@ -25,12 +25,12 @@ _SHARDING_TYPES = {
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _GAP = re.compile(r"\s\s+|\t")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[+-]?\d+)?")
-_USE = re.compile(r"[\d.e-]+ \(\d+%\)")
+_MEMORY_USE = re.compile(r"[\d.e-]+ \(\d+%\)")
 
 
 @dataclass(frozen=True)
 class LoggedTable:
-    """One row of "Parameter Info". Times and bytes are summed over the table's shards, and `ranks` is sorted."""
+    """Holds one row of "Parameter Info". Times and bytes are summed over its shards, and `ranks` is sorted."""
 
     fqn: str
     sharding_type: ShardingType
@@ -55,7 +55,7 @@ class LoggedTable:
 
 @dataclass
 class _Report:
-    """The lines of one planning run. `sections` has the lines of text under each title."""
+    """Collects the lines of one planning run. `sections` has the lines of text under each title."""
 
     ranks: set[int] = field(default_factory=set)
     titles: list[str] = field(default_factory=list)
@@ -70,7 +70,7 @@ class _Report:
     def add(self, number: int, cells: list[str]) -> None:
         if "FQN" in cells:
             self.titles = cells[cells.index("FQN") :]
-        elif len(cells) > 7 and cells[-7].isdecimal() and _USE.fullmatch(cells[-6]):
+        elif len(cells) > 7 and cells[-7].isdecimal() and _MEMORY_USE.fullmatch(cells[-6]):
             self.ranks.add(int(cells[-7][:9]))
         elif self.titles and len(cells) >= len(self.titles) and cells[1 - len(self.titles)] in _SHARDING_TYPES:
             self.rows.append((number, tuple(cells[-len(self.titles) :])))
@@ -86,7 +86,7 @@ class _Report:
 
 @dataclass(frozen=True)
 class PlannerLog:
-    """The last plan in a log. `runs` counts all the planning runs in it."""
+    """Holds the statistics of the last plan in a log. `runs` counts all the planning runs in it."""
 
     tables: tuple[LoggedTable, ...]
     world_size: int
@@ -99,7 +99,7 @@ class PlannerLog:
         return next(iter(_numbers(self.sections[""].get("Critical Path (comms + compute)", ""))), None)
 
     def amounts(self, section: str) -> list[float]:
-        """The bytes listed under a title, in order."""
+        """Returns the sizes that the log lists under a title, in bytes and in their order."""
         text = " ".join(self.sections.get(section, {}).values())
         return [float(number) * GIB for number in re.findall(rf": ({_NUMBER.pattern}) GB", text)]
 
@@ -150,7 +150,7 @@ def _interpret(report: _Report, runs: int) -> PlannerLog:
 
 
 def _one_copy(rows: list[tuple[int, tuple[str, ...]]], listed: int) -> list[tuple[int, tuple[str, ...]]]:
-    """Two log handlers, or several ranks that all plan, print every row more than once."""
+    """Drops the repeats of each row that come from two log handlers, or from several ranks that all plan."""
     copies, seen = max(len(rows) // max(listed, 1), 1), Counter[tuple[str, ...]]()
     kept = []
     for row in rows:
@@ -200,7 +200,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _ranks(cell: str) -> tuple[int, ...]:
-    """Such as "0-95" or "5,35,35,40"."""
+    """Reads a range of ranks such as "0-95", or a list such as "5,35,35,40"."""
     first, dash, last = cell.partition("-")
     if dash:
         return tuple(range(int(first), whole_number("Ranks", int(last), int(first), MAX_RANKS) + 1))
@@ -208,7 +208,7 @@ def _ranks(cell: str) -> tuple[int, ...]:
 
 
 def _batch_sizes(cell: str) -> tuple[int, ...] | None:
-    """Such as "512 * 2, 1024"."""
+    """Reads the batch size of each feature from text such as "512 * 2, 1024"."""
     if cell == "n/a":
         return None
     sizes: list[int] = []

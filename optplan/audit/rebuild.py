@@ -1,4 +1,4 @@
-"""A log's plan as one of ours."""
+"""Rebuilds the plan in a TorchRec log as an optplan `Plan`."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ from optplan.plan import Plan
 
 @dataclass(frozen=True)
 class LoggedPlan:
-    """The plan in a log, priced by our model. It may not fit, as TorchRec's estimate of memory is lower than ours."""
+    """Holds a log's plan as optplan prices it. It may not fit, because TorchRec underestimates memory."""
 
     plan: Plan
     printed_critical_path_ms: float | None
@@ -26,7 +26,7 @@ class LoggedPlan:
 
     @property
     def overflow(self) -> str | None:
-        """The worst shortage of memory, if there is any."""
+        """Describes the worst shortage of memory on any rank, or is `None` if the plan fits."""
         topology = self.plan.job.topology
         shortages = ((self.plan.price.used[memory] - topology.capacity(memory), memory) for memory in Memory)
         short, memory = max(shortages, key=lambda shortage: shortage[0].max())

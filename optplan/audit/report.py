@@ -1,4 +1,4 @@
-"""A log's plan beside ours."""
+"""Compares the plan in a log with optplan's, as text and as figures."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from optplan.display.text import Block, Grid
 from optplan.models.common.units import format_bytes
 from optplan.plan import Plan
 
-_DIFFERENCE_WORTH_A_WORD = 0.05
+_RELATIVE_TOLERANCE = 0.05
 
 
 def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
-    """Times are modelled. `saving` is the part of the logged plan's critical path that ours does without."""
+    """Returns what `--json` prints. Times are modelled, and `saving` is a fraction of the logged critical path."""
     theirs = logged.plan
     return {
         "tables": len(theirs),
@@ -32,13 +32,13 @@ def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
 
 
 def logged_blocks(logged: LoggedPlan) -> Iterator[Block]:
-    """What can be said before solving."""
+    """Describes the logged plan and the assumptions behind it, which are known before the solver runs."""
     job, priced, printed = logged.plan.job, logged.plan.critical_path_ms, logged.printed_critical_path_ms
     yield f"The log's plan: {describe_size(job)}, batch size {job.batch_size:,}"
     yield f"Its critical path is {format_ms(priced)} ms (modelled)" + (
         f"; the log says {format_ms(printed)} ms" if printed else ""
     )
-    if printed and abs(priced / printed - 1) > _DIFFERENCE_WORTH_A_WORD:
+    if printed and abs(priced / printed - 1) > _RELATIVE_TOLERANCE:
         yield "They differ because the log's planner had other hardware figures or another time model."
     if logged.overflow:
         yield f"By what FBGEMM allocates, it does not fit: {logged.overflow}."

@@ -22,7 +22,7 @@ _MOST_BYTES_PER_ROW = 24  # of a column shard, for row-wise state and a cache's 
 
 
 def optimizer_of(log: PlannerLog) -> Optimizer | None:
-    """From the ratio of optimizer state to weights, in the logs that give both."""
+    """Infers the optimizer from the ratio of its state to the weights, if the log gives both."""
     weights, state = (sum(log.amounts(f"Compute Kernels {part}")) for part in ("Embedding Weights", "Optimizer State"))
     if weights < 10 * _ROUNDING:
         return None
@@ -32,7 +32,7 @@ def optimizer_of(log: PlannerLog) -> Optimizer | None:
 
 
 def rebuild_tables(log: PlannerLog, notes: list[str]) -> list[Table]:
-    """In the log's order. `notes` gets what had to be assumed."""
+    """Returns the log's tables in the log's order. `notes` gets each assumption."""
     names, dtypes = _names(log.tables, notes), _data_types(log, notes)
     if shared := sum(logged.features > 1 for logged in log.tables):
         notes.append(f"Tables with several features ({shared:,}) have their ids spread evenly over them.")
@@ -40,7 +40,7 @@ def rebuild_tables(log: PlannerLog, notes: list[str]) -> list[Table]:
 
 
 def rebuild_placement(logged: LoggedTable, table: Table, topology: Topology) -> Placement:
-    """The log sorts a table's ranks, so its columns go to them in that order. The price is the same in any."""
+    """Rebuilds a table's shards. The log sorts their ranks, so columns go in that order; any order costs the same."""
     span = span_of(logged.sharding_type, topology)
     first_ranks = [rank for rank in logged.ranks if rank % span == 0]
     shards = make_shards(table, logged.sharding_type, topology, first_ranks or [0]).array.copy()
@@ -53,7 +53,7 @@ def rebuild_placement(logged: LoggedTable, table: Table, topology: Topology) -> 
 
 
 def default_constraints(logged: LoggedTable, device: Device) -> Constraints:
-    """What TorchRec offers such a table unless told otherwise, and what it has now."""
+    """Allows the sharding types and kernels that TorchRec offers such a table by default, and those it has now."""
     types = set(ShardingType) - {ShardingType.GRID_SHARD}
     if "ManagedCollision" in logged.sharder:
         types = {ShardingType.ROW_WISE}
@@ -118,7 +118,7 @@ def _data_types(log: PlannerLog, notes: list[str]) -> list[DataType]:
 
 
 def _shown_data_type(table: LoggedTable, log: PlannerLog, state_per_weight: int) -> DataType | None:
-    """The type that a table's storage proves, where its weights are not lost among its buffers."""
+    """Infers a table's data type from its storage, or returns `None` if its buffers are too large to tell."""
     if table.kernel is ComputeKernel.QUANT:
         return DataType.INT8
     copies: float = log.world_size if table.sharding_type is ShardingType.DATA_PARALLEL else 1

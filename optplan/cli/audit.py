@@ -1,4 +1,4 @@
-"""`optplan audit`"""
+"""`optplan audit` prices the plan in a TorchRec job's log, and compares it with optplan's."""
 
 import argparse
 import json

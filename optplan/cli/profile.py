@@ -1,4 +1,4 @@
-"""`optplan profile`"""
+"""`optplan profile` measures sample files, and writes their profile."""
 
 import argparse
 from pathlib import Path

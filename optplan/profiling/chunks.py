@@ -1,4 +1,4 @@
-"""What every reader of samples hands over."""
+"""Defines the chunks of ids that every reader of sample files yields, and the checks that the readers share."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ _EXACT_FLOATS = {2: 2**11, 4: 2**24, 8: 2**53}
 
 
 class Jagged(NamedTuple):
-    """Some bags of one feature: all their ids in a row, and the number in each bag."""
+    """Holds bags of one feature as a jagged array: all their ids end to end, and the length of each bag."""
 
     ids: ArrayLike
     lengths: ArrayLike
@@ -25,7 +25,7 @@ Chunk = dict[str, Jagged]
 
 
 def match_columns(titles: Sequence[str], features: Collection[str]) -> dict[str, int]:
-    """The column of each feature that has one. Case and outer spaces matter only where they tell features apart."""
+    """Finds the index of each feature's column. Case and outer spaces matter only where they tell features apart."""
     alike = defaultdict(list)
     for feature in features:
         alike[feature.strip().casefold()].append(feature)
@@ -41,7 +41,7 @@ def match_columns(titles: Sequence[str], features: Collection[str]) -> dict[str,
 
 
 def whole_numbers(what: str, values: ArrayLike) -> NDArray[Any]:
-    """Floats are welcome where they are exact: a data frame turns to them for a column with gaps."""
+    """Returns an array of integers. Exact floats are accepted, since a data frame uses them for a column with gaps."""
     array = np.asarray(values)
     if array.dtype.kind in "iu":
         return array
@@ -55,7 +55,7 @@ def whole_numbers(what: str, values: ArrayLike) -> NDArray[Any]:
 
 
 def from_padded(what: str, values: ArrayLike) -> Jagged:
-    """One id for each bag, or a row of ids for each. -1 and NaN are padding."""
+    """Makes bags from an array with one id or one row of ids for each bag, in which -1 and NaN are padding."""
     array = np.asarray(values)
     if array.ndim not in (1, 2):
         raise InvalidInput(f"{what} must have one or two dimensions, not the shape {array.shape}")

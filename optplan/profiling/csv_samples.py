@@ -21,11 +21,11 @@ _HEADER_SEARCH_LINES = 100
 _LONGEST_LINE = 2**24
 _CHUNK_CHARACTERS = 8 * CHUNK_IDS
 
-_SPACERS = str.maketrans("|,;[](){}\t\r\n\u00a0", " " * 13)
+_DELIMITERS_TO_SPACES = str.maketrans("|,;[](){}\t\r\n\u00a0", " " * 13)
 _ZERO_DECIMALS = re.compile(r"(?<=[0-9])\.00?(?![0-9.])")
-_NOTHING = re.compile(r"(?i)(?<![^ \0])(?:nan|null|none|n/a|<?na>?)(?![^ \0])")
+_NULLS = re.compile(r"(?i)(?<![^ \0])(?:nan|null|none|n/a|<?na>?)(?![^ \0])")
 _PLAIN = re.compile(r"[-0-9 \0]*")
-_GROUPED = re.compile(r"\s*[1-9][0-9]{0,2}(?:[, \u00a0][0-9]{3})+\s*|\s*[0-9]+,00?\s*")
+_ONE_FORMATTED_NUMBER = re.compile(r"\s*[1-9][0-9]{0,2}(?:[, \u00a0][0-9]{3})+\s*|\s*[0-9]+,00?\s*")
 
 
 def read_csv(path: Path, features: Collection[str]) -> Iterator[Chunk]:
@@ -59,7 +59,7 @@ class BagParser:
                 f"by |, not {cells[bad][:80]!r}"
             ) from None
         if not self._holds_lists and (several := np.flatnonzero(lengths > 1).tolist()):
-            if all(_GROUPED.fullmatch(cells[index]) for index in several):
+            if all(_ONE_FORMATTED_NUMBER.fullmatch(cells[index]) for index in several):
                 raise InvalidInput(
                     f"{unit} {numbers[several[0]]}: feature {self._feature!r} has {cells[several[0]]!r}, which could "
                     "be one id or several; write each id as plain digits, and separate ids by |"
@@ -69,9 +69,9 @@ class BagParser:
 
 
 def _bags(cells: Sequence[str]) -> tuple[Any, Any]:
-    text = "\0".join(cells).translate(_SPACERS)
+    text = "\0".join(cells).translate(_DELIMITERS_TO_SPACES)
     if not _PLAIN.fullmatch(text):
-        text = _NOTHING.sub("", _ZERO_DECIMALS.sub("", text))
+        text = _NULLS.sub("", _ZERO_DECIMALS.sub("", text))
     if not _PLAIN.fullmatch(text) or text.count("\0") != len(cells) - 1:
         raise ValueError
     lengths = np.array([len(cell.split()) for cell in text.split("\0")])
@@ -104,7 +104,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], features: Collection[str]) -> tuple[int, str, list[str]]:
-    """The first line that, under some separator, names the most features."""
+    """Returns the number, separator and cells of the first line that names the most features."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     wanted = {feature.strip().casefold() for feature in features}
     headers = [
@@ -118,8 +118,8 @@ def _find_header(lines: list[str], features: Collection[str]) -> tuple[int, str,
     return max(headers, key=lambda header: len(wanted.intersection(title.strip().casefold() for title in header[2])))
 
 
-def _is_filler(row: list[str], width: int, has_other_columns: bool) -> bool:
-    """A blank line or a comment. Where every column is a feature, a line of empty cells is a sample without ids."""
+def _is_blank_or_comment(row: list[str], width: int, has_other_columns: bool) -> bool:
+    """Tells whether to skip a line. Where every column is a feature, a line of empty cells is a sample without ids."""
     if not any(row):
         return has_other_columns or len(row) < width
     return row[0].startswith("# ") or (row[0].startswith("#") and len(row) < width)
@@ -128,13 +128,13 @@ def _is_filler(row: list[str], width: int, has_other_columns: bool) -> bool:
 def _row_groups(
     lines: Iterator[str], header_line: int, separator: str, titles: list[str], places: Mapping[str, int]
 ) -> Iterator[tuple[list[int], list[list[str]]]]:
-    """Line numbers and cells, a chunk at a time."""
+    """Yields the line numbers and the cells of the samples, a chunk at a time."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     width = len(titles) - next(index for index, title in enumerate(reversed(titles)) if title.strip())
     numbers, rows, characters = [], [], 0
     try:
         for row in reader:
-            if row == titles or _is_filler(row, width, has_other_columns=len(places) < width):
+            if row == titles or _is_blank_or_comment(row, width, has_other_columns=len(places) < width):
                 continue  # files that were joined repeat their header
             if len(row) < width or any(row[len(titles) :]):
                 raise csv.Error(f"has {len(row)} cells, but the header has {width}; separate the ids of a bag by |")

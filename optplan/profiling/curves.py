@@ -17,16 +17,16 @@ _WINDOWS_PER_DOUBLING = 4
 
 
 def id_shares(counter: ReuseCounter) -> tuple[list[int], list[float]]:
-    """`row_edges` and `id_shares`. Bends that chance explains are left out, so that even ids give equal shards."""
+    """Returns row edges and the share of ids below each. Noise is smoothed away, so uniform ids give equal shards."""
     shares = counter.ids_below / counter.ids
     kept = _simplified(counter.share_edges, shares, max(2e-4, 2 / counter.ids**0.5), _MOST_SHARE_POINTS)
     return counter.share_edges[kept].tolist(), shares[kept].round(6).tolist()
 
 
 def miss_curves(counter: ReuseCounter) -> list[MissCurve]:
-    """One curve for each range of rows that behaves in its own way."""
+    """Returns a miss-rate curve for each range of rows whose ids are reused differently from its neighbours'."""
     windows = WINDOWS[np.less_equal(WINDOWS, counter.ids * _LONGEST_WINDOW)]
-    rates = counter.longer_gaps()[:, : len(windows)] / (counter.ids - windows)
+    rates = counter.longer_reuse_times()[:, : len(windows)] / (counter.ids - windows)
     rates[:, 0] = np.diff(counter.ids_below[np.searchsorted(counter.share_edges, counter.block_edges)]) / counter.ids
     rates_below = np.cumsum(np.insert(rates, 0, 0, axis=0), axis=0)
     held_below = _footprint(windows, rates_below)
@@ -39,7 +39,7 @@ def miss_curves(counter: ReuseCounter) -> list[MissCurve]:
 
 
 def _footprint(windows: Ints, rates: Floats) -> Floats:
-    """The distinct rows in each window: the sum of the miss rates of all shorter ones."""
+    """Returns the distinct rows in a window of each length, which is the sum of the miss rates of all shorter ones."""
     added = rates[..., :-1] + (rates[..., :-1] + rates[..., 1:]) / 2 * (np.diff(windows) - 1)
     return np.cumsum(np.insert(added, 0, 0, axis=-1), axis=-1)
 
@@ -59,7 +59,7 @@ def _curve(windows: Ints, rates: Floats, start: int, stop: int) -> MissCurve:
 def _beyond_sample(sizes: Floats, rates: Floats, rows: int) -> tuple[Floats, Floats]:
     """Extends a curve to caches that the sample could not fill, as `(1 - size / rows) * size ** -exponent`.
 
-    That is exact for even ids, with an exponent of zero, and close for a power law. The last doubling sets it.
+    That is exact for uniform ids, with an exponent of zero, and close for a power law. The last doubling sets it.
     """
     earlier = max(len(sizes) - 1 - _WINDOWS_PER_DOUBLING, 0)
     (size_before, size), (rate_before, rate) = sizes[[earlier, -1]], rates[[earlier, -1]]
@@ -72,7 +72,7 @@ def _beyond_sample(sizes: Floats, rates: Floats, rows: int) -> tuple[Floats, Flo
 
 
 def _simplified(x: Ints | Floats, y: Floats, tolerance: ArrayLike, most: int) -> Ints:
-    """The points to keep so that straight lines between them stay within tolerance (Douglas and Peucker, 1973)."""
+    """Picks points so that straight lines between them stay within tolerance (Douglas and Peucker, 1973)."""
     y = y.reshape(len(x), -1)
     allowed = np.asarray(tolerance).reshape(-1, y.shape[1])
     kept = np.array([0, len(x) - 1])

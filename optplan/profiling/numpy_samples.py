@@ -30,7 +30,7 @@ def read_npz(path: Path, features: Collection[str]) -> Iterator[Chunk]:
 
 
 def read_npy_files(paths: Sequence[Path], features: Collection[str]) -> Iterator[Chunk]:
-    """Where the tables have just one feature, its files may have any names."""
+    """Reads `.npy` files that are named after features. If there is just one feature, they may have any names."""
     if len(features) == 1 and not any(_feature_and_part(path.stem, features)[0] in features for path in paths):
         sources = [dict.fromkeys(features, path) for path in paths]
     else:
@@ -41,7 +41,7 @@ def read_npy_files(paths: Sequence[Path], features: Collection[str]) -> Iterator
 
 
 class _Array:
-    """An array that is read from front to back."""
+    """Reads an array in NumPy's format from front to back, some rows at a time."""
 
     def __init__(self, name: str, file: IO[bytes]) -> None:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
@@ -97,7 +97,7 @@ def _feature_and_part(name: str, features: Collection[str]) -> tuple[str, str]:
 
 
 def _chunks(files: Mapping[str, IO[bytes]], features: Collection[str]) -> Iterator[Chunk]:
-    """Every chunk has the same part of each feature's bags."""
+    """Yields chunks that each hold the same fraction of every feature's bags, so that the features keep in step."""
     names: dict[str, dict[str, str]] = {}
     for name in files:
         title, part = _feature_and_part(name, features)

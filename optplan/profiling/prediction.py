@@ -1,4 +1,4 @@
-"""What the model expects of a plan's caches, in the terms of the runtime's counters."""
+"""Predicts the traffic of a plan's caches, in the same terms as the runtime's counters."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from optplan.plan import Plan
 
 
 class CacheTraffic(NamedTuple):
-    """One step of a warm cache, summed over a table's shards."""
+    """Gives the traffic of a warm cache in one step, summed over a table's shards."""
 
     distinct_rows: float
     misses: float
@@ -24,7 +24,7 @@ class CacheTraffic(NamedTuple):
 
 
 def predicted_traffic(plan: Plan) -> dict[str, CacheTraffic]:
-    """For each table that has both a cached kernel and a miss-rate curve."""
+    """Predicts the cache traffic of each table that has both a cached kernel and a miss-rate curve."""
     tables = plan.job.tables
     totals, is_known = np.zeros((len(tables), len(CacheTraffic._fields))), np.zeros(len(tables), bool)
     for _, batch in batches(plan.job, shard_columns(plan.job, plan.placements)[1]):

@@ -22,8 +22,8 @@ from optplan.profiling.curves import id_shares, miss_curves
 from optplan.profiling.reuse import ReuseCounter
 from optplan.profiling.sample_files import open_samples
 
-_WATCHED_ROWS = 2**21  # over all tables
-_WATCHED_ROWS_PER_TABLE = (2**12, 2**18)
+_TRACKED_ROWS = 2**21  # over all tables
+_TRACKED_ROWS_PER_TABLE = (2**12, 2**18)
 _FEWEST_IDS = 1000  # below this, a curve would be mostly noise
 
 
@@ -38,13 +38,13 @@ class Profiler:
         self._tables = sorted_tables(tables)
         self._modulo = modulo
         self._features = dict.fromkeys(feature for table in self._tables for feature in table.feature_names)
-        self._most_watched = int(np.clip(_WATCHED_ROWS // len(self._tables), *_WATCHED_ROWS_PER_TABLE))
+        self._most_tracked = int(np.clip(_TRACKED_ROWS // len(self._tables), *_TRACKED_ROWS_PER_TABLE))
         self._counters: dict[str, ReuseCounter] = {}
         self._ids: Counter[str] = Counter()
         self._bags: Counter[str] = Counter()
 
     def add(self, batch: Mapping[str, ArrayLike | tuple[ArrayLike, ArrayLike]]) -> None:
-        """Each feature has a tuple of its ids and the length of each bag, or an array with a row for each bag.
+        """Counts a batch, which maps each feature to a tuple of ids and bag lengths, or an array with a row a bag.
 
         In an array, -1 is padding. A batch that is refused is not counted at all.
         """
@@ -60,7 +60,7 @@ class Profiler:
             self._bags[feature] += len(lengths)
         for table, ids in streams:
             if table.name not in self._counters:
-                self._counters[table.name] = ReuseCounter(table.rows, self._most_watched)
+                self._counters[table.name] = ReuseCounter(table.rows, self._most_tracked)
             self._counters[table.name].add(ids)
 
     def read(self, *paths: FilePath) -> None:
@@ -73,7 +73,7 @@ class Profiler:
                 raise InvalidInput(f"{name}: {error}") from None
 
     def profile(self) -> Profile:
-        """Of all the samples so far."""
+        """Returns the profile of all the samples so far, and warns of features and tables that have too few."""
         seen = [table for table in self._tables if any(self._bags[feature] for feature in table.feature_names)]
         if not seen:
             raise InvalidInput("there are no samples to profile")
@@ -97,12 +97,12 @@ class Profiler:
         )
 
     def _stream(self, table: Table, bags: Mapping[str, tuple[Any, Ints]]) -> Ints:
-        """A table's ids, sample by sample, so that any stretch of them has its share of each feature."""
+        """Interleaves a table's features sample by sample, so that any stretch of its ids has its share of each."""
         features = [feature for feature in table.feature_names if feature in bags]
         ids = np.concatenate([self._rows(table, feature, bags[feature][0]) for feature in features])
         if len(features) == 1:
             return ids
-        return ids[np.argsort(np.concatenate([_progress(bags[feature][1]) for feature in features]), kind="stable")]
+        return ids[np.argsort(np.concatenate([_positions(bags[feature][1]) for feature in features]), kind="stable")]
 
     def _rows(self, table: Table, feature: str, ids: Any) -> Ints:
         wide = ids.astype(np.uint64 if ids.dtype.kind == "u" else np.int64)
@@ -141,8 +141,8 @@ def _checked(feature: str, given: Any) -> tuple[Any, Ints]:
     return ids, lengths
 
 
-def _progress(lengths: Ints) -> Floats:
-    """How far through the batch each id's bag is."""
+def _positions(lengths: Ints) -> Floats:
+    """Returns, for each id, the position of its bag as a fraction of the batch."""
     return np.repeat(np.arange(len(lengths)) / max(len(lengths), 1), lengths)
 
 

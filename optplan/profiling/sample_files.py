@@ -19,7 +19,7 @@ _READERS = {b"PAR1": read_parquet, b"PK\x03\x04": read_npz}
 
 
 def open_samples(paths: Iterable[FilePath], features: Collection[str]) -> list[tuple[Path, Iterator[Chunk]]]:
-    """The name and the unread chunks of each source. The `.npy` files of one folder are one, as an archive's are."""
+    """Returns the name of each source and an iterator of its chunks. The `.npy` files of a folder are one source."""
     sources = []
     arrays: dict[Path, list[Path]] = defaultdict(list)
     for path in (file for given in paths for file in _files(given)):

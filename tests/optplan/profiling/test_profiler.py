@@ -36,10 +36,10 @@ def lru_miss_rate(ids, size):
     return np.mean(missed[len(ids) // 2 :])
 
 
-@pytest.mark.parametrize("most_watched", [2**18, 1000])
+@pytest.mark.parametrize("most_tracked", [2**18, 1000])
 @pytest.mark.parametrize("stream", STREAMS)
-def test_the_curve_is_that_of_an_lru_cache_even_when_rows_are_sampled(monkeypatch, stream, most_watched):
-    monkeypatch.setattr(profiler, "_WATCHED_ROWS_PER_TABLE", (most_watched, most_watched))
+def test_the_curve_is_that_of_an_lru_cache_even_when_rows_are_sampled(monkeypatch, stream, most_tracked):
+    monkeypatch.setattr(profiler, "_TRACKED_ROWS_PER_TABLE", (most_tracked, most_tracked))
     ids, factors = STREAMS[stream](ROWS, 100_000, np.random.default_rng(0)), [0.002, 0.05, 0.3]
 
     predicted = miss_rates(profile_of(ids, batches=50), factors)
@@ -115,7 +115,7 @@ def test_any_stream_gives_a_valid_curve(rows, pattern, is_sorted):
 
 
 def test_memory_does_not_grow_with_the_samples(monkeypatch):
-    monkeypatch.setattr(profiler, "_WATCHED_ROWS_PER_TABLE", (5000, 5000))
+    monkeypatch.setattr(profiler, "_TRACKED_ROWS_PER_TABLE", (5000, 5000))
     rng, measured = np.random.default_rng(0), Profiler([Table("t", 10**12, 8)])
     tracemalloc.start()
     for _ in range(100):
