@@ -26,10 +26,10 @@ from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings, checked_learning_rate
 from optplan.runtime.routing.routing import LookupKind, Routing
-from optplan.runtime.state import table_state as state
+from optplan.runtime.state import table_state
 from optplan.runtime.state.reshard import Move
 from optplan.runtime.step.prefetch import Prefetcher
-from optplan.runtime.step.step import Engine
+from optplan.runtime.step.step import StepRunner
 
 if TYPE_CHECKING:
     from optplan.runtime.lookups.cache import Counters
@@ -46,9 +46,9 @@ class ShardedEmbeddings(torch.nn.Module):
         storage_dir: Where `key_value` tables keep their rows.
         process_group: By default the default group, or none for one rank.
         device: By default the current GPU, if the plan is for CUDA and the group can reach one, and else the CPU.
-        seed: Of the default weights, which are the same under every plan.
-        eps: Of Adagrad and Adam.
-        betas: Of Adam.
+        seed: The seed of the default weights, which are the same under every plan.
+        eps: What Adagrad and Adam add to their denominators.
+        betas: The decay rates of Adam's two moments.
     """
 
     @torch.inference_mode(False)
@@ -69,7 +69,7 @@ class ShardedEmbeddings(torch.nn.Module):
         ranks = self._ranks = Ranks(process_group)
         weights = {} if weights is None else weights
         require_agreement(plan, {"learning_rate": learning_rate, "seed": seed, "eps": eps, "betas": betas}, ranks)
-        given = state.check_weights(plan, weights, ranks)
+        given = table_state.check_weights(plan, weights, ranks)
         self._scheduler, self._is_frozen = Scheduler(), False
         with ExitStack() as on_failure:
             with ranks.together():
@@ -80,15 +80,15 @@ class ShardedEmbeddings(torch.nn.Module):
                     whole_number("seed", seed, -(2**63), 2**64),
                     None if storage_dir is None else Path(storage_dir).absolute(),
                 )
-                self._engine = self._build(plan, self._context, {}, on_failure)
-                state.initialize(state.held_shards(self.lookups), weights)
+                self._runner = self._build(plan, self._context, {}, on_failure)
+                table_state.initialize(table_state.held_shards(self.lookups), weights)
             on_failure.pop_all()
         self._prefetcher = Prefetcher(ranks, self.device)
-        state.copy_first_replica(plan, self._held(), given, ranks)
+        table_state.copy_first_replica(plan, self._held(), given, ranks)
 
     @property
     def plan(self) -> Plan:
-        return self._engine.routing.plan
+        return self._runner.routing.plan
 
     @property
     def device(self) -> torch.device:
@@ -97,7 +97,7 @@ class ShardedEmbeddings(torch.nn.Module):
     @property
     def lookups(self) -> tuple[Lookup, ...]:
         """This rank's groups of shards, each behind one TBE."""
-        return tuple(self._engine.lookups.values())
+        return tuple(self._runner.lookups.values())
 
     @property
     def learning_rate(self) -> float:
@@ -117,12 +117,12 @@ class ShardedEmbeddings(torch.nn.Module):
         if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels cannot be reached
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(batch)
-        engine = self._open_engine()
+        runner = self._open_runner()
         with self._scheduler.phase(PhaseKey(Stage.INPUT_DIST)):
-            inputs = self._prefetcher.take(batch) or engine.input_dist.distribute(batch)
+            inputs = self._prefetcher.take(batch) or runner.input_dist.distribute(batch)
         if isinstance(inputs, BadBatch):
             raise self._ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
-        return engine.run(inputs, self._scheduler, training=torch.is_grad_enabled() and not self._is_frozen)
+        return runner.run(inputs, self._scheduler, training=torch.is_grad_enabled() and not self._is_frozen)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes the tables, or lets them train again. The same call on a parent module does not reach them."""
@@ -132,7 +132,7 @@ class ShardedEmbeddings(torch.nn.Module):
     @torch.inference_mode(False)
     def prefetch(self, batch: Any) -> None:
         """Starts to distribute the batch of the next `forward`, which reports any fault in it."""
-        self._prefetcher.start(self._open_engine(), batch)
+        self._prefetcher.start(self._open_runner(), batch)
 
     def full_weight(self, table: str) -> Tensor:
         """A copy of a whole table, on every rank. Integer tables come back as FP32."""
@@ -141,7 +141,7 @@ class ShardedEmbeddings(torch.nn.Module):
     def full_optimizer_state(self, table: str) -> dict[str, Tensor]:
         """Copies of a whole table's state, on every rank. Row-wise Adagrad's has a column for each column shard."""
         self.plan.job.table(table)  # a wrong name is an error even where there is no state
-        return {name: self._gather(table, part) for part, name in enumerate(state.state_names(self.plan), 1)}
+        return {name: self._gather(table, part) for part, name in enumerate(table_state.state_names(self.plan), 1)}
 
     def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
         """Writes a checkpoint to a folder that all ranks share. Until it is complete, the last one there stays usable.
@@ -168,7 +168,7 @@ class ShardedEmbeddings(torch.nn.Module):
 
         A lookup that changes is built beside the old one, so a failure leaves the old plan running.
         """
-        old, old_shards = self._open_engine(), self._held()
+        old, old_shards = self._open_runner(), self._held()
         require_agreement(plan, {}, self._ranks)
         self._prefetcher.drop()
         change, context, reusable = diff(self.plan, plan), self._context, old.lookups
@@ -177,11 +177,11 @@ class ShardedEmbeddings(torch.nn.Module):
             context, reusable = replace(context, optimizer=new_optimizer), {}
         with ExitStack() as on_failure:
             with self._ranks.together():
-                engine = self._build(plan, context, reusable, on_failure)
-            built = [lookup for lookup in engine.lookups.values() if lookup not in self.lookups]
-            Move(change, old_shards, state.held_shards(built), self._ranks, context).run()
+                runner = self._build(plan, context, reusable, on_failure)
+            built = [lookup for lookup in runner.lookups.values() if lookup not in self.lookups]
+            Move(change, old_shards, table_state.held_shards(built), self._ranks, context).run()
             on_failure.pop_all()
-        self._engine, self._context = engine, context
+        self._runner, self._context = runner, context
         old.retire(keep=self.lookups)
         return change
 
@@ -211,7 +211,7 @@ class ShardedEmbeddings(torch.nn.Module):
     def close(self) -> None:
         """Releases the tables' memory and files."""
         self._prefetcher.close()
-        self._engine.retire(keep=())
+        self._runner.retire(keep=())
 
     def extra_repr(self) -> str:
         return f"{len(self.plan.placements)} tables, rank {self._ranks.rank} of {self._ranks.size}, on {self.device}"
@@ -224,7 +224,7 @@ class ShardedEmbeddings(torch.nn.Module):
 
     def _build(
         self, plan: Plan, context: Context, reusable: Mapping[LookupKind, Lookup], on_failure: ExitStack
-    ) -> Engine:
+    ) -> StepRunner:
         routing, lookups = Routing(plan, self._ranks.rank), {}
         for kind in routing.held:
             shards = routing.shards_of(kind)
@@ -233,19 +233,19 @@ class ShardedEmbeddings(torch.nn.Module):
             else:
                 lookups[kind] = make_lookup(kind.kernel, shards, context)
                 on_failure.callback(lookups[kind].close)
-        return Engine(routing, lookups, self._ranks, context)
+        return StepRunner(routing, lookups, self._ranks, context)
 
-    def _open_engine(self) -> Engine:
-        if self._engine.is_retired:
+    def _open_runner(self) -> StepRunner:
+        if self._runner.is_retired:
             raise OptplanError("these embeddings are closed")
-        return self._engine
+        return self._runner
 
-    def _held(self) -> dict[str, list[state.HeldShard]]:
+    def _held(self) -> dict[str, list[table_state.HeldShard]]:
         self._prefetcher.wait()
-        return state.held_shards(self._open_engine().lookups.values())
+        return table_state.held_shards(self._open_runner().lookups.values())
 
     def _gather(self, table: str, part: int) -> Tensor:
-        return state.gather_table(self.plan, table, part, self._held()[table], self._ranks, self._context)
+        return table_state.gather_table(self.plan, table, part, self._held()[table], self._ranks, self._context)
 
 
 def _choose_device(plan: Plan, given: torch.device | str | None, ranks: Ranks) -> torch.device:

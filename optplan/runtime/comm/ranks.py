@@ -37,7 +37,7 @@ class Ranks:
         self.size = 1 if self.group is None else dist.get_world_size(self.group)
         self._backends = "" if self.group is None else dist.get_backend_config(self.group)
         if self.size > 1 and "gloo" in self._backends:
-            calm_gloo()
+            deprioritize_gloo_threads()
 
     def reaches(self, device_type: str) -> bool:
         """Whether the group can send this device's tensors from one rank to another."""
@@ -106,7 +106,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Local work that fails on every rank if it fails on one, so that none is left waiting."""
+        """Makes the local work within fail on every rank if it fails on one, so that none is left waiting."""
         try:
             yield
         except Exception as error:
@@ -149,7 +149,7 @@ class Exchange:
         self.wait()
 
 
-def calm_gloo() -> None:
+def deprioritize_gloo_threads() -> None:
     """Stops gloo's socket threads from preempting others when they wake.
 
     Such a thread spins while another holds a connection's lock. With no core to spare, it takes the core of that very

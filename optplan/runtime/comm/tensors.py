@@ -14,7 +14,7 @@ _HUGE_PAGE_BYTES = 2**22  # NumPy asks Linux for huge pages from this size up; t
 
 
 def empty(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Like `torch.empty`. On huge pages, a buffer takes fewer page faults and a table fewer TLB misses."""
+    """An unfilled tensor, on huge pages if it is large: these take fewer page faults and fewer TLB misses."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -29,14 +29,14 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 
 def starts_of(sizes: Ints) -> Ints:
-    """`offsets_of`, for sizes that are known on the host."""
+    """Where each segment starts, and where the last ends, for sizes that are known on the host."""
     starts = np.zeros(len(sizes) + 1, np.int64)
     sizes.cumsum(out=starts[1:])
     return starts
 
 
 def reduce_segments(operation: np.ufunc, values: np.ndarray, sizes: Ints) -> np.ndarray:
-    """One value for each consecutive segment, and 0 for an empty one."""
+    """Reduces each consecutive segment to one value, and an empty one to 0."""
     reduced, filled = np.zeros(len(sizes), values.dtype), sizes > 0
     reduced[filled] = operation.reduceat(values, starts_of(sizes)[:-1][filled])
     return reduced

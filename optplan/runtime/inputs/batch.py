@@ -57,7 +57,7 @@ class Batch:
 
 
 def as_batch(batch: Any) -> Batch:
-    """Takes a `KeyedJaggedTensor` too, without importing TorchRec."""
+    """Returns a `Batch` as it is, and converts a `KeyedJaggedTensor` without importing TorchRec."""
     if isinstance(batch, Batch):
         return batch
     if not hasattr(batch, "stride_per_key"):

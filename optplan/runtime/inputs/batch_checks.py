@@ -103,7 +103,7 @@ class BatchChecker:
 
 
 def largest_per_segment(values: Tensor, sizes: Ints) -> np.ndarray:
-    """Read as unsigned, so that one comparison also finds negative values. An empty segment gives 0."""
+    """Each segment's maximum, or 0. Values are read as unsigned, so that one comparison also finds negative ones."""
     if values.is_cpu:
         return reduce_segments(np.maximum, values.numpy().view(np.uint64), sizes)
     return largest_on_device(values, sizes)

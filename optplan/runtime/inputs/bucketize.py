@@ -1,4 +1,4 @@
-"""Splits the ids of a lane among the ranks that hold their rows."""
+"""Splits the ids of a shard group among the ranks that hold their rows."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.tensors import gather_segments, segment_sums, starts_of
 from optplan.runtime.inputs.batch_checks import CheckedBatch
-from optplan.runtime.routing.routing import Lane
+from optplan.runtime.routing.routing import ShardGroup
 
 
 class Buckets(NamedTuple):
-    """A list of bags for each holder and slot, with ids that count from the holder's first row.
+    """The bags that each holder gets of each feature, with ids that count from the holder's first row.
 
-    `bags` and `counts` (of ids) have the size of each list. For sequence tables, `places` says where each id went.
+    `bags` and `counts` (of ids) have the size of each bucket. For sequence tables, `places` says where each id went.
     """
 
     lengths: Tensor
@@ -27,9 +27,9 @@ class Buckets(NamedTuple):
 
 
 class Bucketizer:
-    def __init__(self, lane: Lane, device: torch.device) -> None:
-        self._lane, self._holders = lane, len(lane.holders)
-        self._bounds = np.array([slot.row_bounds for slot in lane.slots])
+    def __init__(self, group: ShardGroup, device: torch.device) -> None:
+        self._group, self._holders = group, len(group.holders)
+        self._bounds = np.array([feature.row_bounds for feature in group.features])
         self._device_bounds = list(torch.from_numpy(self._bounds).to(device))
         self._first_sizes = torch.tensor(self._bounds[:, 1], device=device)
 
@@ -40,7 +40,7 @@ class Bucketizer:
         """FBGEMM's operator takes several times as long here, for it branches on every id."""
         from optplan.runtime.inputs.bucketize_cpu import split_ids  # only plans that split rows pay for loading numba
 
-        order, kind = batch.positions[self._lane.features], self._lane.kind
+        order, kind = batch.positions[self._group.sources], self._group.kind
         weights = batch.weights.numpy() if kind.weighted and batch.weights is not None else np.empty(0, np.float32)
         lengths, ids, split_weights, counts, places = split_ids(
             batch.lengths.numpy(),
@@ -61,7 +61,7 @@ class Bucketizer:
         )
 
     def split_with_fbgemm(self, batch: CheckedBatch) -> Buckets:
-        order, kind = batch.positions[self._lane.features], self._lane.kind
+        order, kind = batch.positions[self._group.sources], self._group.kind
         lengths, ids = (
             gather_segments(batch.lengths, batch.bags, order),
             gather_segments(batch.ids, batch.counts, order),

@@ -14,41 +14,41 @@ def split_ids(
     bounds: np.ndarray,
     is_sequence: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """A counting sort by holder. A span is a slot's start and size, and `weights` may be empty."""
-    slots, holders = bounds.shape[0], bounds.shape[1] - 1
+    """Sorts ids by holder, with a counting sort. A span is a feature's start and size, and `weights` may be empty."""
+    features, holders = bounds.shape[0], bounds.shape[1] - 1
     total_bags, total_ids = bag_spans[:, 1].sum(), id_spans[:, 1].sum()
     holder_of = np.empty(total_ids, np.uint16)
     split_lengths = np.zeros(holders * total_bags, np.int32)
-    counts = np.zeros(holders * slots, np.int64)
+    counts = np.zeros(holders * features, np.int64)
     done_bags = done_ids = 0
-    for slot in range(slots):
-        shift = id_spans[slot, 0] - done_ids
-        for bag in range(bag_spans[slot, 1]):
-            for _ in range(lengths[bag_spans[slot, 0] + bag]):
+    for feature in range(features):
+        shift = id_spans[feature, 0] - done_ids
+        for bag in range(bag_spans[feature, 1]):
+            for _ in range(lengths[bag_spans[feature, 0] + bag]):
                 row, holder, span = ids[shift + done_ids], 0, holders
                 while span > 1:  # a binary search whose steps do not depend on the id
                     half = span >> 1
-                    holder += half * (row >= bounds[slot, holder + half])
+                    holder += half * (row >= bounds[feature, holder + half])
                     span -= half
                 holder_of[done_ids] = holder
                 split_lengths[holder * total_bags + done_bags + bag] += 1
                 done_ids += 1
         for holder in range(holders):
             first = holder * total_bags + done_bags
-            counts[holder * slots + slot] = split_lengths[first : first + bag_spans[slot, 1]].sum()
-        done_bags += bag_spans[slot, 1]
+            counts[holder * features + feature] = split_lengths[first : first + bag_spans[feature, 1]].sum()
+        done_bags += bag_spans[feature, 1]
 
     split = np.empty(total_ids, np.int64)
     split_weights = np.empty(total_ids if len(weights) else 0, np.float32)
     places = np.empty(total_ids if is_sequence else 0, np.int64)
     cursors = np.cumsum(counts) - counts
     done_ids = 0
-    for slot in range(slots):
-        for source in range(id_spans[slot, 0], id_spans[slot, 0] + id_spans[slot, 1]):
+    for feature in range(features):
+        for source in range(id_spans[feature, 0], id_spans[feature, 0] + id_spans[feature, 1]):
             holder = int(holder_of[done_ids])
-            place = cursors[holder * slots + slot]
-            cursors[holder * slots + slot] = place + 1
-            split[place] = ids[source] - bounds[slot, holder]
+            place = cursors[holder * features + feature]
+            cursors[holder * features + feature] = place + 1
+            split[place] = ids[source] - bounds[feature, holder]
             if len(weights):
                 split_weights[place] = weights[source]
             if is_sequence:

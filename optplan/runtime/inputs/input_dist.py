@@ -16,7 +16,7 @@ from optplan.runtime.inputs.batch_checks import BatchChecker, CheckedBatch
 from optplan.runtime.inputs.bucketize import Bucketizer, Buckets
 from optplan.runtime.lookups.base import Bags
 from optplan.runtime.routing.id_routes import Field, IdRoutes, fields_of
-from optplan.runtime.routing.routing import Lane, LookupKind, Routing
+from optplan.runtime.routing.routing import LookupKind, Routing, ShardGroup
 
 
 class BadBatch(NamedTuple):
@@ -27,39 +27,39 @@ class BadBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """A distributed batch.
+    """What a rank knows once the ids of a batch have been distributed.
 
     Attributes:
-        batch_sizes: Bags, by rank and feature.
-        variable_lanes: The lanes of pooled tables whose features differ in batch size on some rank.
+        batch_sizes: The number of bags, by rank and feature.
+        variable_groups: The shard groups of pooled tables whose features differ in batch size on some rank.
         bags: The input of each of this rank's lookups.
-        vectors: For each lane held here, the vectors to make, by slot and consumer.
-        sent_ids: For each lane of sequence tables, the ids that this rank sent, by holder and slot.
-        places: For each such lane that is split by rows, where each of this rank's ids is among those sent.
+        vectors: For each shard group held here, the vectors to make, by feature and consumer.
+        sent_ids: For each shard group of sequence tables, the ids that this rank sent, by holder and feature.
+        places: For each such shard group that is split by rows, where each of this rank's ids is among those sent.
     """
 
     batch: CheckedBatch
     batch_sizes: Ints
-    variable_lanes: set[Lane]
+    variable_groups: set[ShardGroup]
     bags: dict[LookupKind, Bags]
-    vectors: dict[Lane, Ints]
-    sent_ids: dict[Lane, Ints]
-    places: dict[Lane, Tensor]
+    vectors: dict[ShardGroup, Ints]
+    sent_ids: dict[ShardGroup, Ints]
+    places: dict[ShardGroup, Tensor]
 
 
 class InputDist:
     """Sends each peer a header with the sizes, and then one message with the segments that it needs.
 
-    These arrive in a *pool* behind the rank's own segments, from which the lookups gather their inputs.
+    These arrive in one buffer behind the rank's own segments, from which the lookups gather their inputs.
     """
 
     def __init__(self, routing: Routing, ranks: Ranks, device: torch.device) -> None:
         self._routing, self._routes, self._ranks, self._device = routing, IdRoutes(routing), ranks, device
         tables = routing.plan.job.tables
         self._checker = BatchChecker(tables, routing.features, device)
-        self._bucketizers = {lane: Bucketizer(lane, device) for lane in routing.lanes if lane.splits_rows}
-        self._sequences = [lane for lane in routing.lanes if lane.kind.is_sequence]
-        self._pooled = [lane for lane in routing.lanes if not lane.kind.is_sequence]
+        self._bucketizers = {group: Bucketizer(group, device) for group in routing.groups if group.splits_rows}
+        self._sequences = [group for group in routing.groups if group.kind.is_sequence]
+        self._pooled = [group for group in routing.groups if not group.kind.is_sequence]
         # Weights travel among the ids, as floats of the same size.
         is_narrow = wire.id_bytes(routing.plan.job) == 4
         self._id_type, self._weight_type = (torch.int32, torch.float32) if is_narrow else (torch.int64, torch.float64)
@@ -68,7 +68,7 @@ class InputDist:
         routes = self._routes
         try:
             batch = self._checker.check(given)
-            buckets = {lane: bucketizer.split(batch) for lane, bucketizer in self._bucketizers.items()}
+            buckets = {group: bucketizer.split(batch) for group, bucketizer in self._bucketizers.items()}
         except Exception as error:  # whatever it is, the other ranks must hear of it
             self._exchange_headers(np.full(len(self._routing.features), -1), routes.outgoing * 0)
             return BadBatch(error)
@@ -80,20 +80,21 @@ class InputDist:
         if batch_sizes.min() < 0:
             return BadBatch(None)
         sizes = np.concatenate([own_sizes, arriving_sizes.ravel()])
-        pool = self._make_pool(parts, int(sizes.sum()))
-        self._exchange_segments(pool, sizes, place[routes.outgoing], arriving_sizes)
+        buffer = self._make_buffer(parts, int(sizes.sum()))
+        self._exchange_segments(buffer, sizes, place[routes.outgoing], arriving_sizes)
         order = np.concatenate([place, np.arange(len(own_sizes), len(sizes))])[routes.lookup_order]
         return Inputs(
-            batch._replace(lengths=pool[: batch.lengths.numel()]),  # the caller may reuse its tensors
+            batch._replace(lengths=buffer[: batch.lengths.numel()]),  # the caller may reuse its tensors
             batch_sizes,
-            {lane for lane in self._pooled if _differ(batch_sizes[:, lane.features])}
+            {group for group in self._pooled if _differ(batch_sizes[:, group.sources])}
             if _differ(batch_sizes)
             else set(),
-            *self._lookup_inputs(gather_segments(pool, sizes, order), sizes[order]),
+            *self._lookup_inputs(gather_segments(buffer, sizes, order), sizes[order]),
             sent_ids={
-                lane: sizes[place[Field.IDS * routes.source_count + routes.sources[lane]]] for lane in self._sequences
+                group: sizes[place[Field.IDS * routes.source_count + routes.sources[group]]]
+                for group in self._sequences
             },
-            places={lane: split.places for lane, split in buckets.items() if split.places is not None},
+            places={group: split.places for group, split in buckets.items() if split.places is not None},
         )
 
     def _exchange_headers(self, batch_sizes: Ints, outgoing_sizes: Ints) -> tuple[Ints, Ints]:
@@ -116,51 +117,51 @@ class InputDist:
         headers[rank, :features] = batch_sizes
         return headers[:, :features], headers[peers, features:]
 
-    def _make_pool(self, parts: Sequence[CheckedBatch | Buckets], size: int) -> Tensor:
-        pool, start = empty([size], self._device, self._id_type), 0
+    def _make_buffer(self, parts: Sequence[CheckedBatch | Buckets], size: int) -> Tensor:
+        buffer, start = empty([size], self._device, self._id_type), 0
         for field in ("lengths", "ids", "weights"):
             for part in parts:
                 if (values := getattr(part, field)) is not None:
-                    target = pool.narrow(0, start, values.numel())
+                    target = buffer.narrow(0, start, values.numel())
                     (target.view(self._weight_type) if field == "weights" else target).copy_(values)
                     start += values.numel()
-        return pool
+        return buffer
 
-    def _exchange_segments(self, pool: Tensor, sizes: Ints, outgoing: Ints, arriving_sizes: Ints) -> None:
+    def _exchange_segments(self, buffer: Tensor, sizes: Ints, outgoing: Ints, arriving_sizes: Ints) -> None:
         peers, wanted = self._routes.peers, self._routes.wanted
         if not peers:
             return
         sent = np.diff(starts_of(sizes[outgoing])[np.cumsum([0, *(len(wanted[peer]) for peer in peers)])]).tolist()
         received = arriving_sizes.sum(1).tolist()
-        messages = gather_segments(pool, sizes, outgoing).split_with_sizes(sent)
-        arriving = pool[pool.numel() - sum(received) :].split_with_sizes(received)
+        messages = gather_segments(buffer, sizes, outgoing).split_with_sizes(sent)
+        arriving = buffer[buffer.numel() - sum(received) :].split_with_sizes(received)
         exchange = Exchange(self._ranks, Channel.IDS)
         for peer, message, target in zip(peers, messages, arriving, strict=True):
             exchange.receive(peer, target)
             exchange.send(peer, message)
         exchange.run()
 
-    def _lookup_inputs(self, gathered: Tensor, sizes: Ints) -> tuple[dict[LookupKind, Bags], dict[Lane, Ints]]:
+    def _lookup_inputs(self, gathered: Tensor, sizes: Ints) -> tuple[dict[LookupKind, Bags], dict[ShardGroup, Ints]]:
         starts = self._routes.lookup_starts
         arrays = iter(gathered.split_with_sizes(np.diff(starts_of(sizes)[starts]).tolist()))
         bags, vectors, field_number = {}, {}, 0
-        for kind, lanes in self._routing.held.items():
+        for kind, groups in self._routing.held.items():
             fields = {field: next(arrays) for field in fields_of(kind)}
             start = starts[field_number]  # the first field has one entry for each vector: a length, or an id
-            for lane in lanes:
-                end = start + len(lane.slots) * len(lane.consumers)
-                vectors[lane], start = sizes[start:end].reshape(len(lane.slots), -1), end
-            bags[kind] = self._bags(fields, np.concatenate([vectors[lane].sum(1) for lane in lanes]))
+            for group in groups:
+                end = start + len(group.features) * len(group.consumers)
+                vectors[group], start = sizes[start:end].reshape(len(group.features), -1), end
+            bags[kind] = self._bags(fields, np.concatenate([vectors[group].sum(1) for group in groups]))
             field_number += len(fields)
         return bags, vectors
 
-    def _bags(self, fields: dict[Field, Tensor], vectors_per_slot: Ints) -> Bags:
+    def _bags(self, fields: dict[Field, Tensor], vectors_per_feature: Ints) -> Bags:
         ids, weights = fields[Field.IDS], fields.get(Field.WEIGHTS)
         if ids.numel() >= 2**31:  # FBGEMM's sum of 32-bit lengths would wrap around silently
             ids = ids.long()
         if Field.LENGTHS not in fields:
-            return Bags(ids, torch.from_numpy(starts_of(vectors_per_slot)).to(ids))
-        offsets = _with_empty_bags(offsets_of(fields[Field.LENGTHS].to(ids)), vectors_per_slot)
+            return Bags(ids, torch.from_numpy(starts_of(vectors_per_feature)).to(ids))
+        offsets = _with_empty_bags(offsets_of(fields[Field.LENGTHS].to(ids)), vectors_per_feature)
         return Bags(ids, offsets, None if weights is None else weights.view(self._weight_type).float())
 
 
@@ -169,7 +170,7 @@ def _differ(batch_sizes: Ints) -> bool:
 
 
 def _segments_of(parts: Sequence[CheckedBatch | Buckets], positions: Ints) -> tuple[Ints, Ints]:
-    """The sizes of a rank's own segments in the pool, and the place there of each one that `IdRoutes` numbers.
+    """The sizes of a rank's own segments in the buffer, and the place there of each one that `IdRoutes` numbers.
 
     The two orders differ because a batch may list its features in any way, and hold some that no table reads.
     """
@@ -181,7 +182,7 @@ def _segments_of(parts: Sequence[CheckedBatch | Buckets], positions: Ints) -> tu
 
 
 def _with_empty_bags(offsets: Tensor, bags: Ints) -> Tensor:
-    """Gives every slot as many bags as the fullest, and at least one.
+    """Gives every feature as many bags as the fullest, and at least one.
 
     FBGEMM's own variable batch sizes are missing from its dense, quantised and Adagrad kernels.
     """

@@ -54,9 +54,9 @@ class Context:
 class Bags(NamedTuple):
     """A lookup's input. Ids are checked, and count from the first row of their shard.
 
-    There is one slot for each feature of each shard, in order. Every slot has the same number of bags, and `offsets`
-    has `slots * bags + 1` entries; for sequence tables, all of a slot's ids are one bag. `ids` and `offsets` are both
-    int32 or both int64.
+    The TBE has one feature for each feature of each shard, in order. All have the same number of bags, so `offsets`
+    has `features * bags + 1` entries; for sequence tables, all of a feature's ids are one bag. `ids` and `offsets`
+    are both int32 or both int64.
     """
 
     ids: Tensor
@@ -79,7 +79,7 @@ class Lookup(ABC):
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         """The FP32 output, outside autograd, and if `training` a function that takes its gradient and updates the rows.
 
-        The output is `[bags, padded widths of all slots]`, summed over each bag, or `[ids, padded width]` for
+        The output is `[bags, padded widths of all features]`, summed over each bag, or `[ids, padded width]` for
         sequence tables. The function is called at most once, and may overwrite the gradient but not keep it.
         """
 
@@ -92,7 +92,7 @@ class Lookup(ABC):
 
     @abstractmethod
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
-        """The reverse of `read`, from any device and data type. Given only weights, it leaves the state as it is."""
+        """Stores values like those of `read`, from any device and data type. Weights alone leave the state as it is."""
 
     def prefetch(self, bags: Bags) -> None:  # noqa: B027
         """Announces the bags of a coming `forward`. If that gets another object, these bags were dropped.

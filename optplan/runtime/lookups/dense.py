@@ -27,7 +27,7 @@ class Replicated(ABC):
 
     @abstractmethod
     def to_sum(self) -> Iterator[Tensor]:
-        """After backward, tensors for the caller to sum over the ranks, in place, each before it asks for the next."""
+        """Yields tensors that the caller must sum over the ranks in place, each before it asks for the next."""
 
     @abstractmethod
     def update(self) -> None:
@@ -101,7 +101,7 @@ class DenseLookup(TbeLookup, Replicated):
 
 
 class LargeDenseLookup(UnfusedLookup, Replicated):
-    """For tables with no room for a whole gradient. It is built, summed and applied one block of rows at a time."""
+    """Runs a table that has no room for its whole gradient, which is built, summed and applied in ranges of rows."""
 
     def _step(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
         self._pending = [(optimizer, *table) for table in self._row_gradients(bags, gradient)]

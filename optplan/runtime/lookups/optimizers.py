@@ -24,7 +24,7 @@ def checked_learning_rate(value: object) -> float:
 
 @dataclass
 class OptimizerSettings:
-    """One object for all of a rank's lookups, which read it at each forward, as FBGEMM does.
+    """All of a rank's lookups share these settings, and read them at each forward, as FBGEMM does.
 
     `steps` counts the finished backward passes.
     """
@@ -52,7 +52,7 @@ class OptimizerSettings:
         return [1 if self.is_rowwise else width] * len(STATE_NAMES[self.kind])
 
     def update(self, values: Sequence[Tensor], gradient: Tensor) -> None:
-        """One step, in place, on the weights and states of some rows."""
+        """Takes one step, in place, on the weights and states of some rows."""
         weights, *states = values
         if self.kind is Optimizer.SGD:
             weights.add_(gradient, alpha=-self.learning_rate)
@@ -71,7 +71,7 @@ class OptimizerSettings:
             weights.addcdiv_(gradient, states[0].sqrt().add_(self.eps), value=-self.learning_rate)
 
     def update_rows(self, values: Sequence[Tensor], rows: Tensor, gradient: Tensor) -> None:
-        """One step on these distinct rows, with a row of `gradient` for each. The others stay as they are."""
+        """Takes one step on these distinct rows, with a row of `gradient` for each. The others stay as they are."""
         selected = [torch.index_select(tensor, 0, rows) for tensor in values]
         self.update(selected, gradient)
         for tensor, updated in zip(values, selected, strict=True):

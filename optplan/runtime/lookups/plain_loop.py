@@ -28,7 +28,7 @@ _CLEAR_GAIN = 2  # far from what either kind of processor shows, so that a machi
 
 @cache
 def is_faster() -> bool:
-    """Times both on a small table, in a few milliseconds. A processor's vendor does not tell which wins."""
+    """Whether the plain loop clearly wins on a small table. A processor's vendor does not tell, so this times both."""
     rows, width = _TRIAL_SHAPE
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):  # a TBE draws its first weights
         tbe = SplitTableBatchedEmbeddingBagsCodegen(

@@ -35,7 +35,7 @@ class RowGradients:
 def by_table(
     bags: Bags, gradient: Tensor, feature_table_map: Sequence[int], widths: Sequence[int]
 ) -> Iterator[RowGradients]:
-    """For each table of a TBE, from its input and the gradient of its output."""
+    """The row gradients of each table of a TBE, from the TBE's input and the gradient of its output."""
     bag_count, first_feature, first_column = len(gradient), 0, 0
     for features, width in zip(Counter(feature_table_map).values(), widths, strict=True):
         offsets = bags.offsets[first_feature * bag_count : (first_feature + features) * bag_count + 1]

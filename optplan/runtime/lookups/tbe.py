@@ -40,15 +40,15 @@ class TbeLookup(Lookup):
         super().__init__(shards, context)
         self.is_sequence = shards[0].table.is_sequence
         self.first_rows = [0, *accumulate(shard.rows for shard in shards)]
-        self.shard_of_slot = [index for index, shard in enumerate(shards) for _ in shard.table.feature_names]
+        self.shard_of_feature = [index for index, shard in enumerate(shards) for _ in shard.table.feature_names]
         self.shapes = [(shard.rows, shard.padded_width) for shard in shards]
-        self.feature_table_map = self.shard_of_slot
+        self.feature_table_map = self.shard_of_feature
         if self.is_sequence:
             self.shapes, self.feature_table_map = [(self.first_rows[-1], shards[0].padded_width)], [0]
         self.no_gradient_for_weights = torch.zeros(
             len(self.feature_table_map), dtype=torch.int32, device=context.device
         )
-        self._first_row_of_slot = torch.tensor([self.first_rows[i] for i in self.shard_of_slot], device=context.device)
+        self._row_offsets = torch.tensor([self.first_rows[i] for i in self.shard_of_feature], device=context.device)
         self.tables: list[list[Tensor]] = []
         self._tensors: list[list[Tensor]] = []
 
@@ -80,8 +80,8 @@ class TbeLookup(Lookup):
         return Bags(bags.ids.long(), bags.offsets.long(), bags.weights)  # CUDA numbers all tables' rows in this type
 
     def stacked_ids(self, bags: Bags) -> Tensor:
-        """Ids that count from the first row of the first shard."""
+        """Renumbers the ids as if the shards were stacked into one table."""
         if len(self.shards) == 1 or not len(bags.ids):
             return bags.ids.long()
-        counts = bags.offsets[:: (len(bags.offsets) - 1) // len(self.shard_of_slot)].diff()
-        return self._first_row_of_slot.repeat_interleave(counts, output_size=len(bags.ids)).add_(bags.ids)
+        counts = bags.offsets[:: (len(bags.offsets) - 1) // len(self.shard_of_feature)].diff()
+        return self._row_offsets.repeat_interleave(counts, output_size=len(bags.ids)).add_(bags.ids)

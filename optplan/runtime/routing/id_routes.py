@@ -7,7 +7,7 @@ import numpy as np
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import ShardingType
-from optplan.runtime.routing.routing import Lane, LookupKind, Routing
+from optplan.runtime.routing.routing import LookupKind, Routing, ShardGroup
 
 
 class Field(IntEnum):
@@ -17,51 +17,51 @@ class Field(IntEnum):
 
 
 class IdRoutes:
-    """A rank has *sources*: the bags of each feature, and then of each holder and slot of the lanes split by rows.
+    """Numbers the parts of a batch, and lists those that each rank needs.
 
-    A *segment* is one field of one source, numbered `field * source_count + source`. The segments that arrive from
-    each peer in turn are numbered after a rank's own.
+    A source is the bags of a feature or, where rows are split, the bags that one holder gets of it. A segment is a
+    source's lengths, ids or weights, numbered `field * source_count + source`. Peers' segments follow a rank's own.
 
     Attributes:
-        sources: For each lane, the source of each holder and slot.
+        sources: For each shard group, the source of each holder and feature.
         wanted: For each rank, the segments that it needs from every other, once each.
         outgoing: The segments for each peer in turn.
-        lookup_order: For each lookup and each of its fields, the segments by slot and then by consumer.
+        lookup_order: For each lookup and each of its fields, the segments by feature and then by consumer.
         lookup_starts: Where each such field starts in `lookup_order`.
     """
 
     def __init__(self, routing: Routing) -> None:
         self._rank = routing.rank
         self.peers = [rank for rank in range(routing.world_size) if rank != routing.rank]
-        self.sources: dict[Lane, Ints] = {}
+        self.sources: dict[ShardGroup, Ints] = {}
         self.source_count = len(routing.features)
-        for lane in routing.lanes:
-            self.sources[lane] = lane.features[None]
-            if lane.splits_rows:
-                size = len(lane.holders) * len(lane.slots)
-                self.sources[lane] = self.source_count + np.arange(size).reshape(len(lane.holders), -1)
+        for group in routing.groups:
+            self.sources[group] = group.sources[None]
+            if group.splits_rows:
+                size = len(group.holders) * len(group.features)
+                self.sources[group] = self.source_count + np.arange(size).reshape(len(group.holders), -1)
                 self.source_count += size
         self.wanted = self._wanted(routing.world_size)
         self.outgoing = _join([self.wanted[peer] for peer in self.peers])
-        orders = [self._order(lanes, field) for kind, lanes in routing.held.items() for field in fields_of(kind)]
+        orders = [self._order(groups, field) for kind, groups in routing.held.items() for field in fields_of(kind)]
         self.lookup_order = _join(orders)
         self.lookup_starts = np.cumsum([0, *map(len, orders)])
 
     def _wanted(self, world_size: int) -> list[Ints]:
         wanted: list[list[Ints]] = [[] for _ in range(world_size)]
-        for lane, by_holder in self.sources.items():
-            if lane.sharding_type is not ShardingType.DATA_PARALLEL:
-                for holder, sources in zip(lane.holders, by_holder, strict=True):
-                    wanted[holder] += [field * self.source_count + sources for field in fields_of(lane.kind)]
+        for group, by_holder in self.sources.items():
+            if group.sharding_type is not ShardingType.DATA_PARALLEL:
+                for holder, sources in zip(group.holders, by_holder, strict=True):
+                    wanted[holder] += [field * self.source_count + sources for field in fields_of(group.kind)]
         return [np.unique(_join(segments)) for segments in wanted]
 
-    def _order(self, lanes: Sequence[Lane], field: Field) -> Ints:
+    def _order(self, groups: Sequence[ShardGroup], field: Field) -> Ints:
         rank, wanted = self._rank, self.wanted[self._rank]
         orders = []
-        for lane in lanes:
-            own = field * self.source_count + self.sources[lane][lane.holders.index(rank)]
+        for group in groups:
+            own = field * self.source_count + self.sources[group][group.holders.index(rank)]
             arriving = len(Field) * self.source_count + np.searchsorted(wanted, own)
-            by_consumer = [own if c == rank else arriving + (c - (c > rank)) * len(wanted) for c in lane.consumers]
+            by_consumer = [own if c == rank else arriving + (c - (c > rank)) * len(wanted) for c in group.consumers]
             orders.append(np.column_stack(by_consumer).ravel())
         return _join(orders)
 

@@ -20,7 +20,7 @@ from optplan.runtime.lookups.dense import is_large
 
 
 class LookupKind(NamedTuple):
-    """What shards must agree in to share a TBE. `None` is for what they need not agree in."""
+    """Shards share a TBE if they agree in all of these fields. A field that does not matter to them is `None`."""
 
     kernel: ComputeKernel
     is_sequence: bool
@@ -34,15 +34,15 @@ class LookupKind(NamedTuple):
 
 
 class Output(NamedTuple):
-    """One feature of one table. `feature` is an index into `Routing.features`."""
+    """An output is the vectors of one feature from one table. `feature` is an index into `Routing.features`."""
 
     key: str
     table: Table
     feature: int
 
 
-class Block(NamedTuple):
-    """Some columns of a table. Its i-th holder has the rows from `row_bounds[i]` up to `row_bounds[i + 1]`."""
+class ColumnBlock(NamedTuple):
+    """A range of a table's columns, whose i-th holder has the rows from `row_bounds[i]` up to `row_bounds[i + 1]`."""
 
     table: Table
     first_column: int
@@ -51,11 +51,11 @@ class Block(NamedTuple):
     cache_load_factor: float | None
 
 
-class Slot(NamedTuple):
-    """One output's share of a block. `piece` counts the blocks of its table from the left."""
+class TbeFeature(NamedTuple):
+    """One feature that reads one column block. `block` counts its table's column blocks from the left."""
 
     output: int
-    piece: int
+    block: int
     feature: int
     width: int
     padded_width: int
@@ -63,11 +63,11 @@ class Slot(NamedTuple):
 
 
 @dataclass(eq=False)
-class Lane:
-    """Blocks that travel together: they have one module, sharding type, kind of lookup and set of holders.
+class ShardGroup:
+    """Column blocks whose vectors travel together: they have one module, sharding type, kind of TBE and holders.
 
-    Every holder looks up all slots for every consumer, and a consumer's vectors are the sum over the holders. A rank
-    with an empty shard is no holder. `pod` is set where the sum is taken within a host before it crosses to another.
+    A holder is a rank with some of their rows, and a consumer is a rank whose batch it looks up. A consumer's vectors
+    are the sum over the holders. `pod` is set where that sum is taken within a host before it crosses to another.
     """
 
     module: str
@@ -76,16 +76,16 @@ class Lane:
     holders: tuple[int, ...]
     consumers: range
     pod: range | None
-    blocks: list[Block] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
+    blocks: list[ColumnBlock] = field(default_factory=list)
+    features: list[TbeFeature] = field(default_factory=list)
 
     @cached_property
-    def features(self) -> np.ndarray:
-        return np.array([slot.feature for slot in self.slots])
+    def sources(self) -> np.ndarray:
+        return np.array([feature.feature for feature in self.features])
 
     @cached_property
     def widths(self) -> list[int]:
-        return [slot.padded_width for slot in self.slots]
+        return [feature.padded_width for feature in self.features]
 
     @property
     def splits_rows(self) -> bool:
@@ -102,12 +102,12 @@ class Lane:
 
 
 class Routing:
-    """A plan as one rank sees it. All ranks list the lanes in the same order.
+    """A plan as one rank sees it. All ranks list the shard groups in the same order.
 
     Attributes:
-        held: This rank's lanes for each of its lookups, in the order of that lookup's slots.
-        phases: The lanes of each exchange.
-        pieces: The widths of each output's blocks.
+        held: This rank's shard groups for each of its lookups, in the order of that TBE's features.
+        phases: The shard groups of each exchange.
+        block_widths: The widths of each output's column blocks.
     """
 
     def __init__(self, plan: Plan, rank: int) -> None:
@@ -115,17 +115,17 @@ class Routing:
         self.features, self.outputs = _outputs(plan.job.tables)
         if len({output.key for output in self.outputs}) < len(self.outputs):
             raise InvalidInput("two outputs would have the same name, of the form feature@table; rename a feature")
-        self.pieces: list[list[int]] = [[] for _ in self.outputs]
-        self.lanes = self._lanes()
-        self.held: dict[LookupKind, list[Lane]] = {}
-        self.phases: dict[tuple[str, ShardingType], list[Lane]] = {}
-        for lane in self.lanes:
-            self.phases.setdefault((lane.module, lane.sharding_type), []).append(lane)
-            if rank in lane.holders:
-                self.held.setdefault(lane.kind, []).append(lane)
+        self.block_widths: list[list[int]] = [[] for _ in self.outputs]
+        self.groups = self._groups()
+        self.held: dict[LookupKind, list[ShardGroup]] = {}
+        self.phases: dict[tuple[str, ShardingType], list[ShardGroup]] = {}
+        for group in self.groups:
+            self.phases.setdefault((group.module, group.sharding_type), []).append(group)
+            if rank in group.holders:
+                self.held.setdefault(group.kind, []).append(group)
 
     def shards_of(self, kind: LookupKind) -> tuple[LocalShard, ...]:
-        shards = tuple(shard for lane in self.held[kind] for shard in lane.shards_on(self.rank))
+        shards = tuple(shard for group in self.held[kind] for shard in group.shards_on(self.rank))
         if kind.kernel is not ComputeKernel.KEY_VALUE:
             return shards
         from optplan.runtime.lookups.cache import planned_scratch_rows
@@ -139,30 +139,30 @@ class Routing:
         }
         return tuple(replace(s, scratch_rows=scratch_rows[s.table.name, (s.first_row, s.first_column)]) for s in shards)
 
-    def _lanes(self) -> list[Lane]:
+    def _groups(self) -> list[ShardGroup]:
         outputs_of = defaultdict(list)
         for index, output in enumerate(self.outputs):
             outputs_of[output.table.name].append(index)
-        lanes: dict[tuple[object, ...], Lane] = {}
+        groups: dict[tuple[object, ...], ShardGroup] = {}
         for placement in sorted(self.plan.placements, key=self._place_in_lookup):
             table = self.plan.job.table(placement.table)
-            for piece, (holders, block) in enumerate(self._blocks(table, placement)):
+            for number, (holders, block) in enumerate(self._blocks(table, placement)):
                 kind = _lookup_kind(self.plan.job, placement.compute_kernel, block)
                 key = (table.module, placement.sharding_type, kind, holders)
-                if key not in lanes:
-                    lanes[key] = Lane(*key, *self._reach(placement.sharding_type, holders))
-                lanes[key].blocks.append(block)
+                if key not in groups:
+                    groups[key] = ShardGroup(*key, *self._reach(placement.sharding_type, holders))
+                groups[key].blocks.append(block)
                 for index in outputs_of[table.name]:
-                    widths = block.width, padded(block.width, table.dtype)
-                    lanes[key].slots.append(Slot(index, piece, self.outputs[index].feature, *widths, block.row_bounds))
-                    self.pieces[index].append(block.width)
-        return list(lanes.values())
+                    feature, widths = self.outputs[index].feature, (block.width, padded(block.width, table.dtype))
+                    groups[key].features.append(TbeFeature(index, number, feature, *widths, block.row_bounds))
+                    self.block_widths[index].append(block.width)
+        return list(groups.values())
 
     def _place_in_lookup(self, placement: Placement) -> int:
         """Dense tables of one width lie side by side, so that one operation updates them all."""
         return self.plan.job.table(placement.table).dim if placement.compute_kernel is ComputeKernel.DENSE else 0
 
-    def _blocks(self, table: Table, placement: Placement) -> Iterator[tuple[tuple[int, ...], Block]]:
+    def _blocks(self, table: Table, placement: Placement) -> Iterator[tuple[tuple[int, ...], ColumnBlock]]:
         shards = placement.shards
         if placement.sharding_type is ShardingType.DATA_PARALLEL:
             shards = shards[self.rank : self.rank + 1]
@@ -170,7 +170,7 @@ class Routing:
             ranks, first_rows, columns, _, widths = block.T.tolist()
             yield (
                 tuple(ranks),
-                Block(table, columns[0], widths[0], (*first_rows, table.rows), placement.cache_load_factor),
+                ColumnBlock(table, columns[0], widths[0], (*first_rows, table.rows), placement.cache_load_factor),
             )
 
     def _reach(self, sharding_type: ShardingType, holders: tuple[int, ...]) -> tuple[range, range | None]:
@@ -196,7 +196,7 @@ def _outputs(tables: tuple[Table, ...]) -> tuple[list[str], list[Output]]:
     ]
 
 
-def _lookup_kind(job: Job, kernel: ComputeKernel, block: Block) -> LookupKind:
+def _lookup_kind(job: Job, kernel: ComputeKernel, block: ColumnBlock) -> LookupKind:
     table, padded_width = block.table, padded(block.width, block.table.dtype)
     is_fused = kernel not in (ComputeKernel.DENSE, ComputeKernel.QUANT)
     return LookupKind(

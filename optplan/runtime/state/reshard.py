@@ -24,7 +24,7 @@ class _Chunk(NamedTuple):
     rows: range
 
 
-class _Parcel(NamedTuple):
+class _Message(NamedTuple):
     """The part of a transfer that lies in one chunk."""
 
     source: int
@@ -39,11 +39,11 @@ class Move:
         self._change, self._old, self._new, self._ranks, self._context = change, old, new, ranks, context
         same_optimizer = change.old.job.optimizer is change.new.job.optimizer
         self._states = min(len(state_names(plan)) for plan in (change.old, change.new)) if same_optimizer else 0
-        self._parcels = self._cut_transfers()
+        self._messages = self._cut_transfers()
 
     def run(self) -> None:
         by_destination = defaultdict(list)
-        for chunk in self._parcels:
+        for chunk in self._messages:
             by_destination[chunk.destination].append(chunk)
         for chunks in zip_longest(*by_destination.values()):
             self._run_round([chunk for chunk in chunks if chunk])
@@ -52,33 +52,33 @@ class Move:
                 for shard in shards:
                     self._fill_locally(name, shard)
 
-    def _cut_transfers(self) -> dict[_Chunk, list[_Parcel]]:
-        parcels = defaultdict(list)
+    def _cut_transfers(self) -> dict[_Chunk, list[_Message]]:
+        messages = defaultdict(list)
         for name, source, destination, (row, column), (height, width) in self._change.transfers:
             shards = self._change.new[name].shards.array
             ranks, _, lefts, _, widths = shards.T
             is_target = (ranks == destination) & (lefts <= column) & (column < lefts + widths)
             [[_, first_row, first_column, rows, shard_width]] = shards[is_target].tolist()
             for bounds in row_chunks(first_row, first_row + rows, shard_width):
-                if part := overlap(range(*bounds), range(row, row + height)):
+                if common := overlap(range(*bounds), range(row, row + height)):
                     chunk = _Chunk(destination, name, first_column, range(*bounds))
-                    parcels[chunk].append(_Parcel(source, part, range(column, column + width)))
-        return parcels
+                    messages[chunk].append(_Message(source, common, range(column, column + width)))
+        return messages
 
     def _run_round(self, chunks: Sequence[_Chunk]) -> None:
         exchange, rank = Exchange(self._ranks, Channel.STATE), self._ranks.rank
         arriving: dict[_Chunk, list[Patch]] = defaultdict(list)
         with self._ranks.together():
             for chunk in chunks:
-                for parcel in self._parcels[chunk]:
+                for part in self._messages[chunk]:
                     if chunk.destination == rank:
-                        arriving[chunk].append(self._empty_patch(chunk.table, parcel))
+                        arriving[chunk].append(self._empty_patch(chunk.table, part))
                         for tensor in arriving[chunk][-1].values:
-                            exchange.receive(parcel.source, tensor)
-                    elif parcel.source == rank:
-                        [patch] = self._own_patches(chunk.table, parcel.rows, parcel.columns)
-                        messages = self._empty_patch(chunk.table, parcel).values
-                        for message, values in zip(messages, patch.values, strict=True):
+                            exchange.receive(part.source, tensor)
+                    elif part.source == rank:
+                        [patch] = self._own_patches(chunk.table, part.rows, part.columns)
+                        copies = self._empty_patch(chunk.table, part).values
+                        for message, values in zip(copies, patch.values, strict=True):
                             exchange.send(chunk.destination, message.copy_(values))
         exchange.run()
         with self._ranks.together():
@@ -92,16 +92,16 @@ class Move:
             shard.lookup.initialize(shard.place)
             return
         for rows in shard.chunks():
-            if _Chunk(self._ranks.rank, name, shard.shard.first_column, rows) not in self._parcels:
+            if _Chunk(self._ranks.rank, name, shard.shard.first_column, rows) not in self._messages:
                 shard.write(rows, list(self._own_patches(name, rows, shard.shard.columns)))
 
     def _own_patches(self, name: str, rows: range, columns: range) -> Iterator[Patch]:
         for patch in read_all(self._old.get(name, ()), rows, columns):
             yield patch._replace(values=patch.values[: 1 + self._states])
 
-    def _empty_patch(self, name: str, parcel: _Parcel) -> Patch:
-        height, width, device = len(parcel.rows), len(parcel.columns), self._context.device
+    def _empty_patch(self, name: str, part: _Message) -> Patch:
+        height, width, device = len(part.rows), len(part.columns), self._context.device
         weights = torch.empty(height, width, dtype=weight_type(self._change.old.job.table(name)), device=device)
         widths = self._context.optimizer.state_widths(width)[: self._states]
         states = [torch.empty(height, columns, device=device) for columns in widths]
-        return Patch(parcel.rows.start, parcel.columns.start, [weights, *states])
+        return Patch(part.rows.start, part.columns.start, [weights, *states])

@@ -8,7 +8,7 @@ import torch
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.inputs.batch import as_batch
 from optplan.runtime.inputs.input_dist import BadBatch, Inputs
-from optplan.runtime.step.step import Engine
+from optplan.runtime.step.step import StepRunner
 
 
 class Prefetcher:
@@ -24,15 +24,15 @@ class Prefetcher:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pending: tuple[Any, list[int], Future[Inputs | BadBatch]] | None = None
 
-    def start(self, engine: Engine, batch: Any) -> None:
+    def start(self, runner: StepRunner, batch: Any) -> None:
         self.drop()
         if self._stream is None:
-            self._pending = batch, _versions(batch), self._thread.submit(_distribute, engine, batch)
+            self._pending = batch, _versions(batch), self._thread.submit(_distribute, runner, batch)
             return
         self._stream.wait_stream(torch.cuda.current_stream(self._device))  # which also makes freed memory safe to reuse
         done: Future[Inputs | BadBatch] = Future()
         with torch.cuda.stream(self._stream):
-            done.set_result(_distribute(engine, batch))
+            done.set_result(_distribute(runner, batch))
         self._pending = batch, _versions(batch), done
 
     def take(self, batch: Any) -> Inputs | BadBatch | None:
@@ -60,10 +60,10 @@ class Prefetcher:
         self._thread.shutdown()
 
 
-def _distribute(engine: Engine, batch: Any) -> Inputs | BadBatch:
-    inputs = engine.input_dist.distribute(batch)
+def _distribute(runner: StepRunner, batch: Any) -> Inputs | BadBatch:
+    inputs = runner.input_dist.distribute(batch)
     if isinstance(inputs, Inputs):
-        for kind, lookup in engine.lookups.items():
+        for kind, lookup in runner.lookups.items():
             lookup.prefetch(inputs.bags[kind])
     return inputs
 

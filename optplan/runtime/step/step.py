@@ -18,14 +18,14 @@ from optplan.runtime.inputs.input_dist import InputDist, Inputs
 from optplan.runtime.lookups.base import Backward, Context, Lookup
 from optplan.runtime.lookups.dense import Replicated
 from optplan.runtime.routing.routing import LookupKind, Routing
-from optplan.runtime.step import panels
-from optplan.runtime.step.output_dist import Held, OutputDist, Pieces
+from optplan.runtime.step.messages import Held, lookup_views
+from optplan.runtime.step.output_dist import Columns, OutputDist
 
 Pending = dict[LookupKind, tuple[Backward, torch.Size]]
 """The backward of each lookup, and the shape of the gradient that it takes."""
 
 
-class Engine:
+class StepRunner:
     """Runs the steps of one plan."""
 
     def __init__(self, routing: Routing, lookups: Mapping[LookupKind, Lookup], ranks: Ranks, context: Context) -> None:
@@ -33,14 +33,14 @@ class Engine:
         self.input_dist = InputDist(routing, ranks, context.device)
         self.is_retired = False
         self._ranks, self._context, self._buffers = ranks, context, Buffers(context.device)
-        self._output_dists = {phase: OutputDist(lanes, ranks, self._buffers) for phase, lanes in routing.phases.items()}
+        self._output_dists = {key: OutputDist(groups, ranks, self._buffers) for key, groups in routing.phases.items()}
         self._dense = {kind: lookup for kind, lookup in lookups.items() if isinstance(lookup, Replicated)}
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
-        uses_files = any(lane.kind.kernel is ComputeKernel.KEY_VALUE for lane in routing.lanes)
+        uses_files = any(group.kind.kernel is ComputeKernel.KEY_VALUE for group in routing.groups)
         self._guard: Callable[[], AbstractContextManager[None]] = ranks.together if uses_files else nullcontext
         self._split_outputs = {
-            phase: sorted({slot.output for lane in lanes for slot in lane.slots if slot.piece})
-            for phase, lanes in routing.phases.items()
+            phase: sorted({feature.output for group in groups for feature in group.features if feature.block})
+            for phase, groups in routing.phases.items()
         }
         self._keys = [output.key for output in routing.outputs]
         self._means = [output for output in routing.outputs if output.table.pooling is Pooling.MEAN]
@@ -73,28 +73,28 @@ class Engine:
         with self._guard(), scheduler.phase(PhaseKey(Stage.FORWARD_COMPUTE)):
             for kind, lookup in self.lookups.items():
                 output, backward = lookup.forward(inputs.bags[kind], training)
-                held |= panels.lookup_panels(output, self.routing.held[kind], inputs)
+                held |= lookup_views(output, self.routing.held[kind], inputs)
                 if backward is not None:
                     pending[kind] = backward, output.shape
-        pieces: Pieces = [[self._anchor] * len(widths) for widths in self.routing.pieces]
+        columns: Columns = [[self._anchor] * len(widths) for widths in self.routing.block_widths]
         scheduler.run(
-            (PhaseKey(Stage.FORWARD_COMMS, *phase), self._gather(phase, inputs, held, pieces))
+            (PhaseKey(Stage.FORWARD_COMMS, *phase), self._gather(phase, inputs, held, columns))
             for phase in self._output_dists
         )
-        return [blocks[0] for blocks in pieces], pending
+        return [parts[0] for parts in columns], pending
 
     def backward(self, inputs: Inputs, scheduler: Scheduler, pending: Pending, gradients: tuple[Tensor, ...]) -> None:
-        pieces = [
+        columns = [
             [gradient] if len(widths) == 1 else list(gradient.unsafe_split_with_sizes(widths, 1))
-            for gradient, widths in zip(gradients, self.routing.pieces, strict=True)
+            for gradient, widths in zip(gradients, self.routing.block_widths, strict=True)
         ]
         buffers = {kind: self._buffers.take(shape) for kind, (_, shape) in pending.items()}
         held: Held = {}
         for kind, buffer in buffers.items():
-            held |= panels.lookup_panels(buffer, self.routing.held[kind], inputs)
+            held |= lookup_views(buffer, self.routing.held[kind], inputs)
         compute = PhaseKey(Stage.BACKWARD_COMPUTE)
         scheduler.run(
-            (PhaseKey(Stage.BACKWARD_COMMS, *phase), output_dist.backward(inputs, held, pieces))
+            (PhaseKey(Stage.BACKWARD_COMMS, *phase), output_dist.backward(inputs, held, columns))
             for phase, output_dist in self._output_dists.items()
         )
         if self._dense:
@@ -113,22 +113,22 @@ class Engine:
                     lookup.update()
         self._context.optimizer.steps += 1
 
-    def _gather(self, phase: tuple[str, ShardingType], inputs: Inputs, held: Held, pieces: Pieces) -> Task:
-        """Leaves each of this phase's outputs in one piece."""
-        yield from self._output_dists[phase].forward(inputs, held, pieces)
-        self._join_columns(self._split_outputs[phase], pieces)
+    def _gather(self, phase: tuple[str, ShardingType], inputs: Inputs, held: Held, columns: Columns) -> Task:
+        """Leaves each of this phase's outputs as one tensor."""
+        yield from self._output_dists[phase].forward(inputs, held, columns)
+        self._join_columns(self._split_outputs[phase], columns)
 
-    def _join_columns(self, outputs: Sequence[int], pieces: Pieces) -> None:
-        """Outputs of one height share a buffer and a copy: in a small batch, calls cost more than bytes."""
+    def _join_columns(self, outputs: Sequence[int], columns: Columns) -> None:
+        """Joins column blocks. Outputs of one height share a copy: in a small batch, calls cost more than bytes."""
         by_height = defaultdict(list)
         for output in outputs:
-            by_height[pieces[output][0].shape[0]].append(output)
-        for height, group in by_height.items():
-            dims = [self.routing.outputs[output].table.dim for output in group]
+            by_height[columns[output][0].shape[0]].append(output)
+        for height, alike in by_height.items():
+            dims = [self.routing.outputs[output].table.dim for output in alike]
             joined = self._buffers.take([height, sum(dims)])
-            torch.cat([block for output in group for block in pieces[output]], 1, out=joined)
-            for output, vectors in zip(group, joined.unsafe_split_with_sizes(dims, 1), strict=True):
-                pieces[output] = [vectors]
+            torch.cat([block for output in alike for block in columns[output]], 1, out=joined)
+            for output, vectors in zip(alike, joined.unsafe_split_with_sizes(dims, 1), strict=True):
+                columns[output] = [vectors]
 
     def _all_reduce(self, lookup: Replicated) -> Task:
         for gradient in lookup.to_sum():
@@ -153,23 +153,23 @@ class Engine:
 
 
 class _Step(torch.autograd.Function):
-    """One node for all outputs, so that every rank runs the same exchanges whichever outputs its loss uses."""
+    """All outputs come from one autograd node, so every rank runs the same exchanges whichever its loss uses."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, engine: Engine, inputs: Inputs, scheduler: Scheduler) -> tuple[Tensor, ...]:
-        vectors, pending = engine.forward(inputs, scheduler, training=True)
-        ctx.step = engine, inputs, scheduler, pending
+    def forward(ctx: Any, leaf: Tensor, runner: StepRunner, inputs: Inputs, scheduler: Scheduler) -> tuple[Tensor, ...]:
+        vectors, pending = runner.forward(inputs, scheduler, training=True)
+        ctx.step = runner, inputs, scheduler, pending
         return tuple(vector.data for vector in vectors)  # autograd forbids changing a function's views in place
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
         if ctx.step is None:
             raise OptplanError("backward applies the optimizer, so it runs once for each forward; add the losses first")
-        (engine, inputs, scheduler, pending), ctx.step = ctx.step, None
-        if engine.is_retired:
+        (runner, inputs, scheduler, pending), ctx.step = ctx.step, None
+        if runner.is_retired:
             raise OptplanError("the embeddings were resharded or closed between this forward and its backward")
         with torch.no_grad():
-            engine.backward(inputs, scheduler, pending, gradients)
+            runner.backward(inputs, scheduler, pending, gradients)
         return None, None, None, None
 
 

@@ -12,7 +12,7 @@ def test_the_compiled_loop_agrees_with_the_operator_that_gpus_use(seed):
     tables, cpu = assorted_tables(), torch.device("cpu")
     routing = Routing(plan_of([2, 6, 8][seed % 3], tables, "row_wise", seed=seed), rank=0)
     batch = BatchChecker(tables, routing.features, cpu).check(batch_of(tables, seed, variable=seed % 2))
-    bucketizers = [Bucketizer(lane, cpu) for lane in routing.lanes if lane.splits_rows]
+    bucketizers = [Bucketizer(group, cpu) for group in routing.groups if group.splits_rows]
     assert bucketizers
     for bucketizer in bucketizers:
         ours, theirs = bucketizer.split_on_cpu(batch), bucketizer.split_with_fbgemm(batch)

@@ -60,7 +60,7 @@ def _touch_row_soon(array: NDArray[Any], row: int) -> None:
 
 @_compiled
 def _hash(value: int) -> int:
-    """32 bits."""
+    """Returns a Fibonacci hash of 32 bits."""
     return np.int64(np.uint64(value) * _GOLDEN_RATIO >> np.uint64(32))  # type: ignore[return-value]
 
 
@@ -87,7 +87,7 @@ def distinct(ids: NDArray[Any]) -> tuple[Ints, NDArray[np.int32]]:
 
 @_compiled
 def spread(slots: Ints, places: NDArray[np.int32], ids: NDArray[Any]) -> None:
-    """The reverse of `distinct`: writes the slot of each id's row."""
+    """Writes into `ids` the cache slot of each id, from the places that `distinct` found."""
     for index in range(len(places)):
         ids[index] = slots[places[index]]
 
@@ -140,24 +140,24 @@ def claim(rows: Ints, last_used: NDArray[np.uint32], pins: Bytes, now: int) -> I
 
 @_compiled
 def look_up(index: NDArray[Any], has_page: NDArray[np.bool_], rows_per_page: int, rows: Ints) -> Ints:
-    """The record of each row, or `NOWHERE`. `index` counts from 1, and its missing pages must not be read."""
-    records = np.empty(len(rows), np.int64)
+    """The entry of each row, or `NOWHERE`. `index` counts from 1, and its missing pages must not be read."""
+    entries = np.empty(len(rows), np.int64)
     for place in range(len(rows)):
         _touch_soon(_address(index, rows[min(place + 2 * _AHEAD, len(rows) - 1)]))
         row = rows[place]
-        records[place] = np.int64(index[row]) - 1 if has_page[np.uint64(row) // np.uint64(rows_per_page)] else NOWHERE
-    return records
+        entries[place] = np.int64(index[row]) - 1 if has_page[np.uint64(row) // np.uint64(rows_per_page)] else NOWHERE
+    return entries
 
 
 @_compiled
-def transfer(records: Bytes, positions: Ints, planes: tuple[Bytes, ...], slots: Ints, to_records: bool) -> None:
-    """Copies between records and the rows of `planes`. A record is one row of each plane, end to end."""
+def transfer(entries: Bytes, positions: Ints, arrays: tuple[Bytes, ...], slots: Ints, to_entries: bool) -> None:
+    """Copies between entries and the rows of `arrays`. An entry is one row of each array, end to end."""
     for index in range(len(positions)):
         coming = min(index + _AHEAD, len(positions) - 1)
-        _touch_row_soon(records, positions[coming])
-        part = _address(records, positions[index])
-        for plane in planes:
-            _touch_row_soon(plane, slots[coming])
-            row = _address(plane, slots[index])
-            _copy_bytes(part if to_records else row, row if to_records else part, plane.shape[1])
-            part += plane.shape[1]
+        _touch_row_soon(entries, positions[coming])
+        part = _address(entries, positions[index])
+        for array in arrays:
+            _touch_row_soon(array, slots[coming])
+            row = _address(array, slots[index])
+            _copy_bytes(part if to_entries else row, row if to_entries else part, array.shape[1])
+            part += array.shape[1]

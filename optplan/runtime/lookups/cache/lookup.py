@@ -22,7 +22,7 @@ from optplan.runtime.lookups.cache import kernels
 from optplan.runtime.lookups.cache.counters import Counters
 from optplan.runtime.lookups.cache.folder import Folder, MappedFile, StorageError
 from optplan.runtime.lookups.cache.row_cache import RowCache, ScratchPadFull
-from optplan.runtime.lookups.cache.row_layout import RecordLayout
+from optplan.runtime.lookups.cache.row_layout import RowLayout
 from optplan.runtime.lookups.cache.row_store import RowStore
 from optplan.runtime.lookups.cache.slots import slots_of
 from optplan.runtime.lookups.fused import FusedLookup, fused_lookup
@@ -59,7 +59,7 @@ class KeyValueLookup(Lookup):
         super().__init__(shards, context)
         if context.storage_dir is None:
             raise InvalidInput(f"table {shards[0].table.name!r} uses the key_value kernel, which needs a storage_dir")
-        self._layouts = [RecordLayout(shard, context) for shard in shards]
+        self._layouts = [RowLayout(shard, context) for shard in shards]
         self._first_features = [0, *accumulate(len(shard.table.feature_names) for shard in shards)]
         self._lock = threading.Lock()
         self._current: _Request | None = None
@@ -73,7 +73,7 @@ class KeyValueLookup(Lookup):
         self._file = MappedFile(folder, sum(sizes))
         self.caches = []
         for index, (layout, start) in enumerate(zip(self._layouts, accumulate(sizes, initial=0), strict=False)):
-            store = RowStore(self._file, start, shards[index].rows, layout.bytes, layout.first_records)
+            store = RowStore(self._file, start, shards[index].rows, layout.bytes, layout.first_entries)
             self.caches.append(RowCache(store, slots_of(self._fused.tensors(index)), cached[index], WAYS[kernel]))
 
     def initialize(self, shard: int) -> None:
@@ -110,10 +110,10 @@ class KeyValueLookup(Lookup):
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
         rows = np.arange(start, start + len(values[0]))
         with self._lock:
-            records = self.caches[shard].read(rows, initialize=False)
-            for view, value in zip(self._layouts[shard].views(records), values, strict=False):
+            entries = self.caches[shard].read(rows, initialize=False)
+            for view, value in zip(self._layouts[shard].views(entries), values, strict=False):
                 view.copy_(value.detach())
-            self.caches[shard].write(rows, records)
+            self.caches[shard].write(rows, entries)
 
     def flush(self) -> None:
         with self._lock:

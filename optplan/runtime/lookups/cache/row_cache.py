@@ -80,13 +80,13 @@ class RowCache:
         return slots
 
     def read(self, rows: Ints, *, initialize: bool = True) -> Bytes:
-        """The current records of these distinct rows. What is cached stays as it is."""
+        """The current entries of these distinct rows. What is cached stays as it is."""
         slots = self.find(rows)
         self._write_back(slots[slots != NOWHERE])
         return self._store.read(rows, initialize=initialize)
 
-    def write(self, rows: Ints, records: Bytes) -> None:
-        self._store.write(rows, records)
+    def write(self, rows: Ints, entries: Bytes) -> None:
+        self._store.write(rows, entries)
         slots = self.find(rows)
         is_held = slots != NOWHERE
         self._slots.load(self._store, self._store.positions(rows[is_held]), slots[is_held])
@@ -113,7 +113,7 @@ class RowCache:
         self._scratch_in_use = np.concatenate([self._scratch_in_use, scratch])
         self.counters.misses += len(rows)
         self.counters.conflict_misses += len(conflicts)
-        self.counters.bytes_read += len(rows) * self._store.record_bytes
+        self.counters.bytes_read += len(rows) * self._store.entry_bytes
         return slots
 
     def _drain_scratch(self) -> None:
@@ -135,7 +135,7 @@ class RowCache:
         if len(slots):
             self._slots.save(self._store, self._store.positions(self._tags[slots]), slots)
             self._dirty[slots] = False
-            self.counters.bytes_written += len(slots) * self._store.record_bytes
+            self.counters.bytes_written += len(slots) * self._store.entry_bytes
 
     def _by_set(self, values: np.ndarray) -> np.ndarray:
         return values[: self.cache_rows].reshape(-1, self._ways)

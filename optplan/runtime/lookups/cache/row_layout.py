@@ -1,4 +1,4 @@
-"""How a shard's weights and optimizer state lie in a record: as they do in the TBE, padding and all."""
+"""How a shard's weights and optimizer state lie in an entry: as they do in the TBE, padding and all."""
 
 from itertools import accumulate, pairwise
 
@@ -13,7 +13,7 @@ from optplan.runtime.lookups.initial_weights import initial_rows
 from optplan.runtime.lookups.tbe import TORCH_TYPES
 
 
-class RecordLayout:
+class RowLayout:
     def __init__(self, shard: LocalShard, context: Context) -> None:
         self._shard, self._seed = shard, context.seed
         states = context.optimizer.state_widths(shard.padded_width)
@@ -22,15 +22,15 @@ class RecordLayout:
         self._edges = [0, *accumulate(sizes)]
         self.bytes = self._edges[-1]
 
-    def views(self, records: Bytes) -> list[Tensor]:
+    def views(self, entries: Bytes) -> list[Tensor]:
         """The weights and each state, without padding."""
-        whole = torch.from_numpy(records)
+        whole = torch.from_numpy(entries)
         parts = zip(pairwise(self._edges), self._types, strict=True)
         return [whole[:, start:stop].view(kind)[:, : self._shard.width] for (start, stop), kind in parts]
 
-    def first_records(self, rows: Ints) -> Bytes:
+    def first_entries(self, rows: Ints) -> Bytes:
         """The default weights, which an in-memory table has too, and no state."""
-        shard, records = self._shard, np.zeros((len(rows), self.bytes), np.uint8)
+        shard, entries = self._shard, np.zeros((len(rows), self.bytes), np.uint8)
         weights = initial_rows(shard.table, torch.from_numpy(rows + shard.first_row), shard.columns, self._seed)
-        self.views(records)[0].copy_(weights)
-        return records
+        self.views(entries)[0].copy_(weights)
+        return entries

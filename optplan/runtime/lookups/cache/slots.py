@@ -20,7 +20,7 @@ class Slots(Protocol):
 
 
 def slots_of(tensors: Sequence[Tensor]) -> Slots:
-    """`tensors` are the weights and each optimizer state, with a row for each slot."""
+    """The cache slots in these tensors, which are the weights and each optimizer state, with a row for each slot."""
     return HostSlots(tensors) if tensors[0].is_cpu else DeviceSlots(tensors)
 
 
@@ -28,43 +28,43 @@ class HostSlots:
     """Rows go straight between the file's mapping and the TBE."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._planes = tuple(tensor.view(torch.uint8).numpy() for tensor in tensors)
+        self._arrays = tuple(tensor.view(torch.uint8).numpy() for tensor in tensors)
 
     def __len__(self) -> int:
-        return len(self._planes[0])
+        return len(self._arrays[0])
 
     def load(self, store: RowStore, positions: Ints, slots: Ints) -> None:
-        store.transfer(positions, self._planes, slots, to_disk=False)
+        store.transfer(positions, self._arrays, slots, to_disk=False)
 
     def save(self, store: RowStore, positions: Ints, slots: Ints) -> None:
-        store.transfer(positions, self._planes, slots, to_disk=True)
+        store.transfer(positions, self._arrays, slots, to_disk=True)
 
 
 class DeviceSlots:
     """Rows go through a buffer on the host. Each call waits for its copies, so any stream may use the rows next."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._planes = [tensor.view(torch.uint8) for tensor in tensors]
-        self._widths = [plane.shape[1] for plane in self._planes]
+        self._arrays = [tensor.view(torch.uint8) for tensor in tensors]
+        self._widths = [array.shape[1] for array in self._arrays]
         self._device = tensors[0].device
 
     def __len__(self) -> int:
-        return len(self._planes[0])
+        return len(self._arrays[0])
 
     def load(self, store: RowStore, positions: Ints, slots: Ints) -> None:
         for some_positions, some_slots in self._parts(positions, slots):
-            shape = len(some_slots), store.record_bytes
-            records = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-            store.transfer(some_positions, (records.numpy(),), np.arange(len(records)), to_disk=False)
-            for plane, values in zip(self._planes, records.to(self._device).split(self._widths, 1), strict=True):
-                plane.index_copy_(0, some_slots, values)
+            shape = len(some_slots), store.entry_bytes
+            entries = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+            store.transfer(some_positions, (entries.numpy(),), np.arange(len(entries)), to_disk=False)
+            for array, values in zip(self._arrays, entries.to(self._device).split(self._widths, 1), strict=True):
+                array.index_copy_(0, some_slots, values)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
     def save(self, store: RowStore, positions: Ints, slots: Ints) -> None:
         for some_positions, some_slots in self._parts(positions, slots):
-            records = torch.cat([plane.index_select(0, some_slots) for plane in self._planes], dim=1).cpu()
-            store.transfer(some_positions, (records.numpy(),), np.arange(len(records)), to_disk=True)
+            entries = torch.cat([array.index_select(0, some_slots) for array in self._arrays], dim=1).cpu()
+            store.transfer(some_positions, (entries.numpy(),), np.arange(len(entries)), to_disk=True)
 
     def _parts(self, positions: Ints, slots: Ints) -> Iterator[tuple[Ints, Tensor]]:
         step = max(1, _STAGING_BYTES // sum(self._widths))
