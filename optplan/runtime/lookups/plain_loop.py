@@ -23,7 +23,7 @@ WIDEST_IN_PLAIN_LOOP = 192  # the loop's time grows with the width, and at 256 i
 
 _TRIAL_SHAPE = (1024, 16)
 _TRIALS = 9
-_CLEAR_GAIN = 2  # far from what either kind of processor shows, so that a machine always decides alike
+_CLEAR_GAIN = 1.5  # processors show at most 1.1 or at least 2, so that a machine always decides alike
 
 
 @cache

@@ -17,7 +17,7 @@ def test_both_of_fbgemms_loops_give_row_wise_adagrad_on_any_processor(is_faster,
         train_and_compare(plan, variable)
 
 
-@pytest.mark.parametrize(("kernel", "loop", "is_taken"), [(580, 130, True), (105, 117, False), (120, 110, False)])
+@pytest.mark.parametrize(("kernel", "loop", "is_taken"), [(457, 232, True), (105, 117, False), (120, 110, False)])
 def test_the_loop_is_taken_only_where_it_clearly_wins(kernel, loop, is_taken):
     with patch.object(plain_loop, "_least_seconds", return_value=[kernel / 1e6, loop / 1e6]):
         assert plain_loop.is_faster.__wrapped__() is is_taken
