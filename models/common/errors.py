@@ -1,5 +1,8 @@
 """Every error that optplan raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class OptplanError(Exception):
     """The base of optplan's errors. `exit_code` is what the command line exits with."""
@@ -29,3 +32,12 @@ class PlanMismatch(OptplanError):
     """A stored plan was made for other inputs than today's."""
 
     exit_code = 5
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Puts `subject`, such as a file or a table, before the message of any `InvalidInput` that the block raises."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{subject}: {error}") from None

@@ -1,8 +1,9 @@
 """Checks on single values. Each returns the value in its canonical form, or raises `InvalidInput` naming the field."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, SupportsInt, TypeVar, cast
 
@@ -11,10 +12,11 @@ import numpy as np
 from optplan.models.common.errors import InvalidInput
 
 Choice = TypeVar("Choice", bound=StrEnum)
+Kind = TypeVar("Kind")
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or else the first few."""
+    """Returns advice about an unknown word, which names the nearest known one, or else the first few."""
     names = [str(name) for name in known]
     if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
         return f"did you mean {nearest[0]!r}?"
@@ -62,8 +64,35 @@ def choice(field: str, value: object, choices: type[Choice]) -> Choice:
         raise InvalidInput(f"unknown {field} {spelling!r}; {suggestion(spelling, choices)}") from None
 
 
+def instance(field: str, value: object, kind: type[Kind]) -> Kind:
+    if not isinstance(value, kind):
+        raise InvalidInput(f"{field} must be of type {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
 def is_list(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def listed(field: str, value: Any, most: int) -> list[Any]:
+    if not is_list(value):
+        raise InvalidInput(f"{field} must be a list, not {type(value).__name__}")
+    if len(values := list(islice(value, most + 1))) > most:
+        raise InvalidInput(f"there are more than {most:,} {field}, which is the limit")
+    return values
+
+
+def mapping(field: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"{field} must map names to values, and not be {value!r:.60}")
+    return value
+
+
+def check_keys(given: Collection[str], known: Collection[str], required: Iterable[str]) -> None:
+    if unknown := [key for key in given if key not in known]:
+        raise InvalidInput(f"unknown key {unknown[0]!r}; {suggestion(unknown[0], known)}")
+    if missing := [key for key in required if key not in given]:
+        raise InvalidInput(f"{missing[0]} is missing")
 
 
 def one_or_many(field: str, value: Any) -> list[Any]:
@@ -74,7 +103,7 @@ def one_or_many(field: str, value: Any) -> list[Any]:
 
 
 def format_version(given: object, newest: int) -> int:
-    """The version of a stored format, which this release must be able to read."""
+    """Returns the version of a stored format, unless it is too new for this release to read."""
     version = whole_number("format_version", given, 1, 2**31)
     if version > newest:
         raise InvalidInput(f"has format_version {version}, and this optplan reads up to {newest}; upgrade it")

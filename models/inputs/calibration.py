@@ -1,14 +1,15 @@
 """What each unit of work costs on some hardware, as `optplan calibrate` measured it."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
 
+from optplan.models.common.checked import Checked
 from optplan.models.common.enums import Optimizer
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.limits import MAX_DIM
 from optplan.models.common.units import Amount, parse_bytes
-from optplan.models.common.validation import format_version, freeze, number, suggestion, whole_number
+from optplan.models.common.validation import check_keys, format_version, mapping, number, whole_number
 
 FORMAT_VERSION = 1
 
@@ -46,7 +47,7 @@ _MOST_NANOSECONDS = 1e12
 
 
 @dataclass(frozen=True, init=False)
-class Calibration:
+class Calibration(Checked):
     """The `[topology.calibration]` section of a machine file.
 
     Args:
@@ -56,18 +57,18 @@ class Calibration:
     """
 
     cache: int
-    widest_in_loop: int
+    widest_in_loop: Annotated[int, whole_number, 0, MAX_DIM]
     costs: Mapping[str, Mapping[str, float]]
 
     def __init__(self, cache: Amount, widest_in_loop: int, costs: Mapping[str, Mapping[str, float]]) -> None:
-        checked = {}
-        for activity, given in _exactly("costs", costs, ACTIVITIES).items():
-            by_unit = _exactly(f"costs.{activity}", given, ACTIVITIES[activity])
-            checked[activity] = {
-                unit: number(f"costs.{activity}.{unit}", cost, 0, _MOST_NANOSECONDS) for unit, cost in by_unit.items()
+        checked = {
+            activity: {
+                unit: number(f"costs.{activity}.{unit}", cost, 0, _MOST_NANOSECONDS)
+                for unit, cost in _exactly(f"costs.{activity}", by_unit, ACTIVITIES[activity]).items()
             }
-        widest_in_loop = whole_number("widest_in_loop", widest_in_loop, 0, MAX_DIM)
-        freeze(self, cache=max(1, parse_bytes("cache", cache)), widest_in_loop=widest_in_loop, costs=checked)
+            for activity, by_unit in _exactly("costs", costs, ACTIVITIES).items()
+        }
+        self._set(locals(), cache=max(1, parse_bytes("cache", cache)), costs=checked)
 
     def to_dict(self) -> dict[str, Any]:
         costs = {activity: dict(by_unit) for activity, by_unit in self.costs.items()}
@@ -75,17 +76,14 @@ class Calibration:
 
     @classmethod
     def from_dict(cls, section: object) -> "Calibration":
-        try:
+        with about("calibration"):
             if not isinstance(section, Mapping):
                 raise InvalidInput(
                     "must be a section of a machine file; read one with Topology.load, or topology = in a job"
                 )
             format_version(section.get("format_version"), FORMAT_VERSION)
-            keys = [field.name for field in fields(cls)]
-            values = _exactly("the section", section, ["format_version", *keys])
-            return cls(*(values[key] for key in keys))
-        except InvalidInput as error:
-            raise InvalidInput(f"calibration: {error}") from None
+            check_keys(section, ["format_version", *cls.__dataclass_fields__], cls.__dataclass_fields__)
+            return cls(**{key: section[key] for key in cls.__dataclass_fields__})
 
     def __hash__(self) -> int:
         return hash((self.cache, *(cost for by_unit in self.costs.values() for cost in by_unit.values())))
@@ -94,13 +92,9 @@ class Calibration:
         return f"<Calibration: {sum(map(len, self.costs.values()))} costs>"
 
 
-def _exactly(field: str, given: object, keys: Iterable[str]) -> dict[str, Any]:
-    """The values of these keys, in their order. A cost that is missing would look free to a solver."""
-    keys = list(keys)
-    if not isinstance(given, Mapping):
-        raise InvalidInput(f"{field} must have the keys {', '.join(keys)}, and not be {given!r:.40}")
-    if unknown := [key for key in given if key not in keys]:
-        raise InvalidInput(f"{field} has an unknown key {unknown[0]!r}; {suggestion(unknown[0], keys)}")
-    if missing := [key for key in keys if key not in given]:
-        raise InvalidInput(f"{field} lacks {missing[0]}; the file may be cut short")
-    return {key: given[key] for key in keys}
+def _exactly(field: str, given: object, keys: Collection[str]) -> dict[str, Any]:
+    """Returns the values of just these keys, in their order. A cost that is missing would look free to a solver."""
+    values = mapping(field, given)
+    with about(field):
+        check_keys(values, keys, required=keys)
+    return {key: values[key] for key in keys}

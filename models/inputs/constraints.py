@@ -2,18 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any
 
+from optplan.models.common.checked import Checked
 from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.limits import MAX_DIM, MAX_RANKS, MAX_SHARD_WIDTH
-from optplan.models.common.validation import Choice, choice, freeze, number, one_or_many, text, whole_number
+from optplan.models.common.limits import MAX_RANKS, MAX_SHARD_WIDTH
+from optplan.models.common.validation import freeze, number, one_or_many, whole_number
+from optplan.models.inputs.table import Width
+
+Rank = Annotated[int, whole_number, 0, MAX_RANKS - 1]
 
 DEFAULT_MIN_PARTITION = 32  # the time model undercharges narrower shards, which waste most of a GPU warp
 DEFAULT_CACHE_LOAD_FACTOR = 0.2
 
 
 @dataclass(frozen=True, init=False)
-class Constraints:
+class Constraints(Checked):
     """Limits on how one table is sharded. `None` leaves the choice to the solver.
 
     Args:
@@ -24,12 +30,12 @@ class Constraints:
         group: Tables with the same group sit whole on one rank.
     """
 
-    sharding_types: tuple[ShardingType, ...] | None
-    compute_kernels: tuple[ComputeKernel, ...] | None
-    min_partition: int | None
-    max_partition: int | None
-    cache_load_factor: float | None
-    ranks: tuple[int, ...] | None
+    sharding_types: Annotated[tuple[ShardingType, ...], one_or_many] | None
+    compute_kernels: Annotated[tuple[ComputeKernel, ...], one_or_many] | None
+    min_partition: Width | None
+    max_partition: Width | None
+    cache_load_factor: Annotated[float, number, 0, 1] | None
+    ranks: Annotated[tuple[Rank, ...], one_or_many] | None
     group: str | None
 
     def __init__(
@@ -43,37 +49,26 @@ class Constraints:
         ranks: Iterable[int] | int | None = None,
         group: str | None = None,
     ) -> None:
-        if ranks is not None:
-            ranks = tuple(sorted({whole_number("ranks", r, 0, MAX_RANKS - 1) for r in one_or_many("ranks", ranks)}))
-        if cache_load_factor is not None and number("cache_load_factor", cache_load_factor, 0, 1) == 0:
+        self._set(locals())
+        freeze(self, **{field: _in_order(value) for field, value in vars(self).items() if isinstance(value, tuple)})
+        if self.cache_load_factor == 0:
             raise InvalidInput("cache_load_factor must be above 0")
-        freeze(
-            self,
-            sharding_types=_choices("sharding_types", sharding_types, ShardingType),
-            compute_kernels=_choices("compute_kernels", compute_kernels, ComputeKernel),
-            min_partition=None if min_partition is None else whole_number("min_partition", min_partition, 1, MAX_DIM),
-            max_partition=None if max_partition is None else whole_number("max_partition", max_partition, 1, MAX_DIM),
-            cache_load_factor=None if cache_load_factor is None else float(cache_load_factor),
-            ranks=ranks,
-            group=None if group is None else text("group", group),
-        )
         if self.min_partition and self.max_partition and self.min_partition > self.max_partition:
             raise InvalidInput(f"min_partition {min_partition} is above max_partition {max_partition}")
 
     @property
     def widest(self) -> int:
-        """The widest shard allowed."""
+        """The widest shard that both these constraints and FBGEMM allow."""
         return min(self.max_partition or MAX_SHARD_WIDTH, MAX_SHARD_WIDTH)
 
     def overridden_by(self, other: "Constraints") -> "Constraints":
         return Constraints(**vars(self) | {key: value for key, value in vars(other).items() if value is not None})
 
 
-def _choices(field: str, values: object, choices: type[Choice]) -> tuple[Choice, ...] | None:
-    if values is None:
-        return None
-    chosen = {choice(field, value, choices) for value in one_or_many(field, values)}
-    return tuple(member for member in choices if member in chosen)
+def _in_order(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Drops repeats, and sorts numbers by size and an enum's members as it declares them."""
+    kind = type(values[0])
+    return tuple(sorted(set(values), key=list(kind).index if issubclass(kind, Enum) else None))
 
 
 UNCONSTRAINED = Constraints()

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import islice
 
+from optplan.models.common.checked import Checked
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.limits import MAX_BATCH_SIZE, MAX_TABLES
+from optplan.models.common.limits import MAX_TABLES
 from optplan.models.common.text_files import FilePath
-from optplan.models.common.validation import choice, flag, freeze, is_list, suggestion, whole_number
+from optplan.models.common.validation import freeze, instance, listed, mapping, suggestion
 from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.profile import Profile, TableProfile
-from optplan.models.inputs.table import Table
+from optplan.models.inputs.table import BatchSize, Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.inputs.traffic import Traffic
 from optplan.models.step.perf_models import PerfModel, as_perf_model
@@ -26,7 +26,7 @@ DEFAULT_OPTIMIZER = Optimizer.ROWWISE_ADAGRAD
 
 
 @dataclass(frozen=True, init=False, eq=False)
-class Job:
+class Job(Checked):
     """The inputs of one planning run.
 
     `tables` are sorted by name, so that nothing depends on the order they came in. `constraints` has its globs
@@ -36,7 +36,7 @@ class Job:
 
     topology: Topology
     tables: tuple[Table, ...]
-    batch_size: int
+    batch_size: BatchSize
     optimizer: Optimizer
     constraints: Mapping[str, Constraints]
     inference: bool
@@ -55,21 +55,15 @@ class Job:
         perf_model: PerfModel | str | None = None,
         profile: Profile | FilePath | None = None,
     ) -> None:
-        if not isinstance(topology, Topology):
-            raise InvalidInput(f"topology must be a Topology, not {type(topology).__name__}")
-        freeze(
-            self,
-            topology=topology,
-            tables=sorted_tables(tables),
-            batch_size=whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE),
-            optimizer=choice("optimizer", optimizer, Optimizer),
-            inference=flag("inference", inference),
-            perf_model=as_perf_model(perf_model),
-            profile=None,
-        )
+        if isinstance(profile, str | os.PathLike):
+            profile = Profile.load(profile)
+        elif not isinstance(profile, Profile | None):
+            raise InvalidInput(f"profile must be a Profile or the path of one, not {type(profile).__name__}")
+        constraints = {} if constraints is None else constraints
+        self._set(locals(), tables=sorted_tables(tables), constraints={}, perf_model=as_perf_model(perf_model))
         if profile is not None:
-            self._apply(Profile.load(profile) if isinstance(profile, str | os.PathLike) else profile)
-        freeze(self, constraints=self._resolve({} if constraints is None else constraints))
+            self._apply(profile)
+        freeze(self, constraints=self._resolve(mapping("constraints", constraints)))
         for table in self.tables:
             if table.dtype.is_integer and not inference:
                 raise InvalidInput(f"table {table.name!r}: dtype {table.dtype} cannot train; it needs inference=True")
@@ -93,7 +87,7 @@ class Job:
         return self.tables[self.table_index[name]]
 
     def names_matching(self, pattern: str) -> list[str]:
-        """The table of this name, or else those that it matches as a glob."""
+        """Returns `pattern` if a table has that name, and otherwise the names that it matches as a glob."""
         names = self.table_index
         return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
@@ -108,8 +102,6 @@ class Job:
         freeze(self, **{field.name: state[field.name] for field in fields(self) if field.name in state})
 
     def _apply(self, profile: Profile) -> None:
-        if not isinstance(profile, Profile):
-            raise InvalidInput(f"profile must be a Profile or the path of one, not {type(profile).__name__}")
         measured = {name: table for name, table in profile.by_name.items() if name in self.table_index}
         if not measured:
             raise InvalidInput(f"the profile is of other tables than these: {list(profile.by_name)[:8]}")
@@ -117,15 +109,11 @@ class Job:
         freeze(self, tables=tuple(tables), profile=Profile(measured.values()))
 
     def _resolve(self, given: Mapping[str, Constraints]) -> dict[str, Constraints]:
-        """Later globs override earlier ones field by field, and a table's own name overrides them all."""
-        if not isinstance(given, Mapping):
-            raise InvalidInput("constraints must map a table's name, or a glob, to Constraints")
+        """Finds each table's constraints. Field by field, a later glob wins, and a table's own name wins over all."""
         names = self.table_index
         resolved: dict[str, Constraints] = {}
         for pattern in sorted(given, key=names.__contains__):
-            constraints = given[pattern]
-            if not isinstance(constraints, Constraints):
-                raise InvalidInput(f"constraints for {pattern!r} must be Constraints, not {type(constraints).__name__}")
+            constraints = instance(f"constraints for {pattern!r}", given[pattern], Constraints)
             if constraints.ranks and constraints.ranks[-1] >= self.topology.world_size:
                 raise InvalidInput(
                     f"constraints for {pattern!r}: ranks has {constraints.ranks[-1]}, "
@@ -139,22 +127,15 @@ class Job:
 
 
 def table_ids(table: Table, batch_size: int) -> float:
-    """The ids that one rank's batch has for a table."""
+    """Counts the ids that one rank's batch has for a table."""
     features = zip(table.pooling_factors, table.num_poolings, table.feature_batch_sizes(batch_size), strict=True)
     return sum(length * bags * size for length, bags, size in features)
 
 
 def sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
-    if not is_list(given):
-        raise InvalidInput(f"tables must be a list of Table, not {type(given).__name__}")
-    tables = list(islice(given, MAX_TABLES + 1))
+    tables = [instance("each of the tables", table, Table) for table in listed("tables", given, MAX_TABLES)]
     if not tables:
         raise InvalidInput("there are no tables to plan")
-    if len(tables) > MAX_TABLES:
-        raise InvalidInput(f"there are more than {MAX_TABLES:,} tables, which is the limit")
-    for table in tables:
-        if not isinstance(table, Table):
-            raise InvalidInput(f"tables must hold only Table, not {type(table).__name__}")
     [(name, count)] = Counter(table.name for table in tables).most_common(1)
     if count > 1:
         raise InvalidInput(f"{count} tables are named {name!r}; each needs a name of its own")
@@ -162,5 +143,5 @@ def sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:
 
 
 def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts "day_2" before "day_10"."""
+    """Returns a sort key that puts "day_2" before "day_10"."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
 from optplan.models.common import limits
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.checked import Checked
+from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.text_files import FilePath, read_text
-from optplan.models.common.validation import format_version, freeze, is_list, number, text, whole_number
-from optplan.models.inputs.table import Table
+from optplan.models.common.validation import format_version, freeze, listed, mapping, number, whole_number
+from optplan.models.inputs.table import PoolingFactor, Rows, Table
 
 FORMAT_VERSION = 1
 
@@ -19,31 +20,34 @@ _MOST_POINTS = 4096
 _MOST_CURVES = 256
 _ROUNDING = 1e-3
 
+_Row = Annotated[int, whole_number, 0, limits.MAX_ROWS]
+_RowAxis = Annotated[tuple[_Row, ...], listed, _MOST_POINTS]
+_FractionAxis = Annotated[tuple[Annotated[float, number, 0, 1], ...], listed, _MOST_POINTS]
+
 
 @dataclass(frozen=True, init=False)
-class MissCurve:
+class MissCurve(Checked):
     """How often a fully associative LRU cache misses the rows from `first_row` up to the next curve's.
 
     With `cache_rows[i]` of these rows cached, `miss_rates[i]` of all the table's ids are misses among them. The curve
     starts at an empty cache, is straight between its points, and falls to zero where all of its rows are cached.
     """
 
-    cache_rows: tuple[int, ...]
-    miss_rates: tuple[float, ...]
-    first_row: int
+    cache_rows: _RowAxis
+    miss_rates: _FractionAxis
+    first_row: _Row
 
     def __init__(self, cache_rows: Iterable[int], miss_rates: Iterable[float], first_row: int = 0) -> None:
-        sizes, rates = _points("cache_rows", cache_rows, "miss_rates", miss_rates)
-        if not sizes or sizes[0]:
+        self._set(locals())
+        _check_axes("cache_rows", self.cache_rows, "miss_rates", self.miss_rates)
+        if self.cache_rows[:1] != (0,):
             raise InvalidInput("cache_rows must start at 0")
-        if any(larger > smaller for smaller, larger in pairwise(rates)):
+        if any(larger > smaller for smaller, larger in pairwise(self.miss_rates)):
             raise InvalidInput("miss_rates must not rise as the cache grows")
-        first_row = whole_number("first_row", first_row, 0, limits.MAX_ROWS)
-        freeze(self, cache_rows=sizes, miss_rates=rates, first_row=first_row)
 
 
 @dataclass(frozen=True, init=False)
-class TableProfile:
+class TableProfile(Checked):
     """The traffic of one table. Whatever is left out stays as it is without a profile.
 
     Args:
@@ -54,11 +58,11 @@ class TableProfile:
     """
 
     name: str
-    rows: int
-    pooling_factors: Mapping[str, float] = field(hash=False)
-    miss_curves: tuple[MissCurve, ...]
-    row_edges: tuple[int, ...]
-    id_shares: tuple[float, ...]
+    rows: Rows
+    pooling_factors: Annotated[Mapping[str, PoolingFactor], mapping] = field(hash=False)
+    miss_curves: Annotated[tuple[MissCurve, ...], listed, _MOST_CURVES]
+    row_edges: _RowAxis
+    id_shares: _FractionAxis
 
     def __init__(
         self,
@@ -70,14 +74,11 @@ class TableProfile:
         row_edges: Iterable[int] = (),
         id_shares: Iterable[float] = (),
     ) -> None:
-        freeze(self, name=text("a profiled table's name", name))
-        try:
-            freeze(self, rows=whole_number("rows", rows, 1, limits.MAX_ROWS))
-            self._set_pooling_factors({} if pooling_factors is None else pooling_factors)
-            self._set_curves(miss_curves)
-            self._set_shares(*_points("row_edges", row_edges, "id_shares", id_shares))
-        except InvalidInput as error:
-            raise InvalidInput(f"profile of table {name!r}: {error}") from None
+        with about(f"profile of table {name!r}"):
+            self._set(locals(), pooling_factors={} if pooling_factors is None else pooling_factors)
+            freeze(self, pooling_factors=dict(sorted(self.pooling_factors.items())))
+            self._check_curves()
+            self._check_shares()
 
     @property
     def curve_edges(self) -> list[int]:
@@ -85,7 +86,7 @@ class TableProfile:
         return [*(curve.first_row for curve in self.miss_curves), self.rows]
 
     def applied_to(self, table: Table) -> Table:
-        """The table with the measured pooling factors in place of its own."""
+        """Returns the table with the measured pooling factors in place of its own."""
         if table.rows != self.rows:
             raise InvalidInput(f"table {table.name!r} has {table.rows:,} rows, but its profile is of {self.rows:,}")
         measured = self.pooling_factors
@@ -94,45 +95,32 @@ class TableProfile:
         given = dict(zip(table.feature_names, table.pooling_factors, strict=True))
         return replace(table, pooling_factors=tuple({**given, **measured}.values()))
 
-    def _set_pooling_factors(self, given: Mapping[str, float]) -> None:
-        if not isinstance(given, Mapping):
-            raise InvalidInput("pooling_factors must map the name of a feature to a number")
-        factors = [
-            (text("a feature's name", name), number("pooling_factors", factor, 0, limits.MAX_POOLING_FACTOR))
-            for name, factor in given.items()
-        ]
-        freeze(self, pooling_factors=dict(sorted(factors)))
-
-    def _set_curves(self, given: Iterable[MissCurve]) -> None:
-        curves = _listed("miss_curves", given, _MOST_CURVES)
-        if not all(isinstance(curve, MissCurve) for curve in curves):
-            raise InvalidInput("miss_curves must hold only MissCurve")
-        freeze(self, miss_curves=tuple(curves))
+    def _check_curves(self) -> None:
+        curves = self.miss_curves
         if curves and (curves[0].first_row or abs(sum(curve.miss_rates[0] for curve in curves) - 1) > _ROUNDING):
             raise InvalidInput("miss_curves must start at row 0, and together miss every id of an empty cache")
         for curve, (start, stop) in zip(curves, pairwise(self.curve_edges), strict=True):
             if start >= stop or curve.cache_rows[-1] > stop - start:
                 raise InvalidInput(f"the miss curve from row {start:,} is out of order, or caches rows that it lacks")
 
-    def _set_shares(self, edges: tuple[int, ...], shares: tuple[float, ...]) -> None:
+    def _check_shares(self) -> None:
+        edges, shares = self.row_edges, self.id_shares
+        _check_axes("row_edges", edges, "id_shares", shares)
         if edges and ((edges[0], shares[0], edges[-1], shares[-1]) != (0, 0, self.rows, 1)):
             raise InvalidInput(f"row_edges must run from 0 to {self.rows:,}, and id_shares from 0 to 1")
         if any(later < earlier for earlier, later in pairwise(shares)):
             raise InvalidInput("id_shares must not fall")
-        freeze(self, row_edges=edges, id_shares=shares)
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Profile:
+class Profile(Checked):
     """The measured traffic of some tables, sorted by name. `optplan profile` makes one from sample batches."""
 
-    tables: tuple[TableProfile, ...]
+    tables: Annotated[tuple[TableProfile, ...], listed, limits.MAX_TABLES]
 
     def __init__(self, tables: Iterable[TableProfile]) -> None:
-        given = _listed("a profile's tables", tables, limits.MAX_TABLES)
-        if not all(isinstance(table, TableProfile) for table in given):
-            raise InvalidInput("a profile's tables must hold only TableProfile")
-        freeze(self, tables=tuple(sorted(given, key=lambda table: table.name)))
+        self._set(locals())
+        freeze(self, tables=tuple(sorted(self.tables, key=lambda table: table.name)))
         for table, following in pairwise(self.tables):
             if table.name == following.name:
                 raise InvalidInput(f"the profile has table {table.name!r} twice")
@@ -145,7 +133,7 @@ class Profile:
         return f"<Profile of {len(self.tables):,} table{'s' * (len(self.tables) != 1)}>"
 
     def to_dict(self) -> dict[str, Any]:
-        """What a profile file holds."""
+        """Returns the content of a profile file."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
@@ -173,21 +161,8 @@ def _table_from_dict(miss_curves: Iterable[dict[str, Any]] = (), **fields: Any) 
     return TableProfile(**fields, miss_curves=[MissCurve(**curve) for curve in miss_curves])
 
 
-def _listed(what: str, values: Any, most: int) -> list[Any]:
-    if not is_list(values):
-        raise InvalidInput(f"{what} must be a list, not {type(values).__name__}")
-    listed = list(values)
-    if len(listed) > most:
-        raise InvalidInput(f"{what} has more than {most:,} entries, which is the limit")
-    return listed
-
-
-def _points(x_field: str, xs: Any, y_field: str, ys: Any) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    """A curve whose x are rising numbers of rows, and whose y are fractions."""
-    rows = tuple(whole_number(x_field, x, 0, limits.MAX_ROWS) for x in _listed(x_field, xs, _MOST_POINTS))
-    fractions = tuple(number(y_field, y, 0, 1) for y in _listed(y_field, ys, _MOST_POINTS))
+def _check_axes(x_field: str, rows: tuple[int, ...], y_field: str, fractions: tuple[float, ...]) -> None:
     if len(rows) != len(fractions):
         raise InvalidInput(f"{x_field} has {len(rows)} entries, but {y_field} has {len(fractions)}")
     if any(later <= earlier for earlier, later in pairwise(rows)):
         raise InvalidInput(f"{x_field} must rise")
-    return rows, fractions

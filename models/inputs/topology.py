@@ -1,26 +1,29 @@
 """The cluster: its ranks, their memories, and the links between them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 
 from optplan.models.common.arrays import Ints
+from optplan.models.common.checked import Checked
 from optplan.models.common.enums import Device, Memory
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.limits import MAX_RANKS
 from optplan.models.common.text_files import FilePath, read_toml
 from optplan.models.common.units import Amount, parse_bandwidth, parse_bytes
-from optplan.models.common.validation import choice, freeze, is_list, number, suggestion, whole_number
+from optplan.models.common.validation import check_keys, freeze, is_list, number, suggestion, whole_number
 from optplan.models.inputs.calibration import Calibration
 from optplan.models.inputs.presets import PRESETS
+
+Bandwidth = Annotated[float, parse_bandwidth]
 
 _TORCHREC_SSD_BANDWIDTH = 100 * 2**20
 
 
 @dataclass(frozen=True, init=False)
-class Topology:
+class Topology(Checked):
     """A cluster of `world_size` ranks. Figures that are left out come from `preset`.
 
     `hbm`, `ddr` and `ssd` are per rank: one amount, or a list with one for each rank. An amount is bytes, or text such
@@ -35,20 +38,20 @@ class Topology:
         calibration: Costs that `optplan calibrate` measured, which replace TorchRec's formulas for time.
     """
 
-    world_size: int
+    world_size: Annotated[int, whole_number, 1, MAX_RANKS]
     local_world_size: int
     pod_size: int
     device: Device
     hbm: int | tuple[int, ...]
     ddr: int | tuple[int, ...]
     ssd: int | tuple[int, ...]
-    reserved_fraction: float
-    hbm_bandwidth: float
-    ddr_bandwidth: float
-    ssd_bandwidth: float
-    host_link_bandwidth: float
-    intra_host_bandwidth: float
-    inter_host_bandwidth: float
+    reserved_fraction: Annotated[float, number, 0, 1]
+    hbm_bandwidth: Bandwidth
+    ddr_bandwidth: Bandwidth
+    ssd_bandwidth: Bandwidth
+    host_link_bandwidth: Bandwidth
+    intra_host_bandwidth: Bandwidth
+    inter_host_bandwidth: Bandwidth
     calibration: Calibration | None
 
     def __init__(
@@ -69,35 +72,30 @@ class Topology:
         hardware = PRESETS.get(str(preset).lower())
         if hardware is None:
             raise InvalidInput(f"unknown preset {preset!r}; {suggestion(preset, PRESETS)}")
-        world_size = whole_number("world_size", world_size, 1, MAX_RANKS)
-        local = _divisor("local_world_size", local_world_size, hardware.ranks_per_host, world_size, "ranks")
-        hosts = world_size // local
-        if pod_size is not None:  # a job may use only part of one pod
-            pod_size = min(whole_number("pod_size", pod_size, 1, MAX_RANKS), hosts)
-        freeze(
-            self,
-            world_size=world_size,
-            local_world_size=local,
-            pod_size=_divisor("pod_size", pod_size, hardware.hosts_per_pod, hosts, "hosts"),
-            device=choice("device", device, Device),
-            hbm=_per_rank("hbm", hardware.hbm * 10**9 if hbm is None else hbm, world_size),
-            ddr=_per_rank("ddr", ddr, world_size),
-            ssd=_per_rank("ssd", ssd, world_size),
-            reserved_fraction=number("reserved_fraction", reserved_fraction, 0, 1),
-            calibration=calibration
-            if isinstance(calibration, Calibration | None)
-            else Calibration.from_dict(calibration),
-        )
         defaults = {key: value * 1e9 for key, value in hardware._asdict().items() if key.endswith("_bandwidth")}
         defaults |= {"ddr_bandwidth": 51e9, "ssd_bandwidth": _TORCHREC_SSD_BANDWIDTH}
-        for key in bandwidths.keys() - defaults.keys():
-            known = ["preset", *(field.name for field in fields(self))]
-            raise InvalidInput(f"unknown topology key {key!r}; {suggestion(key, known)}")
-        freeze(self, **{key: parse_bandwidth(key, value) for key, value in (defaults | bandwidths).items()})
+        check_keys(bandwidths, ["preset", *self.__dataclass_fields__], required=())
+        if not isinstance(calibration, Calibration | None):
+            calibration = Calibration.from_dict(calibration)
+        self._set(
+            defaults | bandwidths,
+            world_size=world_size,
+            device=device,
+            reserved_fraction=reserved_fraction,
+            calibration=calibration,
+        )
+        local = _divisor("local_world_size", local_world_size, hardware.ranks_per_host, self.world_size, "ranks")
+        hosts = self.world_size // local
+        if pod_size is not None:  # a job may use only part of one pod
+            pod_size = min(whole_number("pod_size", pod_size, 1, MAX_RANKS), hosts)
+        amounts = {"hbm": hardware.hbm * 10**9 if hbm is None else hbm, "ddr": ddr, "ssd": ssd}
+        freeze(self, **{memory: _per_rank(memory, amount, self.world_size) for memory, amount in amounts.items()})
+        pod_size = _divisor("pod_size", pod_size, hardware.hosts_per_pod, hosts, "hosts")
+        freeze(self, local_world_size=local, pod_size=pod_size)
 
     @classmethod
     def preset(cls, name: str, world_size: int, **overrides: Any) -> "Topology":
-        """A cluster of one kind of GPU: a100-40, a100, h100, h200, b200, gb200 or mi300x."""
+        """Makes a cluster of one kind of GPU: a100-40, a100, h100, h200, b200, gb200 or mi300x."""
         return cls(world_size, preset=name, **overrides)
 
     @classmethod
@@ -106,10 +104,8 @@ class Topology:
         section = read_toml(path).get("topology")
         if not isinstance(section, dict) or "world_size" not in section:
             raise InvalidInput(f"{path}: needs a [topology] section with a world_size")
-        try:
+        with about(f"{path}: [topology]"):
             return cls(**section)
-        except InvalidInput as error:
-            raise InvalidInput(f"{path}: [topology]: {error}") from None
 
     @property
     def ranks_per_pod(self) -> int:
@@ -118,11 +114,11 @@ class Topology:
 
     @property
     def fast_memory(self) -> Memory:
-        """Where the kernels read their rows from."""
+        """The memory that the kernels read their rows from."""
         return Memory.HBM if self.device is Device.CUDA else Memory.DDR
 
     def capacity(self, memory: Memory) -> Ints:
-        """The bytes that tables may take on each rank."""
+        """Returns the bytes that tables may take on each rank."""
         amounts = np.broadcast_to(np.array(getattr(self, memory), dtype=np.int64), self.world_size)
         if memory is not Memory.HBM:
             return amounts

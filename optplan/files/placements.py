@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import is_list, suggestion
+from optplan.models.common.errors import InvalidInput, about
+from optplan.models.common.validation import check_keys, is_list
 from optplan.models.sharding.placement import Placement, Shard, Shards
 
 GivenPlacement = Placement | Mapping[str, Any]
@@ -44,15 +44,9 @@ def as_placement(given: object) -> Placement:
         return given
     if not isinstance(given, Mapping):
         raise InvalidInput(f"a placement must be a Placement or a dict, not {given!r:.60}")
-    try:
-        for key in given.keys() - _KEYS:
-            raise InvalidInput(f"unknown key {key!r}; {suggestion(key, _KEYS)}")
-        for key in ("table", "sharding_type", "compute_kernel", "shards"):
-            if key not in given:
-                raise InvalidInput(f"{key} is missing")
+    with about(f"placement of table {given.get('table')!r}"):
+        check_keys(given, _KEYS, required=("table", "sharding_type", "compute_kernel", "shards"))
         return Placement(**{**given, "shards": _in_order(given["shards"])})
-    except InvalidInput as error:
-        raise InvalidInput(f"placement of table {given.get('table')!r}: {error}") from None
 
 
 def _in_order(shards: Any) -> Shards:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from optplan.files.placements import as_placement, as_placements, placement_json
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.text_files import FilePath, read_text
 from optplan.models.common.validation import format_version
 from optplan.models.costs.checker import check_legal
@@ -114,10 +114,8 @@ def _check_version(document: Any) -> None:
 
 
 def _part(header: dict[str, Any], key: str, kind: Any) -> Any:
-    try:
+    with about(f"damaged: {key}"):
         return decode(kind, header.get(key))
-    except ValueError as error:
-        raise InvalidInput(f"damaged: {key}: {error}") from None
 
 
 def _compacted(data: dict[str, Any]) -> Any:

@@ -1,17 +1,18 @@
-"""Dataclasses to and from JSON's types, field by field, so that a new field needs no new code."""
+"""Turns dataclasses into JSON's types and back with cattrs, so that a new field needs no new code."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields, is_dataclass
-from enum import Enum
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from enum import StrEnum
 from functools import cache
-from types import NoneType, UnionType
-from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn
 
 import numpy as np
+from cattrs import BaseValidationError, Converter, ForbiddenExtraKeysError, transform_error
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+from cattrs.v import format_exception
 
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import suggestion
+from optplan.models.common.validation import choice, mapping, suggestion
 from optplan.models.step.perf_models import BUILT_IN, PerfModel, ShardTimes
 
 
@@ -30,41 +31,21 @@ class AbsentPerfModel(PerfModel):
 
 
 def encode(value: Any, keep_defaults: bool = True) -> Any:
-    """Plain lists, dicts, numbers and text. A field that is `None` by default is always left out while it is."""
-    if isinstance(value, Enum):
-        return value.value
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else float(value)  # so that 1, 1.0 and -0.0 each have one spelling
-    if isinstance(value, tuple | list):
-        return [encode(item, keep_defaults) for item in value]
-    if isinstance(value, PerfModel):
-        return _perf_model_identity(value)
-    if hasattr(value, "to_dict"):
-        # Its format's version says how it is stored and not what it is, so fingerprints leave that out too.
-        return {key: item for key, item in value.to_dict().items() if keep_defaults or key != "format_version"}
-    if is_dataclass(value):
-        kind: type = type(value)
-        return {
-            name: encode(item, keep_defaults)
-            for name, default in _defaults(kind).items()
-            if not _is_default(item := getattr(value, name), default) or (keep_defaults and item is not None)
-        }
-    if isinstance(value, Mapping):
-        return {str(key): encode(item, keep_defaults) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
-        return encode(value.tolist())
-    raise TypeError(f"cannot store a {type(value).__name__}")
+    """Returns `value` as lists, dicts, numbers and text. A field whose default is `None` is left out while it is."""
+    return _encoder(keep_defaults).unstructure(value)
 
 
 def decode(kind: Any, data: Any) -> Any:
-    """The inverse of `encode`, for a value of the type `kind`. Raises `InvalidInput` for data of another shape."""
-    return _decoder(kind)(data)
+    """Reverses `encode` for a value of the type `kind`. Data of another shape raises `InvalidInput`."""
+    try:
+        return _decoder().structure(data, kind)
+    except (BaseValidationError, TypeError, ValueError) as error:
+        reason, _, place = transform_error(error, "", _worded)[0].rpartition(" @ ")
+        raise InvalidInput(f"{place.lstrip('.')}: {reason}" if place else reason) from None
 
 
 def decode_perf_model(data: Any) -> PerfModel:
-    name, version = decode(str, _expect(data, dict).get("name")), decode(int | str, data.get("version"))
+    name, version = decode(str, mapping("perf_model", data).get("name")), data.get("version")
     if name in BUILT_IN and BUILT_IN[name].version == version:
         return BUILT_IN[name]()
     return AbsentPerfModel(name, version)
@@ -78,78 +59,58 @@ def _perf_model_identity(model: PerfModel) -> dict[str, int | str]:
 
 
 @cache
-def _defaults(kind: Any) -> dict[str, Any]:
-    """Each field that the constructor takes, with its default there or else in the class."""
-    given = {name: p.default for name, p in inspect.signature(kind).parameters.items() if p.default is not p.empty}
-    return {field.name: given.get(field.name, field.default) for field in fields(kind) if field.init}
+def _encoder(keep_defaults: bool) -> Converter:
+    converter = Converter(unstruct_collection_overrides={tuple: list})
 
+    def by_field(kind: Any) -> Callable[[Any], Any]:
+        if hasattr(kind, "to_dict"):  # its version says how it is stored and not what it is, so fingerprints lack that
+            return lambda value: {k: v for k, v in value.to_dict().items() if keep_defaults or k != "format_version"}
+        to_dict = make_dict_unstructure_fn(kind, converter, _cattrs_omit_if_default=not keep_defaults)
+        optional = {field.name for field in fields(kind) if field.default is None}
+        return lambda value: {k: v for k, v in to_dict(value).items() if v is not None or k not in optional}
 
-def _is_default(value: Any, default: Any) -> bool:
-    return default is not MISSING and not isinstance(value, np.ndarray) and value == default
+    converter.register_unstructure_hook_factory(is_dataclass, by_field)
+    converter.register_unstructure_hook(PerfModel, _perf_model_identity)
+    converter.register_unstructure_hook(StrEnum, str)
+    for kind in (int, float, np.generic):
+        converter.register_unstructure_hook(kind, _one_spelling)
+    return converter
 
 
 @cache
-def _decoder(kind: Any) -> Callable[[Any], Any]:
-    origin, parts = get_origin(kind) or kind, get_args(kind)
-    if origin in (Union, UnionType):
-        return lambda data: _decode_any_of(parts, data)
-    if origin in (NoneType, bool, int, str):
-        return lambda data: _expect(data, origin)
-    if origin is float:
-        return lambda data: float(_expect(data, float, int))
-    if origin is PerfModel:
-        return decode_perf_model
-    if hasattr(origin, "from_dict"):
-        return origin.from_dict
-    if is_dataclass(origin):
-        return _dataclass_decoder(origin)
-    if issubclass(origin, Enum):
-        return origin
-    if issubclass(origin, Mapping):
-        key, item = map(_decoder, parts)
-        return lambda data: {key(name): item(value) for name, value in _expect(data, dict).items()}
-    if origin is np.ndarray:
-        return lambda data: np.array(_expect(data, list), get_args(parts[1])[0])
-    if hasattr(origin, "_fields"):
-        return lambda data: origin(*decode(tuple[*get_type_hints(origin).values()], data))  # type: ignore[misc]
-    if parts[-1] is ...:
-        item = _decoder(parts[0])
-        return lambda data: tuple(map(item, _expect(data, list)))
-    return lambda data: tuple(decode(part, value) for part, value in zip(parts, _expect(data, list), strict=True))
+def _decoder() -> Converter:
+    converter = Converter(forbid_extra_keys=True)
+
+    def by_field(kind: Any) -> Callable[[Any, Any], Any]:
+        if hasattr(kind, "from_dict"):
+            return lambda data, _: kind.from_dict(data)
+        construct = make_dict_structure_fn(kind, converter)
+        return lambda data, _: construct(mapping(kind.__name__, data), kind)
+
+    converter.register_structure_hook_factory(is_dataclass, by_field)
+    converter.register_structure_hook(PerfModel, lambda data, _: decode_perf_model(data))
+    converter.register_structure_hook(int | tuple[int, ...], lambda data, _: data)  # `Topology` checks its amounts
+    converter.register_structure_hook(StrEnum, lambda data, kind: choice(kind.__name__, data, kind))
+    for kind in (bool, int, float, str):
+        converter.register_structure_hook(kind, _exactly)
+    return converter
 
 
-def _dataclass_decoder(kind: Any) -> Callable[[Any], Any]:
-    hints, names = get_type_hints(kind), _defaults(kind)
-
-    def decode_fields(data: Any) -> Any:
-        values = {}
-        for name, value in _expect(data, dict).items():
-            if name not in names:
-                raise InvalidInput(f"unknown key {name!r}, perhaps from a newer optplan; {suggestion(name, names)}")
-            try:
-                values[name] = decode(hints[name], value)
-            except ValueError as error:
-                raise InvalidInput(f"{name}: {error}") from None
-        try:
-            return kind(**values)
-        except TypeError:
-            missing = [name for name, default in names.items() if default is MISSING and name not in values]
-            raise InvalidInput(f"needs the keys {missing}") from None
-
-    return decode_fields
+def _one_spelling(number: Any) -> Any:
+    """Gives 1, 1.0 and NumPy's 1 the same text, and so the same fingerprint."""
+    number = number.item() if isinstance(number, np.generic) else number
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-def _decode_any_of(kinds: tuple[Any, ...], data: Any) -> Any:
-    errors = []
-    for kind in kinds:
-        try:
-            return decode(kind, data)
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
+def _exactly(data: Any, kind: type) -> Any:
+    """Refuses what cattrs would coerce, such as 1.5 or "1" for an int."""
+    if type(data) is not kind and (type(data), kind) != (int, float):
+        raise InvalidInput(f"expected {kind.__name__}, not {data!r:.60}")
+    return kind(data)
 
 
-def _expect(data: Any, *kinds: type) -> Any:
-    if type(data) not in kinds:
-        raise InvalidInput(f"expected {kinds[0].__name__}, not {data!r:.60}")
-    return data
+def _worded(error: BaseException, kind: type | None) -> str:
+    if isinstance(error, ForbiddenExtraKeysError):
+        key, known = min(error.extra_fields), [field.name for field in fields(error.cl)]
+        return f"unknown key {key!r}, perhaps from a newer optplan; {suggestion(key, known)}"
+    return str(error) if isinstance(error, InvalidInput) else format_exception(error, kind)

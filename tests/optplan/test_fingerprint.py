@@ -2,11 +2,16 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, fields, make_dataclass, replace
+from typing import Annotated
 
 from optplan import Constraints, Profile, examples
+from optplan.models.common.checked import Checked
+from optplan.models.common.validation import number
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.profile import TableProfile
+from optplan.models.inputs.table import Rows
 from optplan.result.fingerprint import differences, fingerprint, placement_hash
+from optplan.result.serialization import decode
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, ComputeOnly, Doubled, mixed_plan
 
 
@@ -64,5 +69,20 @@ def test_a_new_field_is_left_out_while_it_has_its_default():
     class Today:
         rows: int
 
-    later = make_dataclass("Later", ["rows", ("speed", float, 1.5), ("note", str | None, None)])
+    later = make_dataclass("Later", [("rows", int), ("speed", float, 1.5), ("note", str | None, None)])
     assert fingerprint(Today(3)) == fingerprint(later(3)) != fingerprint(later(3, speed=2))
+
+
+def test_a_new_field_of_an_input_has_the_default_of_its_constructor():
+    @dataclass(frozen=True, init=False)
+    class Later(Checked):
+        rows: Rows
+        speed: Annotated[float, number, 0, 10]
+
+        def __init__(self, rows, *, speed=1.5):
+            self._set(locals())
+
+    unpickled = object.__new__(Later)
+    vars(unpickled).update(rows=3)
+    assert unpickled == Later(3) == decode(Later, {"rows": 3})
+    assert fingerprint({"rows": 3}) == fingerprint(Later(3)) != fingerprint(Later(3, speed=2))
