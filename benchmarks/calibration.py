@@ -26,6 +26,7 @@ from optplan.measure.calibration.report import relative_errors
 from optplan.measure.calibration.session import DEFAULT_SECONDS, measure_probe
 from optplan.measure.timing import Timing, time_plans
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
 from optplan.runtime.launch import LocalRanks
 
@@ -57,7 +58,7 @@ def rounds_in(seconds: float, job: Job, plans: list[Plan]) -> int:
 
 
 def predict(job: Job, plans: list[Plan]) -> list[float]:
-    return [price(job, plan.placements).critical_path_ms for plan in plans]
+    return [price(cost_model_of(job), plan.placements).critical_path_ms for plan in plans]
 
 
 def time_with_probes(plans: list[Plan], rounds: int, topology: Topology) -> tuple[list[Timing], list[list[Sample]]]:

@@ -13,6 +13,7 @@ from optplan.files.plan_file import read_plan, write_plan
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.costs.checker import check
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job, sorted_tables
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
@@ -44,7 +45,7 @@ class Plan(PricedPlan):
         """
         job = Job(topology, tables, **job_options)
         placements = as_placements(placements)
-        price = check(job, placements)
+        price = check(cost_model_of(job), placements)
         return cls(job, tuple(sorted(placements, key=lambda placement: job.table_index[placement.table])), price)
 
     @classmethod

@@ -4,53 +4,66 @@ No count depends on a sharding type's name, and splitting the columns of a row s
 what lets `candidates` drop the types that others absorb.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats
-from optplan.models.common.enums import Pooling, ShardingType
+from optplan.models.common.enums import ComputeKernel, Pooling, ShardingType
 from optplan.models.costs.cache import distinct_rows
+from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.memory import padded_width
 from optplan.models.costs.shard_batch import ShardBatch
-from optplan.models.inputs.calibration import ACTIVITIES, Calibration
+from optplan.models.costs.torchrec_model import TorchRecModel
+from optplan.models.inputs.calibration import ACTIVITIES
 from optplan.models.inputs.job import Job
-from optplan.models.step.perf_models import COMPONENTS, ShardTimes
+from optplan.models.step.perf_models import ShardTimes
 
 Units = Mapping[str, Floats]
 
+COLLECTIVE_UNITS = {"collectives": np.ones(1)}  # what every rank does once for each collective in use
 _WIRE_BYTES = 4  # the runtime sends FP32 vectors, and 32-bit ids and lengths
 _CACHE_LINE_BYTES = 64
 
 
-class Term(NamedTuple):
-    """So many units of one activity for each shard, within one of the `COMPONENTS` of its time."""
+class CalibratedModel(CostModel):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        assert job.topology.calibration
+        self._calibration = job.topology.calibration
 
-    component: str
-    activity: str
-    unit: str
-    amount: Floats
+    def shard_times(self, batch: ShardBatch) -> ShardTimes:
+        times = self._times(batch, holder_units(batch, self._calibration.cache, self._calibration.widest_in_loop))
+        if not batch.kernel.is_offloaded:
+            return times
+        # A calibration times rows in fast memory, so TorchRec's formulas say what offloading them adds.
+        stock = TorchRecModel(self.job).shard_times
+        offloaded, resident = stock(batch), stock(replace(batch, kernel=ComputeKernel.FUSED))
+        return replace(
+            times,
+            prefetch=offloaded.prefetch,
+            fwd_compute=times.fwd_compute + np.maximum(offloaded.fwd_compute - resident.fwd_compute, 0),
+            bwd_compute=times.bwd_compute + np.maximum(offloaded.bwd_compute - resident.bwd_compute, 0),
+        )
 
+    def shared_times(self, batch: ShardBatch) -> ShardTimes:
+        return self._times(batch, shared_units(batch))
 
-def terms(job: Job, sharding_type: ShardingType, units: Units) -> Iterator[Term]:
-    for component, activities in _activities(job, sharding_type).items():
-        for activity in activities:
-            yield from (Term(component, activity, unit, units[unit]) for unit in ACTIVITIES[activity] if unit in units)
+    def fixed_times(self, batch: ShardBatch) -> Mapping[Hashable, ShardTimes]:
+        return {batch.collective: self._times(batch, COLLECTIVE_UNITS)}
 
+    def milliseconds(self, activity: str, unit: str, amounts: Floats) -> Floats:
+        """What these amounts of one unit of work take."""
+        return self._calibration.costs[activity][unit] / 1e6 * amounts
 
-def calibrated_times(
-    calibration: Calibration, job: Job, module: str, sharding_type: ShardingType, units: Units
-) -> ShardTimes:
-    times = {component: np.zeros(len(next(iter(units.values())))) for component in COMPONENTS}
-    for component, activity, unit, amount in terms(job, sharding_type, units):
-        times[component] += calibration.costs[activity][unit] / 1e6 * amount
-    return ShardTimes(module, sharding_type, **times)
-
-
-def collective_units() -> Units:
-    """What every rank does once, if any table of a module has some sharding type."""
-    return {"collectives": np.ones(1)}
+    def _times(self, batch: ShardBatch, units: Units) -> ShardTimes:
+        times: dict[str, Floats] = {}
+        for component, activities in _activities(self.job, batch.sharding_type).items():
+            for activity in activities:
+                for unit in filter(units.__contains__, ACTIVITIES[activity]):
+                    times[component] = times.get(component, 0) + self.milliseconds(activity, unit, units[unit])
+        return batch.times(next(iter(times.values())).shape, **times)
 
 
 def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:

@@ -1,6 +1,6 @@
 """Shards as parallel arrays, which is what the time and memory formulas read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,9 @@ import numpy as np
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints
 from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.inputs.job import Job, table_ids
-from optplan.models.sharding.splits import span_of
+from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.splits import is_uneven, span_of
+from optplan.models.step.perf_models import COMPONENTS, ShardTimes
 
 SHARDING_TYPES = tuple(ShardingType)
 KERNELS = tuple(ComputeKernel)
@@ -33,9 +35,9 @@ class TableColumns(Columns):
     features: Ints
 
     @classmethod
-    def of(cls, job: Job, modules: list[str]) -> "TableColumns":
-        module_index = {module: index for index, module in enumerate(modules)}
-        records = []
+    def of(cls, job: Job) -> "TableColumns":
+        module_index = {module: index for index, module in enumerate(sorted({table.module for table in job.tables}))}
+        rows = []
         for table in job.tables:
             sizes = table.feature_batch_sizes(job.batch_size)
             features = list(zip(table.pooling_factors, table.num_poolings, sizes, strict=True))
@@ -43,10 +45,10 @@ class TableColumns(Columns):
             filled_bags = sum(min(1.0, length) * bags * size for length, bags, size in features)
             shape = table.rows, table.dim, table.dtype.bits / 8, table.dtype.width_multiple
             traffic = ids, ids if table.is_sequence else filled_bags, sum(bags * size for _, bags, size in features)
-            records.append(
+            rows.append(
                 (module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, len(features))
             )
-        return cls(*map(np.array, zip(*records, strict=True)))
+        return cls(*map(np.array, zip(*rows, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,16 @@ class ShardBatch:
     kernel: ComputeKernel
     shards: ShardColumns
     tables: TableColumns
+
+    @property
+    def collective(self) -> tuple[str, ShardingType]:
+        """Tables of one module and sharding type send their outputs together."""
+        return self.module, self.sharding_type
+
+    def times(self, shape: int | tuple[int, ...] | None = None, **milliseconds: Floats | float) -> ShardTimes:
+        """These components of each shard's time, or of an array of another `shape`. The others are zero."""
+        zeros = np.zeros(shape or len(self.shards.rows))
+        return ShardTimes(*self.collective, *(zeros + milliseconds.get(component, 0) for component in COMPONENTS))
 
     @property
     def senders(self) -> int:
@@ -104,13 +116,42 @@ class ShardBatch:
         return np.maximum(self.tables.element_bytes, 1.0)
 
 
-def batches(job: Job, shards: ShardColumns) -> Iterator[tuple[Ints, ShardBatch]]:
+def batches(job: Job, shards: ShardColumns, tables: TableColumns | None = None) -> Iterator[tuple[Ints, ShardBatch]]:
     """Splits shards into batches, each with the positions that its shards had."""
-    modules = sorted({table.module for table in job.tables})
-    tables = TableColumns.of(job, modules)
+    tables = tables or TableColumns.of(job)
     key = (tables.module[shards.table] * len(SHARDING_TYPES) + shards.sharding_type) * len(KERNELS) + shards.kernel
     order = np.argsort(key, kind="stable")
     for index in np.split(order, np.flatnonzero(np.diff(key[order])) + 1):
         some = shards.take(index)
-        names = modules[tables.module[some.table[0]]], SHARDING_TYPES[some.sharding_type[0]], KERNELS[some.kernel[0]]
+        names = job.tables[some.table[0]].module, SHARDING_TYPES[some.sharding_type[0]], KERNELS[some.kernel[0]]
         yield index, ShardBatch(job, *names, some, tables.take(some.table))
+
+
+def shard_columns(job: Job, placements: Sequence[Placement]) -> tuple[Ints, ShardColumns]:
+    """Every shard of these placements in order, and its rank."""
+    ranks, _, shards = shard_runs(job, placements, np.ones(len(job.tables), bool))
+    return ranks, shards
+
+
+def shard_runs(job: Job, placements: Sequence[Placement], apart: Flags) -> tuple[Ints, Ints, ShardColumns]:
+    """A run is a table's shards of one size on consecutive ranks, which need to be priced only once.
+
+    Returns each run's first rank, its length and its first shard. Tables that are marked `apart` have runs of one.
+    """
+    owner = np.repeat(np.arange(len(placements)), [len(placement.shards) for placement in placements])
+    table = np.array([job.table_index[p.table] for p in placements])
+    ranks, first_row, _, rows, width = np.concatenate([placement.shards.array for placement in placements]).T
+    continues = (np.diff(owner) == 0) & (np.diff(ranks) == 1) & (np.diff(rows) == 0) & (np.diff(width) == 0)
+    first = np.flatnonzero(np.append(True, ~continues | apart[table][owner[1:]]))
+    owner = owner[first]
+    shards = ShardColumns(
+        table=table[owner],
+        sharding_type=np.array([SHARDING_TYPES.index(p.sharding_type) for p in placements])[owner],
+        kernel=np.array([KERNELS.index(p.compute_kernel) for p in placements])[owner],
+        first_row=first_row[first],
+        rows=rows[first],
+        width=width[first],
+        cache_load_factor=np.array([p.cache_load_factor or 0.0 for p in placements])[owner],
+        uneven=np.array([is_uneven(job, p) for p in placements])[owner],
+    )
+    return ranks[first], np.diff(first, append=len(ranks)), shards

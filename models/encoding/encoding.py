@@ -10,13 +10,15 @@ from optplan.models.common.arrays import Ints, expand
 from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_SHARDS
+from optplan.models.costs.cost_model import CostModel
 from optplan.models.encoding import groups
 from optplan.models.encoding.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment, Candidates, Problem, slots_for, tidy_loads
-from optplan.models.sharding.candidates import ABSORBED_BY, Split, has_stock_phases, splits_of_tables
+from optplan.models.sharding.candidates import ABSORBED_BY, Split
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import make_shards, row_shards, span_of
+from optplan.models.step.phases import PhaseKey
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,17 @@ class Encoding:
     too many mixes to list them all, a bound on `problem` proves nothing, and must come from `relaxation`.
     """
 
-    job: Job
+    model: CostModel
     problem: Problem
+    phases: list[PhaseKey]
     items: list[list[int]]
     splits: list[tuple[Split, ...]]
     picks: list[Ints]
     relaxation: Problem | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.model.job
 
     def splits_for(self, item: int, candidate: int) -> list[tuple[int, Split]]:
         """Each table of an item, with the split that this candidate gives it."""
@@ -41,7 +48,7 @@ class Encoding:
         return [(table, self.splits[table][pick]) for table, pick in zip(self.items[item], picks, strict=True)]
 
     def decode(self, assignment: Assignment) -> list[Placement]:
-        """In the order of the job's tables."""
+        """The placements of an assignment, in the order of the job's tables."""
         candidates, placements = self.problem.candidates, {}
         if (count := (candidates.pieces * candidates.span)[assignment.choice].sum()) > MAX_SHARDS:
             raise InvalidInput(
@@ -52,22 +59,23 @@ class Encoding:
             starts = assignment.starts[self.problem.first_slot[item] :][: candidates.pieces[candidate]]
             for index, split in self.splits_for(item, candidate):
                 placements[index] = place_split(self.job, index, split, starts)
-        return _plainest_types(self.job, [placements[index] for index in sorted(placements)])
+        return [placements[index] for index in sorted(placements)]
 
 
-def encode(job: Job, *, merge_identical: bool = True) -> Encoding:
-    splits = splits_of_tables(job)
+def encode(model: CostModel, *, merge_identical: bool = True) -> Encoding:
+    """With `merge_identical`, tables that cost the same are items of one kind, which solvers count together."""
+    job, splits = model.job, model.splits()
     members = defaultdict(list)
     for index, table in enumerate(job.tables):
         members[job.constraints_of(table.name).group or index].append(index)
     items = list(members.values())
     kinds: dict[object, int] = {}
-    keys = [_cost_key(job, item[0]) if merge_identical and len(item) == 1 else item[0] for item in items]
+    keys = [model.table_key(item[0]) if merge_identical and len(item) == 1 else item[0] for item in items]
     item_kind = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
     examples = [items[item] for item in np.unique(item_kind, return_index=True)[1]]
 
     tables = [table for example in examples for table in example]
-    priced = split_loads(job, tables, [splits[table] for table in tables])
+    priced = split_loads(model, tables, [splits[table] for table in tables])
     edges = np.cumsum([0] + [len(splits[table]) for table in tables]).tolist()
     numbers = dict(zip(tables, map(range, edges, edges[1:]), strict=True))
     picks, parts, unlisted = [], [], {}
@@ -79,7 +87,7 @@ def encode(job: Job, *, merge_identical: bool = True) -> Encoding:
             unlisted[kind] = [numbers[table] for table in example]
     problem = _assemble(job, item_kind, examples, parts, priced)
     relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
-    return Encoding(job, problem, items, splits, picks, relaxation)
+    return Encoding(model, problem, priced.phases, items, splits, picks, relaxation)
 
 
 def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] | Ints) -> Placement:
@@ -90,15 +98,6 @@ def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] |
     else:
         shards = row_shards(table, *uneven_split(job, index, split.row_weights))
     return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
-
-
-def _cost_key(job: Job, index: int) -> object:
-    """Equal for two tables only if every split costs the same for both."""
-    table = job.tables[index]
-    traffic = table.pooling_factors, table.num_poolings, table.batch_sizes, table.pooling, table.weighted
-    profile = job.profile_of(table.name)
-    skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
-    return table.rows, table.dim, table.dtype, table.module, traffic, skew, job.constraints_of(table.name)
 
 
 def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads) -> Problem:
@@ -115,7 +114,8 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
         part, index = expand(np.diff(first_load)[part_split])
         loads = tidy_loads(replace(loads.take(first_load[part_split[part]] + index), candidate=part_candidate[part]))
 
-    pairs = np.unique(part_candidate * len(priced.setup_cost) + priced.setup[part_split])
+    needed = priced.setups[part_split]
+    pairs = np.unique((part_candidate[:, None] * len(priced.setup_cost) + needed)[needed >= 0])
     owner, column = expand(np.bincount(pairs // len(priced.setup_cost)))
     setups = np.full((len(kind), column.max() + 1), -1)
     setups[owner, column] = pairs % len(priced.setup_cost)
@@ -126,7 +126,7 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
     candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, setups)
     return Problem(
         ranks_per_host=job.topology.local_world_size,
-        weight=np.ones(priced.phases),
+        weight=np.ones(len(priced.phases)),
         capacity=np.array([job.topology.capacity(memory) for memory in memory_order(job)], dtype=np.float64),
         item_kind=item_kind,
         first_slot=slots_for(item_kind, candidates),
@@ -156,10 +156,10 @@ def _masks(job: Job, examples: list[list[int]], kind: Ints, span: Ints) -> tuple
     return np.array([np.frombuffer(row, bool) for row in rows]), mask
 
 
-def _plainest_types(job: Job, placements: Sequence[Placement]) -> list[Placement]:
+def with_plainest_types(model: CostModel, placements: Sequence[Placement]) -> list[Placement]:
     """Where no table of a module splits its columns, calls them table-wise or table-row-wise, which costs no more."""
-    renamed = list(placements)
-    if not has_stock_phases(job):
+    job, renamed = model.job, list(placements)
+    if not model.types_absorb:
         return renamed
     collectives = defaultdict(list)
     for index, placement in enumerate(placements):

@@ -8,6 +8,7 @@ from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Device
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.units import format_bytes
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import Encoding, encode
 from optplan.models.encoding.split_loads import memory_order
 from optplan.models.inputs.constraints import Constraints
@@ -89,7 +90,7 @@ def _constraints_to_lift(job: Job, indices: list[int]) -> str:
     def fits_without(*lifted: str) -> bool:
         looser = {name: Constraints(**values | dict.fromkeys(lifted)) for name, values in given.items()}
         try:
-            problem = encode(replace(job, tables=tuple(tables), constraints=looser)).problem
+            problem = encode(cost_model_of(replace(job, tables=tuple(tables), constraints=looser))).problem
         except InvalidInput:
             return False
         return bool(np.logical_or.reduceat(~shortfall(problem).any(axis=1), problem.first_candidate[:-1]).all())

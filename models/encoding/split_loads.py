@@ -1,19 +1,20 @@
 """What one piece of each split adds to each phase and memory."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints, expand
 from optplan.models.common.enums import Memory, ShardingType
-from optplan.models.costs.memory import shard_memory
-from optplan.models.costs.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns, batches
-from optplan.models.costs.torchrec_model import fixed_times, phase_times, shard_times, shared_phase_times
+from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.loads import batch_loads
+from optplan.models.costs.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Loads
 from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.splits import even_rows, proportional_rows, span_of
+from optplan.models.step.phases import PhaseKey
 
 
 class SplitLoads(NamedTuple):
@@ -23,9 +24,9 @@ class SplitLoads(NamedTuple):
     span: Ints
     one_host: np.ndarray
     cost: Floats  # what every rank pays for it, wherever its pieces go
-    setup: Ints
+    setups: Ints  # 2-D, padded with -1
     loads: Loads
-    phases: int
+    phases: list[PhaseKey]
     setup_cost: Floats
 
 
@@ -51,8 +52,9 @@ def uneven_split(job: Job, table: int, weights: tuple[int, ...]) -> tuple[Ints, 
     return np.array(ranks), proportional_rows(job.tables[table].rows, weights)
 
 
-def split_loads(job: Job, tables: Sequence[int], splits: Sequence[tuple[Split, ...]]) -> SplitLoads:
+def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[Split, ...]]) -> SplitLoads:
     """Prices `splits[i]` for table `tables[i]`. Splits are numbered through all of them, in order."""
+    job = model.job
     distinct = {id(choices): choices for choices in splits}
     arrays = {key: np.array([_as_numbers(split) for split in choices]) for key, choices in distinct.items()}
     columns = np.concatenate([arrays[id(choices)] for choices in splits]).T
@@ -63,7 +65,7 @@ def split_loads(job: Job, tables: Sequence[int], splits: Sequence[tuple[Split, .
     span = np.array([span_of(kind, job.topology) for kind in SHARDING_TYPES])[sharding_type]
     by_rows = np.array([kind.splits_rows for kind in SHARDING_TYPES])[sharding_type]
     even = by_rows > weighted
-    skewed = np.zeros_like(even) if job.traffic is None else job.traffic.is_skewed[table]
+    skewed = model.rows_matter[table]
 
     parts = [
         _whole_runs(np.flatnonzero(~by_rows), rows, span),
@@ -78,10 +80,10 @@ def split_loads(job: Job, tables: Sequence[int], splits: Sequence[tuple[Split, .
     shards = ShardColumns(
         table[of], sharding_type[of], kernel[of], runs.first_row, runs.rows, width[of], columns[4][of], runs.uneven
     )
-    loads, phases, cost, setup, setup_cost = _price_runs(job, runs, shards, len(table))
+    loads, phases, cost, setups, setup_cost = _price_runs(model, runs, shards, len(table))
     one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
     pieces = dim // width
-    return SplitLoads(pieces, span, one_host & (width < dim), cost * pieces, setup, loads, phases, setup_cost)
+    return SplitLoads(pieces, span, one_host & (width < dim), cost * pieces, setups, loads, phases, setup_cost)
 
 
 def _as_numbers(split: Split) -> tuple[float, ...]:
@@ -107,7 +109,7 @@ def _even_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
 
 
 def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
-    """An even split of a table whose ids are skewed: every shard has a cost of its own."""
+    """An even split in which every shard has a cost of its own, as it has where ids are skewed."""
     owner, rank = expand(span[split])
     split = split[owner]
     first_row, next_row = np.minimum(-(-rows[split] // span[split]) * np.stack([rank, rank + 1]), rows[split])
@@ -121,24 +123,27 @@ def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
     )
 
 
-def _price_runs(job: Job, runs: _Runs, shards: ShardColumns, splits: int) -> tuple[Loads, int, Floats, Ints, Floats]:
-    phases: dict[str, int] = {}
-    setups: dict[tuple[str, ShardingType], int] = {}
-    cost, setup = np.zeros(splits), np.zeros(splits, np.int64)
+def _price_runs(
+    model: CostModel, runs: _Runs, shards: ShardColumns, splits: int
+) -> tuple[Loads, list[PhaseKey], Floats, Ints, Floats]:
+    phases: dict[PhaseKey, int] = {}
+    setup_cost: dict[Hashable, float] = {}
+    number: dict[Hashable, int] = {}
+    cost, setups = np.zeros(splits), np.full((splits, 1), -1)
     timed: list[tuple[Ints, int, Floats]] = []
     stored: list[tuple[Ints, int, Floats]] = []
-    for index, batch in batches(job, shards):
-        setup[runs.split[index]] = setups.setdefault((batch.module, batch.sharding_type), len(setups))
-        for name, times in phase_times(job.perf_model, shard_times(batch)).items():
-            timed.append((index, phases.setdefault(name, len(phases)), times))
-        for times in shared_phase_times(batch).values():
+    for index, _, held, shared, fixed, memory in batch_loads(model, shards):
+        timed += [(index, phases.setdefault(key, len(phases)), times) for key, times in held.items()]
+        stored += [(index, memory_order(model.job).index(kind), amounts) for kind, amounts in memory.used.items()]
+        for times in shared.values():
             cost += np.bincount(runs.split[index], times * (runs.stop - runs.start)[index], splits)
-        for memory, amounts in shard_memory(batch).used.items():
-            stored.append((index, memory_order(job).index(memory), amounts))
+        setup_cost |= {setup: sum(ms[0] for ms in times.values()) for setup, times in fixed.items()}
+        if len(fixed) > setups.shape[1]:
+            setups = np.pad(setups, ((0, 0), (0, len(fixed) - setups.shape[1])), constant_values=-1)
+        setups[runs.split[index], : len(fixed)] = [number.setdefault(setup, len(number)) for setup in fixed]
     parts = timed + [(index, len(phases) + memory, amounts) for index, memory, amounts in stored]
     run = np.concatenate([index for index, _, _ in parts])
     resource = np.repeat([resource for _, resource, _ in parts], [len(index) for index, _, _ in parts])
     amount = np.concatenate([amounts for _, _, amounts in parts])
-    fixed = [sum(times[0] for times in phase_times(job.perf_model, fixed_times(job, *key)).values()) for key in setups]
     loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
-    return loads, len(phases), cost, setup, np.array(fixed, dtype=np.float64)
+    return loads, list(phases), cost, setups, np.array(list(setup_cost.values()), dtype=np.float64)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints, expand
+from optplan.models.step.step_time import step_ms
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class Problem:
             return np.inf
         setups = np.unique(self.candidates.setups[assignment.choice])
         fixed = self.candidates.cost[assignment.choice].sum() + self.setup_cost[setups[setups >= 0]].sum()
-        return float(self.weight @ load[: self.phases].max(axis=1) + fixed)
+        return step_ms(load[: self.phases], self.weight) + float(fixed)
 
 
 def slots_for(item_kind: Ints, candidates: Candidates) -> Ints:

@@ -12,7 +12,6 @@ from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, DEFAULT
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.splits import span_of
-from optplan.models.step.perf_models import BUILT_IN
 
 CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75)
 
@@ -37,7 +36,7 @@ class Split(NamedTuple):
     row_weights: tuple[int, ...] | None = None
 
 
-def splits_of_tables(job: Job) -> list[tuple[Split, ...]]:
+def splits_of_tables(job: Job, drop_absorbed_types: bool) -> list[tuple[Split, ...]]:
     """The splits worth trying for each table. Tables with the same choices share one tuple."""
     known: dict[object, tuple[Split, ...]] = {}
     keys = []
@@ -50,7 +49,7 @@ def splits_of_tables(job: Job) -> list[tuple[Split, ...]]:
     by_module = defaultdict(list)
     for key in dict.fromkeys(keys):
         by_module[key[0]].append(key)
-    for module_keys in by_module.values():
+    for module_keys in by_module.values() if drop_absorbed_types else ():
         redundant = _redundant_types(job, [{split.sharding_type for split in known[key]} for key in module_keys])
         for key in module_keys:
             known[key] = tuple(split for split in known[key] if split.sharding_type not in redundant)
@@ -78,15 +77,8 @@ def splits_of(job: Job, table: Table, constraints: Constraints) -> tuple[Split, 
     return tuple(splits)
 
 
-def has_stock_phases(job: Job) -> bool:
-    """Whether `ABSORBED_BY` holds. A user's perf model may treat sharding types in any way."""
-    return type(job.perf_model) in BUILT_IN.values()
-
-
 def _redundant_types(job: Job, offers: list[set[ShardingType]]) -> set[ShardingType]:
     """The types that cannot improve a plan, given the types on offer to each table of one module."""
-    if not has_stock_phases(job):
-        return set()
 
     def replaceable(old: set[ShardingType], new: ShardingType) -> bool:
         return all(new in offer for offer in offers if offer & old)

@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import ShardingType
+from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
-from optplan.models.sharding.placement import Shards
+from optplan.models.sharding.placement import Placement, Shards
 
 
 def span_of(sharding_type: ShardingType, topology: Topology) -> int:
@@ -50,3 +51,11 @@ def row_shards(table: Table, ranks: Sequence[int] | Ints, rows: Sequence[int] | 
     """A row-wise split with `rows[i]` rows on `ranks[i]`."""
     zeros = np.zeros(len(ranks), np.int64)
     return Shards(np.column_stack([ranks, np.cumsum(rows) - rows, zeros, rows, zeros + table.dim]))
+
+
+def is_uneven(job: Job, placement: Placement) -> bool:
+    """Whether this is a row-wise split other than TorchRec's: sized to memory, or over only some ranks."""
+    if placement.sharding_type is not ShardingType.ROW_WISE:
+        return False
+    even = even_rows(job.table(placement.table).rows, job.topology.world_size)
+    return not np.array_equal(placement.shards.rows, even)

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import suggestion
+from optplan.models.step.phases import PhaseKey, Stage
 
 COMPONENTS = ("input_dist", "prefetch", "fwd_compute", "fwd_comms", "bwd_comms", "bwd_compute")
 
@@ -54,14 +56,13 @@ class CriticalPath(PerfModel):
     name = "critical_path"
 
     def phases(self, shard: ShardTimes) -> Mapping[str, ArrayLike]:
-        collective = f"{shard.module}, {shard.sharding_type}"
         return {
-            "input dist": shard.input_dist,
-            "prefetch": shard.prefetch,
-            "forward compute": shard.fwd_compute,
-            f"forward comms ({collective})": shard.fwd_comms,
-            f"backward comms ({collective})": shard.bwd_comms,
-            "backward compute": shard.bwd_compute,
+            PhaseKey(Stage.INPUT_DIST): shard.input_dist,
+            PhaseKey(Stage.PREFETCH): shard.prefetch,
+            PhaseKey(Stage.FORWARD_COMPUTE): shard.fwd_compute,
+            PhaseKey(Stage.FORWARD_COMMS, shard.module, shard.sharding_type): shard.fwd_comms,
+            PhaseKey(Stage.BACKWARD_COMMS, shard.module, shard.sharding_type): shard.bwd_comms,
+            PhaseKey(Stage.BACKWARD_COMPUTE): shard.bwd_compute,
         }
 
 
@@ -87,3 +88,18 @@ def as_perf_model(model: object) -> PerfModel:
     if model not in BUILT_IN:
         raise InvalidInput(f"unknown perf_model {model!r}; {suggestion(model, BUILT_IN)}")
     return BUILT_IN[model]()
+
+
+def phase_times(model: PerfModel, times: ShardTimes) -> dict[PhaseKey, Floats]:
+    """Applies a perf model, which may be a user's, and leaves out the phases that it adds nothing to."""
+    phases = {}
+    for name, given in model.phases(times).items():
+        try:
+            values = np.broadcast_to(np.asarray(given, dtype=np.float64), times.fwd_compute.shape)
+        except (TypeError, ValueError):
+            raise InvalidInput(f"perf model {model.name}: phase {name!r} needs one number for each shard") from None
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise InvalidInput(f"perf model {model.name}: phase {name!r} has a negative or non-finite time")
+        if values.any():
+            phases[PhaseKey.of(name)] = values
+    return phases

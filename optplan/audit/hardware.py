@@ -10,9 +10,8 @@ from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import ComputeKernel, Device, ShardingType
 from optplan.models.common.units import format_bytes
-from optplan.models.costs.pricing import shard_columns
-from optplan.models.costs.shard_batch import batches
-from optplan.models.costs.torchrec_model import shard_times
+from optplan.models.costs.shard_batch import batches, shard_columns
+from optplan.models.costs.torchrec_model import TorchRecModel
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
@@ -99,7 +98,7 @@ def _table_times(job: Job, placements: Sequence[Placement]) -> Floats:
     owner = np.repeat(np.arange(len(placements)), [len(placement.shards) for placement in placements])
     parts = np.zeros((len(placements), len(_COMPONENTS)))
     for index, batch in batches(job, shard_columns(job, placements)[1]):
-        times = shard_times(batch)
+        times = TorchRecModel(job).shard_times(batch)
         np.add.at(parts, owner[index], np.column_stack([getattr(times, component) for component in _COMPONENTS]))
     return np.column_stack([parts.sum(axis=1), parts])
 

@@ -12,6 +12,7 @@ from optplan.cli.progress import live_progress
 from optplan.display.text import as_text
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan
 from optplan.solvers.control.settings import Settings
@@ -50,4 +51,4 @@ def run(args: argparse.Namespace) -> None:
 def _solve(logged: LoggedPlan, settings: Settings) -> Plan:
     from optplan.planning.plan_job import plan_job  # the solvers take a while to import
 
-    return plan_job(logged.plan.job, settings, start=None if logged.overflow else logged.plan)
+    return plan_job(cost_model_of(logged.plan.job), settings, start=None if logged.overflow else logged.plan)

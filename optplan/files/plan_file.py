@@ -9,9 +9,9 @@ from optplan.files.placements import as_placement, as_placements, placement_json
 from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.text_files import FilePath, read_text
 from optplan.models.common.validation import format_version
-from optplan.models.costs.checker import check_legal
 from optplan.models.costs.pricing import Price
 from optplan.models.inputs.job import Job
+from optplan.models.sharding.legality import check_legal
 from optplan.models.sharding.placement import Placement
 from optplan.result.fingerprint import fingerprint, placements_digest
 from optplan.result.priced_plan import AnyPlan, PricedPlan, SolveReport

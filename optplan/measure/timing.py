@@ -14,8 +14,8 @@ from torch import Tensor
 from optplan.measure.steal import TOLERABLE_STEAL, StealMeter
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Device
-from optplan.models.costs.pricing import Phase
 from optplan.models.inputs.job import Job
+from optplan.models.step.phases import Phase
 from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks, synchronize
 from optplan.runtime.embeddings import ShardedEmbeddings

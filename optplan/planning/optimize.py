@@ -7,6 +7,7 @@ from typing import Any
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.profile import Profile
@@ -84,15 +85,17 @@ def optimize(
         require_plan("previous", previous)
     budget = move_budget(previous, max_moved)
 
+    model = cost_model_of(job)
+
     def solve(start: Plan | None) -> Plan:
         from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
 
-        return plan_job(job, settings, start=start, previous=previous, max_moved=budget)
+        return plan_job(model, settings, start=start, previous=previous, max_moved=budget)
 
     if store is None:
         return solve(None)
     store = store if isinstance(store, PlanStore) else PlanStore(store)
-    return replay_or_solve(store, job, Request.of(settings, previous, budget), solve)
+    return replay_or_solve(store, model, Request.of(settings, previous, budget), solve)
 
 
 def as_job(topology: Topology | Job, tables: Iterable[Table] | None = None, **options: Any) -> Job:

@@ -9,14 +9,12 @@ import numpy as np
 
 from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound, OptplanError
 from optplan.models.common.units import format_bytes
-from optplan.models.costs import checker
-from optplan.models.costs.pricing import Price
-from optplan.models.encoding import encoding
-from optplan.models.encoding.encoding import Encoding
+from optplan.models.costs.checker import check
+from optplan.models.costs.cost_model import CostModel
+from optplan.models.encoding.encoding import Encoding, encode, with_plainest_types
 from optplan.models.encoding.infeasibility import how_close, why_infeasible
 from optplan.models.encoding.matching import nearest_assignment
 from optplan.models.encoding.move_costs import move_costs
-from optplan.models.inputs.job import Job
 from optplan.models.problem.moves import Moves
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.models.sharding.placement import Placement
@@ -28,8 +26,7 @@ from optplan.solvers.heuristics.replan import replan
 from optplan.solvers.solve import solve
 from optplan.solvers.warm_up import warm_up
 
-Encode = Callable[..., Encoding]
-Check = Callable[[Job, Sequence[Placement]], Price]
+Rating = Callable[[Sequence[Placement]], float]
 
 _FRESH_SHARE = 0.6  # of a replan's time goes to finding out what the best plan costs
 _BOUND_SHARE = 0.25  # goes to the bound, where that needs a problem of its own
@@ -39,18 +36,20 @@ _SECONDS_PER_SHARD_AFTER = 1e-7
 
 
 def plan_job(
-    job: Job,
+    model: CostModel,
     settings: Settings,
     *,
     start: Plan | None = None,
     previous: Plan | None = None,
     max_moved: int | None = None,
-    encode: Encode = encoding.encode,
-    check: Check = checker.check,
+    rating: Rating | None = None,
 ) -> Plan:
-    """`start` is a plan for the same job. `encode` and `check` let a caller bring costs of its own."""
+    """Plans the cost model's job. `start` is a plan for the same job, which the result is no worse than.
+
+    The greedy solver can take a `rating` of whole plans in place of their critical path. Lower is better.
+    """
     warm_up(settings.solver)
-    planning = _Planning(job, settings, encode, check)
+    planning = _Planning(model, settings, rating)
     plan, result = planning.best(start, 1.0 if previous is None else _FRESH_SHARE)
     termination = result.termination
     if previous is not None:
@@ -66,15 +65,18 @@ def plan_job(
 
 
 class _Planning:
-    def __init__(self, job: Job, settings: Settings, encode: Encode, check: Check) -> None:
-        self.job, self.settings, self.encode, self.check = job, settings, encode, check
+    def __init__(self, model: CostModel, settings: Settings, rating: Rating | None) -> None:
+        self.model, self.settings, self.rating = model, settings, rating
+        self.job = job = model.job
         self.started = time.perf_counter()
         self.afterwards = len(job.tables) * (
             _SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.topology.world_size
         )
 
     def best(self, start: Plan | None, share: float) -> tuple[Plan, Result]:
-        encoded = self.encode(self.job)
+        encoded = encode(self.model)
+        if rate := self.rating:
+            self.settings = replace(self.settings, rating=lambda found: rate(self._placements(encoded, found)))
         initial = nearest_assignment(encoded, start.placements) if start else None
         if initial and (initial.choice.min() < 0 or encoded.problem.pieces_of(initial)[1].min() < 0):
             initial = None
@@ -101,7 +103,7 @@ class _Planning:
         unchanged = self._if_still_legal(previous)
         if max_moved is None and unchanged and unchanged.critical_path_ms <= ceiling:
             return unchanged, result.termination
-        encoded = self.encode(self.job, merge_identical=False)
+        encoded = encode(self.model, merge_identical=False)
         problem, moves = encoded.problem, move_costs(encoded, previous.job, previous.placements, max_moved)
         anchor = nearest_assignment(encoded, previous.placements)
         if max_moved is None:  # a change that moves nothing, such as of kernel, should still need a reason
@@ -129,21 +131,27 @@ class _Planning:
         return min(reversed(plans), key=lambda plan: plan.critical_path_ms), ended
 
     def checked(self, encoded: Encoding, assignment: Assignment) -> Plan:
-        placements = tuple(encoded.decode(assignment))
+        placements = self._placements(encoded, assignment)
         try:
-            price = self.check(self.job, placements)
+            price = check(self.model, placements)
         except InvalidInput as fault:
             raise OptplanError(f"the solver's plan failed its check, which is a fault in optplan: {fault}") from fault
-        # Decoding may join two collectives, and only that may lower the price.
-        objective, setups = encoded.problem.objective(assignment), encoded.problem.candidates.setups[assignment.choice]
-        collectives = {(self.job.table(each.table).module, each.sharding_type) for each in placements}
-        joined = len(collectives) < len(np.unique(setups[setups >= 0])) and price.critical_path_ms < objective
+        # A plainer type may join two collectives, and only that may lower the price.
+        objective = encoded.problem.objective(assignment)
+        is_lower = price.critical_path_ms < objective * (1 - 1e-7)
+        joined = is_lower and self._collectives(placements) < self._collectives(encoded.decode(assignment))
         if not (joined or math.isclose(price.critical_path_ms, objective, rel_tol=1e-7)):
             raise OptplanError(
                 f"the solver rated its plan {objective} ms and the checker {price.critical_path_ms} ms. "
                 "A perf model must give each shard a time that depends on that shard alone."
             )
         return Plan(self.job, placements, price)
+
+    def _placements(self, encoded: Encoding, assignment: Assignment) -> tuple[Placement, ...]:
+        return tuple(with_plainest_types(self.model, encoded.decode(assignment)))
+
+    def _collectives(self, placements: Sequence[Placement]) -> int:
+        return len({(self.job.table(each.table).module, each.sharding_type) for each in placements})
 
     def _solve(
         self, problem: Problem, settings: Settings, begin: float, end: float, start: Assignment | None
@@ -157,7 +165,7 @@ class _Planning:
     def _if_still_legal(self, previous: Plan) -> Plan | None:
         placements = tuple(previous[table.name] for table in self.job.tables if table.name in previous)
         try:
-            return Plan(self.job, placements, self.check(self.job, placements))
+            return Plan(self.job, placements, check(self.model, placements))
         except InvalidInput:
             return None
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from optplan.models.costs.cache import distinct_rows, has_miss_curve, missed_rows
 from optplan.models.costs.prefetch import moved_bytes
-from optplan.models.costs.pricing import shard_columns
-from optplan.models.costs.shard_batch import batches
+from optplan.models.costs.shard_batch import batches, shard_columns
 from optplan.plan import Plan
 
 

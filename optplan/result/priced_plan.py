@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from optplan.models.common.enums import Memory
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import freeze, suggestion
-from optplan.models.costs.pricing import Phase, Price
+from optplan.models.costs.pricing import Price
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
+from optplan.models.step.phases import Phase
 from optplan.result.fingerprint import fingerprint
 from optplan.result.serialization import decode_perf_model, encode
 from optplan.solvers.control.settings import OPTIMAL_GAP, Progress

@@ -17,10 +17,11 @@ from optplan.models.common.enums import Device
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.validation import whole_number
+from optplan.models.step.phases import PhaseKey, Stage
 from optplan.plan import Plan
 from optplan.runtime.agreement import require_agreement
 from optplan.runtime.comm.ranks import Ranks
-from optplan.runtime.comm.timer import PhaseKey, PhaseTimer, Scheduler, Stage
+from optplan.runtime.comm.timer import PhaseTimer, Scheduler
 from optplan.runtime.inputs.input_dist import BadBatch
 from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup

@@ -2,14 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from optplan.models.common.errors import InvalidInput, OptplanError, PlanMismatch
 from optplan.models.costs.checker import check
-from optplan.models.costs.pricing import Price
-from optplan.models.inputs.job import Job
-from optplan.models.sharding.placement import Placement
+from optplan.models.costs.cost_model import CostModel
 from optplan.plan import Plan, SolveReport, Status
 from optplan.result.fingerprint import fingerprint
 from optplan.result.serialization import decode
@@ -17,15 +15,11 @@ from optplan.solvers.control.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
 
-Checker = Callable[[Job, Sequence[Placement]], Price]
 
-
-def replay_or_solve(
-    store: PlanStore, job: Job, request: Request, solve: Callable[[Plan | None], Plan], check: Checker = check
-) -> Plan:
-    """`solve` takes the plan to start from, if there is one. `check` verifies and prices stored placements."""
-    entry, searched = store.lookup(fingerprint(job), request)
-    stored = _checked(store, job, entry, check) if entry else None
+def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:
+    """`solve` takes the plan to start from, if there is one."""
+    entry, searched = store.lookup(fingerprint(model.job), request)
+    stored = _checked(store, model, entry) if entry else None
     is_stale = bool(entry and stored and not _same_price(entry, stored))
     if is_stale:
         warnings.warn(
@@ -41,10 +35,10 @@ def replay_or_solve(
         if not request.move and plan.critical_path_ms >= stored.critical_path_ms * (1 - ROUNDING):
             plan = replace(plan, placements=stored.placements, price=stored.price)  # a tie is not worth a move
         plan = replace(plan, lower_bound_ms=min(max(plan.lower_bound_ms, stored.lower_bound_ms), plan.critical_path_ms))
-    return _keep(store, plan, request, check, force=is_stale or bool(request.move))
+    return _keep(store, model, plan, request, force=is_stale or bool(request.move))
 
 
-def _keep(store: PlanStore, plan: Plan, request: Request, check: Checker, force: bool) -> Plan:
+def _keep(store: PlanStore, model: CostModel, plan: Plan, request: Request, force: bool) -> Plan:
     """Returns the plan that is current afterwards, so that processes that solve at once tend to agree."""
     entry = Entry.of(plan)
     is_cut_short = plan.report and plan.report.termination == Termination.INTERRUPTED
@@ -53,19 +47,19 @@ def _keep(store: PlanStore, plan: Plan, request: Request, check: Checker, force:
     except OptplanError as error:
         warnings.warn(f"the plan was not stored: {error}", stacklevel=4)
         return plan
-    return plan if current.placements == plan.placements else _checked(store, plan.job, current, check)
+    return plan if current.placements == plan.placements else _checked(store, model, current)
 
 
-def _checked(store: PlanStore, job: Job, entry: Entry, check: Checker) -> Plan:
+def _checked(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
     """Stored placements are trusted no more than a solver's. Their bound holds only while their price does."""
     try:
-        price = check(job, entry.placements)
+        price = check(model, entry.placements)
     except InvalidInput as error:
         raise PlanMismatch(
             f"{store.path}: the plan stored for these inputs no longer fits them: {error}\n"
             f"  to plan afresh, remove it: optplan store remove STORE {entry.fingerprint[:12]}"
         ) from None
-    plan = Plan(job, entry.placements, price, report=decode(SolveReport | None, entry.header.get("report")))
+    plan = Plan(model.job, entry.placements, price, report=decode(SolveReport | None, entry.header.get("report")))
     return replace(plan, lower_bound_ms=entry.lower_bound_ms) if _same_price(entry, plan) else plan
 
 

@@ -9,16 +9,14 @@ from torchrec.distributed.planner.types import PerfModel
 
 from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import Infeasible, NoPlanFound
-from optplan.models.encoding.encoding import Encoding
-from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.planning.plan_job import plan_job
 from optplan.solvers.control.settings import Settings
-from optplan.torchrec.costs.costs import EnumeratorCosts
+from optplan.torchrec.costs.enumerator_model import EnumeratorModel
 
 
-def best_rated(model: PerfModel, costs: EnumeratorCosts, settings: Settings, **plan_options: Any) -> Plan:
+def best_rated(model: PerfModel, costs: EnumeratorModel, settings: Settings, **plan_options: Any) -> Plan:
     """Runs the greedy solver with the model as its rating: once freely, and once for each sharding type alone."""
     offered = {kind for allowed in costs.job.constraints.values() for kind in allowed.sharding_types or ()}
     alone = [kind for kind in ShardingType if kind in offered and len(offered) > 1 and not plan_options.get("previous")]
@@ -29,19 +27,9 @@ def best_rated(model: PerfModel, costs: EnumeratorCosts, settings: Settings, **p
     def rate(placements: Sequence[Placement]) -> float:
         return model.rate(costs.options(placements))
 
-    def run(preferred: ShardingType | None, **options: Any) -> Plan:
-        encodings: list[Encoding] = []
-
-        def encode(job: Job, **how: bool) -> Encoding:
-            encodings.append(costs.encode(job, **how, preferred=preferred))
-            return encodings[-1]
-
-        rated = replace(part, rating=lambda assignment: rate(encodings[-1].decode(assignment)))
-        return plan_job(costs.job, rated, encode=encode, check=costs.check, **options)
-
-    plans = [run(None, **plan_options)]
+    plans = [plan_job(costs, part, rating=rate, **plan_options)]
     for kind in alone:
         with suppress(Infeasible, NoPlanFound):
-            plans.append(run(kind))
+            plans.append(plan_job(costs.preferring(kind), part, rating=rate))
     best = min(plans, key=lambda plan: rate(plan.placements))
     return replace(plans[0], placements=best.placements, price=best.price)  # only the free run's bound is for all plans

@@ -5,10 +5,11 @@ import logging
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
@@ -22,8 +23,12 @@ from torchrec.distributed.types import ShardingPlan
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
+from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.profile import Profile
 from optplan.models.problem.moves import move_budget
+from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import BusiestRank, PerfModel, as_perf_model
 from optplan.plan import Plan
 from optplan.solvers.control.settings import Settings, Solver
@@ -32,16 +37,24 @@ from optplan.store.replay import replay_or_solve
 from optplan.torchrec.collective import on_first_rank
 from optplan.torchrec.convert.sharding_plans import current_placements, earlier_plan
 from optplan.torchrec.convert.topologies import from_torchrec_topology
-from optplan.torchrec.costs.costs import EnumeratorCosts, OwnCosts
+from optplan.torchrec.costs.enumerator_model import EnumeratorModel, estimated_options
 from optplan.torchrec.errors import as_planner_errors
 from optplan.torchrec.reading.default_traffic import warn_of_default_traffic
 from optplan.torchrec.reading.describe import describe_job, is_modelled
-from optplan.torchrec.reading.model_tables import find_tables
+from optplan.torchrec.reading.model_tables import ModelTable, find_tables
 from optplan.torchrec.reading.safe_options import with_safe_options
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SHARE_FOR_SEARCH = 0.5  # of the time limit, however long TorchRec takes to cost the options
+
+
+class _Costs(NamedTuple):
+    """A TorchRec model as a job: its cost model, its tables by name, and TorchRec's options for any placements."""
+
+    model: CostModel
+    tables: dict[str, ModelTable]
+    options: Callable[[Sequence[Placement]], list[ShardingOption]]
 
 
 @contextmanager
@@ -164,8 +177,8 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             costs = self._costs(module, get_default_sharders() if sharders is None else list(sharders))
             if costs is None:
                 raise InvalidInput("these sharders find no tables in the module")
-            placements = current_placements(sharding_plan, costs.job, costs.tables)
-            return Plan(costs.job, tuple(placements), costs.price(placements))
+            placements = current_placements(sharding_plan, costs.model.job, costs.tables)
+            return Plan(costs.model.job, tuple(placements), price(costs.model, placements))
 
     def _checked(self, settings: Settings) -> Settings:
         if self._black_box and settings.solver not in (Solver.AUTO, Solver.GREEDY):
@@ -177,7 +190,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         return replace(settings, solver=Solver.GREEDY if self._black_box else settings.solver, time_limit=time_limit)
 
     @_collector_paused()
-    def _costs(self, module: nn.Module, sharders: list[Any]) -> OwnCosts | None:
+    def _costs(self, module: nn.Module, sharders: list[Any]) -> _Costs | None:
         reserved = self._storage_reservation.reserve(
             topology=self._topology,
             batch_size=self._batch_size,
@@ -192,12 +205,14 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         topology = from_torchrec_topology(reserved)
         tables = with_safe_options(tables, topology)
         job = describe_job(tables, topology, perf_model=self._objective, profile=profile)
-        if self._black_box:
-            return EnumeratorCosts(job, tables, self._enumerator, rated_by=type(self._black_box).__qualname__)
-        is_ours = not self._has_own_enumerator and is_modelled(tables, reserved, sharders)
-        return (OwnCosts if is_ours else EnumeratorCosts)(job, tables, self._enumerator)
+        by_name = {table.name: table for table in tables}
+        if not (self._black_box or self._has_own_enumerator) and is_modelled(tables, reserved, sharders):
+            return _Costs(cost_model_of(job), by_name, partial(estimated_options, by_name, self._enumerator))
+        rated_by = type(self._black_box).__qualname__ if self._black_box else ""
+        model = EnumeratorModel(job, by_name, self._enumerator, rated_by)
+        return _Costs(model, by_name, model.options)
 
-    def _solve(self, costs: OwnCosts, seconds_spent: float) -> Plan:
+    def _solve(self, costs: _Costs, seconds_spent: float) -> Plan:
         previous, limit = self._previous_plan(costs), self._settings.time_limit
         settings = replace(self._settings, time_limit=max(limit - seconds_spent, limit * _LEAST_SHARE_FOR_SEARCH))
 
@@ -207,19 +222,19 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             from optplan.torchrec.black_box import best_rated
 
             options: dict[str, Any] = {"start": start, "previous": previous, "max_moved": self._max_moved}
-            if self._black_box and isinstance(costs, EnumeratorCosts):
-                return best_rated(self._black_box, costs, settings, **options)
-            return plan_job(costs.job, settings, encode=costs.encode, check=costs.check, **options)
+            if self._black_box and isinstance(costs.model, EnumeratorModel):
+                return best_rated(self._black_box, costs.model, settings, **options)
+            return plan_job(costs.model, settings, **options)
 
         if self._store is None:
             return solve(None)
         store = self._store if isinstance(self._store, PlanStore) else PlanStore(self._store)
         request = Request.of(self._settings, previous, self._max_moved)
-        return replay_or_solve(store, costs.job, request, solve, check=costs.check)
+        return replay_or_solve(store, costs.model, request, solve)
 
-    def _previous_plan(self, costs: OwnCosts) -> Plan | None:
+    def _previous_plan(self, costs: _Costs) -> Plan | None:
         if isinstance(self._previous, ShardingPlan):
-            return earlier_plan(self._previous, costs.job, costs.tables)
+            return earlier_plan(self._previous, costs.model.job, costs.tables)
         if isinstance(self._previous, str | os.PathLike):
             return Plan.load(self._previous)
         if not isinstance(self._previous, Plan | None):

@@ -9,6 +9,7 @@ import pytest
 from optplan import ComputeKernel, Optimizer, PerfModel, Placement, ShardingType, Table, Topology
 from optplan.models.common.enums import Memory
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.splits import make_shards, span_of
 
@@ -139,7 +140,7 @@ def test_times_agree_and_memory_is_never_lower(sharding_type, kernel, device):
         settings = {"batch_size": rng.randint(1, 8192), "optimizer": rng.choice(list(Optimizer))}
         job = Job(topology, [table], inference=inference, perf_model=EachComponent(), **settings)
         placement = random_placement(rng, table, sharding_type, kernel, topology)
-        ours, theirs = price(job, [placement]), their_estimate(job, placement)
+        ours, theirs = price(cost_model_of(job), [placement]), their_estimate(job, placement)
 
         times = defaultdict(lambda n=topology.world_size: [0] * n, {phase.name: phase.rank_ms for phase in ours.phases})
         for component in COMPONENTS:
@@ -162,4 +163,4 @@ def test_the_critical_path_of_a_mixed_plan_is_the_one_torchrec_prints(seed):
 
     theirs = stats._calculate_critical_path([their_estimate(job, placement) for placement in placements])
 
-    assert price(job, placements).critical_path_ms == pytest.approx(theirs.total(), rel=1e-6)
+    assert price(cost_model_of(job), placements).critical_path_ms == pytest.approx(theirs.total(), rel=1e-6)

@@ -4,9 +4,10 @@ import math
 import pytest
 
 from optplan import Constraints, Placement, ShardingType, Table, Topology, optimize
-from optplan.models.costs.calibrated_model import collective_units, holder_units, shared_units
-from optplan.models.costs.pricing import price, shard_columns
-from optplan.models.costs.shard_batch import batches
+from optplan.models.costs.calibrated_model import COLLECTIVE_UNITS, holder_units, shared_units
+from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
+from optplan.models.costs.shard_batch import batches, shard_columns
 from optplan.models.inputs.calibration import ACTIVITIES
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.splits import make_shards
@@ -28,7 +29,7 @@ def job_of(calibration, tables=(TABLE,), world_size=2, **topology):
 
 
 def ms(job, *placement, **options):
-    return price(job, [placed(job, *placement, **options)]).critical_path_ms
+    return price(cost_model_of(job), [placed(job, *placement, **options)]).critical_path_ms
 
 
 @pytest.mark.parametrize(
@@ -57,14 +58,14 @@ def ms(job, *placement, **options):
 )
 def test_units_are_counted_on_the_ranks_that_do_the_work(activity, unit, kind, first_ranks, phase, units_by_rank):
     job = job_of(only(activity, unit, 1e6), intra_host_bandwidth="1 GB/s")
-    [priced] = price(job, [placed(job, kind, first_ranks)]).phases
+    [priced] = price(cost_model_of(job), [placed(job, kind, first_ranks)]).phases
     assert (priced.name, priced.rank_ms) == (phase, pytest.approx(units_by_rank))
 
 
 def test_every_unit_with_a_cost_is_counted_in_one_way():
     job = job_of(None)
     [(_, batch)] = batches(job, shard_columns(job, [placed(job, "table_wise")])[1])
-    counted = [*holder_units(batch, 1, 0), *shared_units(batch), *collective_units()]
+    counted = [*holder_units(batch, 1, 0), *shared_units(batch), *COLLECTIVE_UNITS]
     assert sorted(counted) == sorted({unit for units in ACTIVITIES.values() for unit in units})
 
 
@@ -72,7 +73,7 @@ def test_the_overhead_of_a_step_is_paid_once_whatever_the_plan():
     job = job_of(only("read_batch", "steps", 3e6), [Table("a", 3, 64), Table("b", 999, 64)], 4, local_world_size=2)
     for first, second in itertools.product(ShardingType, repeat=2):
         placements = [placed(job, first, [0, 2] if first.splits_columns else [0]), placed(job, second, table=1)]
-        assert price(job, placements).critical_path_ms == pytest.approx(3)
+        assert price(cost_model_of(job), placements).critical_path_ms == pytest.approx(3)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -93,7 +94,7 @@ def test_offloading_adds_what_it_adds_without_a_calibration(kernel):
 
 def test_inference_has_no_backward_phases():
     job = Job(Topology(2, calibration=random_calibration(0)), [TABLE], inference=True)
-    names = [phase.name for phase in price(job, [placed(job, "row_wise", kernel="quant")]).phases]
+    names = [phase.name for phase in price(cost_model_of(job), [placed(job, "row_wise", kernel="quant")]).phases]
     assert names == ["input dist", "forward compute", "forward comms (embeddings, row_wise)"]
 
 
@@ -118,7 +119,7 @@ def test_solvers_weigh_the_fixed_cost_of_a_collective(solver):
         Topology(2, device="cpu", calibration=random_calibration(1)), tables, batch_size=8, constraints={"*": kinds}
     )
     plans = itertools.product(*(placements_of(job, table) for table in job.tables))
-    assert_solved(job, solver, min(price(job, plan).critical_path_ms for plan in plans))
+    assert_solved(job, solver, min(price(cost_model_of(job), plan).critical_path_ms for plan in plans))
 
 
 @pytest.mark.parametrize(
@@ -130,4 +131,4 @@ def test_tables_that_differ_in_one_way_are_not_priced_as_one(difference):
     tables = [TABLE, Table("u", 1000, 64, pooling_factors=5, **difference)]
     job = job_of(random_calibration(0), tables, world_size=1)
     plans = itertools.product(*(placements_of(job, table) for table in job.tables))
-    assert_solved(job, "auto", min(price(job, plan).critical_path_ms for plan in plans))
+    assert_solved(job, "auto", min(price(cost_model_of(job), plan).critical_path_ms for plan in plans))

@@ -7,6 +7,7 @@ import pytest
 from optplan import Constraints, Infeasible, Placement, Plan, Profile, ShardingType, Table, Topology, optimize
 from optplan.models.common.enums import Memory
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import encode
 from optplan.models.encoding.split_loads import memory_order
 from optplan.models.inputs.job import Job
@@ -81,11 +82,11 @@ def test_every_candidate_is_encoded_at_its_price(topology):
     """Solvers and bounds read the encoding, and the checker reads the price."""
     for table in (CROWDED, EVEN):
         job = Job(topology, [table], profile=PROFILE)
-        encoding = encode(job)
+        encoding = encode(cost_model_of(job))
         problem = encoding.problem
         for candidate in range(0, len(problem.candidates.kind), 3):
             assignment = Assignment(np.array([candidate]), np.zeros(problem.first_slot[-1], np.int64))
-            cost, load = price(job, encoding.decode(assignment)), problem.load_of(assignment)
+            cost, load = price(cost_model_of(job), encoding.decode(assignment)), problem.load_of(assignment)
             assert problem.objective(assignment) == pytest.approx(cost.critical_path_ms, rel=1e-9)
             assert load[problem.phases :].tolist() == [list(cost.used[memory]) for memory in memory_order(job)]
 
@@ -94,7 +95,7 @@ def test_tables_that_differ_only_in_their_profile_are_not_merged():
     tables = [Table(name, ROWS, 64) for name in ("crowded", "even", "unseen")]
     same_pooling = [TableProfile(**vars(table) | {"pooling_factors": {}}) for table in PROFILE.tables]
 
-    assert len(encode(Job(GPUS, tables, profile=Profile(same_pooling))).problem.kind_count) == 3
+    assert len(encode(cost_model_of(Job(GPUS, tables, profile=Profile(same_pooling)))).problem.kind_count) == 3
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

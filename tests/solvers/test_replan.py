@@ -6,6 +6,7 @@ import pytest
 
 from optplan import Constraints, Infeasible, NoPlanFound, Plan, Table, Topology, diff, optimize
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.costs.transfers import moved_bytes
 from optplan.models.encoding.encoding import encode
 from optplan.models.encoding.matching import nearest_assignment
@@ -17,7 +18,7 @@ def random_plan(job, seed):
     """Of a legal shape, though it may not fit."""
     rng = random.Random(seed)
     placements = tuple(rng.choice(list(placements_of(job, table))) for table in job.tables)
-    return Plan(job, placements, price(job, placements))
+    return Plan(job, placements, price(cost_model_of(job), placements))
 
 
 def earlier_plan(job, seed):
@@ -30,14 +31,14 @@ def earlier_plan(job, seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_the_solver_counts_the_bytes_that_diff_counts(seed):
     job = tiny_job(seed)
-    previous, encoded = earlier_plan(job, seed), encode(job, merge_identical=False)
+    previous, encoded = earlier_plan(job, seed), encode(cost_model_of(job), merge_identical=False)
     moves = move_costs(encoded, previous.job, previous.placements, None)
     checked = 0
     for draw in range(8):
         assignment = nearest_assignment(encoded, random_plan(job, draw).placements)
         if assignment.choice.min() >= 0 and encoded.problem.pieces_of(assignment)[1].min() >= 0:
             placements = tuple(encoded.decode(assignment))
-            plan = Plan(job, placements, price(job, placements))
+            plan = Plan(job, placements, price(cost_model_of(job), placements))
             assert moves.moved(encoded.problem, assignment) == diff(previous, plan).moved_bytes
             checked += 1
     assert checked

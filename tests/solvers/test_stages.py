@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from optplan import Constraints, Table, Topology, examples, optimize
-from optplan.models.costs.checker import check
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import encode
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment
@@ -46,14 +46,14 @@ def without_search(oracle, monkeypatch):
 
 
 def needs_an_engine(seed):
-    problem = encode(tiny_job(seed)).problem
+    problem = encode(cost_model_of(tiny_job(seed))).problem
     return quick_bound(problem, floors(problem)) < np.inf
 
 
 @pytest.mark.parametrize("seed", list(filter(needs_an_engine, range(24))))
 def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(oracle_for, seed, monkeypatch):
     best = known_optimum(seed)
-    oracle = oracle_for(encode(tiny_job(seed)).problem)
+    oracle = oracle_for(encode(cost_model_of(tiny_job(seed))).problem)
     record = without_search(oracle, monkeypatch)
     record.prove(min(best / 2, 1))  # only sets the scale
     monkeypatch.setattr(pooled, "_MAJOR_KINDS", 1 + seed % 4)
@@ -72,7 +72,7 @@ def test_ordering_the_hosts_cuts_off_no_optimum(oracle_for, seed, monkeypatch):
     sharded = {"*": Constraints(sharding_types=["grid_shard", "column_wise"], compute_kernels=["fused"])}
     job = Job(Topology(6, local_world_size=2, inter_host_bandwidth="200 GB/s"), tables, constraints=sharded)
     found = optimize(job, work_limit=0.3).critical_path_ms
-    oracle = oracle_for(encode(job).problem)
+    oracle = oracle_for(encode(cost_model_of(job)).problem)
     record = without_search(oracle, monkeypatch)
     record.prove(found / 2)
     solve_placed(oracle, 5, by_rank=False)
@@ -81,7 +81,7 @@ def test_ordering_the_hosts_cuts_off_no_optimum(oracle_for, seed, monkeypatch):
 
 def test_rounding_cuts_see_that_three_tables_do_not_halve(oracle_for, monkeypatch):
     job = Job(Topology(2), [Table(name, 1000, 64) for name in "abc"], constraints=WHOLE)
-    oracle = oracle_for(problem := encode(job).problem)
+    oracle = oracle_for(problem := encode(cost_model_of(job)).problem)
     record = without_search(oracle, monkeypatch)
     record.offer(all_on_rank_zero(problem))
     pooled.solve_pooled(oracle, 5)
@@ -90,7 +90,7 @@ def test_rounding_cuts_see_that_three_tables_do_not_halve(oracle_for, monkeypatc
 
 def test_neighbourhoods_alone_balance_a_bad_plan(oracle_for):
     tables = [Table(f"t{index}", 1000, 64, pooling_factors=1 + index % 3) for index in range(24)]
-    oracle = oracle_for(problem := encode(Job(Topology(4), tables, constraints=WHOLE)).problem)
+    oracle = oracle_for(problem := encode(cost_model_of(Job(Topology(4), tables, constraints=WHOLE))).problem)
     record = oracle.lane.record
     record.offer(all_on_rank_zero(problem))
     worst = record.objective
@@ -102,7 +102,7 @@ def test_neighbourhoods_alone_balance_a_bad_plan(oracle_for):
 def test_among_equal_plans_fewer_shards_and_less_memory_win():
     tables = [Table("busy", 1000, 32, pooling_factors=5000), Table("a", 10**6, 128), Table("b", 10**6, 128)]
     columns = {"*": Constraints(sharding_types=["column_wise"], compute_kernels=["fused"])}
-    encoded = encode(Job(Topology(4), tables, constraints=columns, perf_model="busiest_rank"))
+    encoded = encode(cost_model_of(Job(Topology(4), tables, constraints=columns, perf_model="busiest_rank")))
     problem = encoded.problem
     starts = np.ones(problem.first_slot[-1], np.int64)
     starts[problem.first_slot[2]] = 0
@@ -123,7 +123,7 @@ def test_greedy_trades_its_tolerance_for_memory():
 
 
 def test_greedy_follows_a_black_box_rating():
-    problem = encode(examples.load("mlperf-dlrm")).problem
+    problem = encode(cost_model_of(examples.load("mlperf-dlrm"))).problem
 
     def pieces(assignment):
         return float(problem.candidates.pieces[assignment.choice].sum())
@@ -142,7 +142,7 @@ def test_tables_that_fit_are_not_offloaded_just_because_their_rank_has_time():
 def test_an_engine_s_answer_places_the_pieces_that_fill_every_rank(oracle_for):
     tables = [Table(name, 10**6, 64, pooling_factors=50) for name in "abc"]
     either = {"*": Constraints(sharding_types=["table_wise", "row_wise"], compute_kernels=["fused"])}
-    oracle = oracle_for(problem := encode(Job(Topology(2), tables, constraints=either)).problem)
+    oracle = oracle_for(problem := encode(cost_model_of(Job(Topology(2), tables, constraints=either))).problem)
     record = oracle.lane.record
     record.offer(all_on_rank_zero(problem))
     improve_neighbourhood(oracle, 1)
@@ -153,10 +153,10 @@ def test_an_engine_s_answer_places_the_pieces_that_fill_every_rank(oracle_for):
 def test_whole_column_wise_tables_join_a_table_wise_collective():
     tables = [Table(name, 1000, 32) for name in "ab"]
     job = Job(Topology(2), tables, constraints={"a": Constraints(sharding_types=["table_wise"])})
-    encoded = encode(job)
+    encoded = encode(cost_model_of(job))
     candidates = range(*encoded.problem.first_candidate[1:3])
     by_columns = next(c for c in candidates if encoded.splits_for(1, c)[0][1].sharding_type == "column_wise")
     assignment = Assignment(np.array([0, by_columns]), np.array([0, 1]))
-    plan = _Planning(job, Settings(), encode, check).checked(encoded, assignment)
+    plan = _Planning(encoded.model, Settings(), None).checked(encoded, assignment)
     assert {placement.sharding_type for placement in plan.placements} == {"table_wise"}
     assert plan.critical_path_ms < encoded.problem.objective(assignment)

@@ -8,11 +8,12 @@ import numpy as np
 
 from optplan import Constraints, InvalidInput, PerfModel, Placement, ShardingType, Table, Topology
 from optplan.models.common.enums import Memory
-from optplan.models.costs.checker import check_legal
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.split_loads import uneven_split
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import splits_of
+from optplan.models.sharding.legality import check_legal
 from optplan.models.sharding.splits import make_shards, row_shards, span_of
 
 MIB = 2**20
@@ -84,7 +85,7 @@ def placements_of(job, table):
 def every_plan(job, moved=lambda placement: 0):
     """The critical path and the moved bytes of every plan that fits, as two arrays."""
     options = [list(placements_of(job, table)) for table in job.tables]
-    prices = [[price(job, [placement]) for placement in placements] for placements in options]
+    prices = [[price(cost_model_of(job), [placement]) for placement in placements] for placements in options]
     names = sorted({phase.name for row in prices for each in row for phase in each.phases})
     world = job.topology.world_size
     capacity = np.array([job.topology.capacity(memory) for memory in Memory])

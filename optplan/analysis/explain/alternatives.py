@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from optplan.analysis.explain.best_ranks import Spots, best_spots
-from optplan.analysis.explain.loads import Load, added, separate_loads, total_load
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import Memory, ShardingType
-from optplan.models.costs.torchrec_model import fixed_times, phase_times
+from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.pricing import RankLoads, rank_loads
 from optplan.models.encoding.encoding import place_split
-from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import span_of
@@ -51,11 +50,11 @@ class Alternative:
 class Vacancy:
     """A plan with one table taken out."""
 
-    def __init__(self, job: Job, placements: Sequence[Placement], name: str) -> None:
+    def __init__(self, model: CostModel, placements: Sequence[Placement], name: str) -> None:
+        self._model, job = model, model.job
         self._job, self._table, constraints = job, job.table(name), job.constraints_of(name)
         others = [placement for placement in placements if placement.table != name]
-        self._rest = total_load(job, others)
-        self._types_in_use = {p.sharding_type for p in others if job.table(p.table).module == self._table.module}
+        self._rest = rank_loads(model, others)
         self._capacity = np.array([job.topology.capacity(memory) for memory in Memory], dtype=np.float64)
 
         ranks = np.arange(job.topology.world_size)
@@ -64,24 +63,25 @@ class Vacancy:
 
     def filled_by(self, placements: Sequence[Placement]) -> Iterator[Alternative]:
         """The plan with each of these in turn."""
-        for placement, own in zip(placements, separate_loads(self._job, placements), strict=True):
-            times = added(self._base_times(placement.sharding_type), own.times)
-            over = self._rest.used + own.used - self._capacity
+        for placement in placements:
+            loads = self._rest + rank_loads(self._model, [placement])
+            over = loads.used - self._capacity
             worst = [Shortfall(m, int(row.argmax()), int(row.max())) for m, row in zip(Memory, over, strict=True)]
-            phase_ms = {name: float(ms.max()) for name, ms in times.items()}
+            phase_ms = {phase.name: phase.ms for phase in loads.price().phases}
             yield Alternative(placement, phase_ms, tuple(shortfall for shortfall in worst if shortfall.bytes > 0))
 
     def best_of(self, splits: Sequence[Split]) -> list[Alternative]:
         """Each split on its best ranks, but for any that the table's allowed ranks cannot hold."""
-        spans = [span_of(split.sharding_type, self._job.topology) for split in splits]
-        stacked = [self._placed(split, np.zeros(self._table.dim // split.width, np.int64)) for split in splits]
-        pieces = [replace(each, shards=each.shards[:span]) for each, span in zip(stacked, spans, strict=True)]
         placements, proofs = [], []
-        for split, span, whole, piece in zip(splits, spans, stacked, separate_loads(self._job, pieces), strict=True):
+        for split in splits:
+            span, pieces = span_of(split.sharding_type, self._job.topology), self._table.dim // split.width
+            stacked = self._placed(split, np.zeros(pieces, np.int64))
             if split.sharding_type.fills_world:
-                placements.append(whole)
+                placements.append(stacked)
                 proofs.append(True)
-            elif spots := self._best_spots(split.sharding_type, piece, span, len(whole.shards) // span):
+                continue
+            piece = rank_loads(self._model, [replace(stacked, shards=stacked.shards[:span])])
+            if spots := self._best_spots(split.sharding_type, piece, span, pieces):
                 placements.append(self._placed(split, spots.places * span))
                 proofs.append(spots.proved)
         return [replace(each, best_ranks=ok) for each, ok in zip(self.filled_by(placements), proofs, strict=True)]
@@ -89,7 +89,7 @@ class Vacancy:
     def _placed(self, split: Split, first_ranks: Ints) -> Placement:
         return place_split(self._job, self._job.table_index[self._table.name], split, first_ranks)
 
-    def _best_spots(self, kind: ShardingType, piece: Load, span: int, pieces: int) -> Spots | None:
+    def _best_spots(self, kind: ShardingType, piece: RankLoads, span: int, pieces: int) -> Spots | None:
         """The least overflow first, which is usually none, and then the least time."""
         over = (self._rest.used - self._capacity).reshape(len(Memory), -1, span)
         size = piece.used[:, :span]
@@ -102,7 +102,7 @@ class Vacancy:
         spare = excess[:, None, None] - over
         fitting = np.where(size[:, None] > 0, spare // np.maximum(size[:, None], 1), pieces).min(axis=(0, 2))
 
-        base, idle = self._base_times(kind), np.zeros(len(self._allowed))
+        base, idle = self._rest.times, np.zeros(len(self._allowed))
         load = np.reshape([base.get(name, idle) for name in piece.times], (-1, len(room), span))
         # What a piece adds to every rank, wherever it is, has no bearing on where it is best.
         times = np.reshape([ms[:span] - ms.min() for ms in piece.times.values()], (-1, span))
@@ -121,10 +121,3 @@ class Vacancy:
             if spots.cost < best:
                 best, places = spots.cost, spots.places + first
         return None if places is None else Spots(best, places, proved)
-
-    def _base_times(self, kind: ShardingType) -> dict[str, Floats]:
-        """The other tables' times, with the fixed cost of this type's collective counted once."""
-        if kind in self._types_in_use:
-            return self._rest.times
-        fixed = phase_times(self._job.perf_model, fixed_times(self._job, self._table.module, kind))
-        return added(self._rest.times, {name: ms.repeat(len(self._allowed)) for name, ms in fixed.items()})

@@ -11,6 +11,7 @@ from optplan.display.text import Block, Grid, as_html, as_text, counted, rank_ra
 from optplan.models.common.units import format_bytes
 from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.table import Table
+from optplan.models.step.phases import PhaseKey
 
 _FASTEST_SHOWN = 5
 _MISFITS_SHOWN = 4
@@ -97,7 +98,7 @@ class Explanation:
         by_stage: dict[str, float] = defaultdict(float)
         for sign, phases in ((1, each.phase_ms), (-1, self.current.phase_ms)):
             for name, ms in phases.items():
-                by_stage[name.partition(" (")[0]] += sign * ms
+                by_stage[PhaseKey.of(name).stage or name] += sign * ms
         stage = max(by_stage, key=lambda stage: by_stage[stage] * change)
         return f"{stage} {'+' if change > 0 else '-'}{format_ms(abs(by_stage[stage]))} ms"
 

@@ -21,8 +21,7 @@ from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.common.units import format_bytes
 from optplan.models.costs.memory import shard_memory
-from optplan.models.costs.pricing import shard_columns
-from optplan.models.costs.shard_batch import batches
+from optplan.models.costs.shard_batch import batches, shard_columns
 from optplan.result.priced_plan import PricedPlan
 
 _LEAST_FILL_BESIDE_CAPACITY = 0.1  # below this, a line at the capacity would flatten the bars

@@ -20,7 +20,7 @@ from optplan.display.charts.chart import (
 )
 from optplan.display.summary import format_ms
 from optplan.models.common.enums import ShardingType
-from optplan.models.costs.pricing import Phase
+from optplan.models.step.phases import Phase
 from optplan.result.priced_plan import PricedPlan
 
 _OTHER = "other phases"

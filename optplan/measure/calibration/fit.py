@@ -13,14 +13,14 @@ from scipy.optimize import nnls
 from optplan.measure.calibration.report import Prediction
 from optplan.measure.timing import Timing
 from optplan.models.common.arrays import Flags, Floats, Ints
-from optplan.models.common.enums import ShardingType
-from optplan.models.costs.calibrated_model import Units, collective_units, holder_units, shared_units, terms
-from optplan.models.costs.pricing import price, shard_columns
-from optplan.models.costs.shard_batch import batches
+from optplan.models.costs.calibrated_model import (
+    CalibratedModel,
+)
+from optplan.models.costs.pricing import price, rank_loads
 from optplan.models.inputs.calibration import ACTIVITIES, Calibration
-from optplan.models.step.perf_models import COMPONENTS, CriticalPath, ShardTimes
+from optplan.models.inputs.job import Job
+from optplan.models.step.phases import Stage
 from optplan.plan import Plan
-from optplan.runtime.comm.timer import Stage
 
 _COLUMNS = {key: i for i, key in enumerate((name, unit) for name, units in ACTIVITIES.items() for unit in units)}
 _CACHE_SIZES = (2**20, 2**22, 2**24, 2**26)
@@ -117,7 +117,7 @@ def _equations(work: Work, timing: Timing) -> Iterator[_Equation]:
     stretch = timing.step_ms / sum(phase.ms for phase in timing.phases)
     for phase in timing.phases:
         units, scale = work[phase.name], math.sqrt(stretch * phase.ms * timing.step_ms) / _PHASE_WEIGHT
-        if phase.name not in (Stage.FORWARD_COMPUTE, Stage.BACKWARD_COMPUTE):
+        if phase.stage not in (Stage.FORWARD_COMPUTE, Stage.BACKWARD_COMPUTE):
             yield _Equation([units], stretch * phase.ms, scale)
             continue
         for rank in (np.argmin(phase.rank_ms), phase.rank):  # no rank waits for another here, so each tells its own
@@ -125,7 +125,7 @@ def _equations(work: Work, timing: Timing) -> Iterator[_Equation]:
 
 
 def _predict(plan: Plan, calibration: Calibration) -> Timing:
-    cost = price(replace(plan.job, topology=replace(plan.job.topology, calibration=calibration)), plan.placements)
+    cost = price(CalibratedModel(_with_calibration(plan.job, calibration)), plan.placements)
     return Timing(cost.critical_path_ms, cost.phases)
 
 
@@ -145,24 +145,20 @@ def _solve(units: Floats, measured: Floats) -> Floats:
     return nnls(square, solve_triangular(square, scaled.T @ measured, trans="T"))[0] / norms
 
 
+class _UnitCounts(CalibratedModel):
+    """The calibrated model with its costs left open: each time is a vector, with the units of work for each cost."""
+
+    def milliseconds(self, activity: str, unit: str, amounts: Floats) -> Floats:
+        units = np.zeros((len(amounts), len(_COLUMNS)))
+        units[:, _COLUMNS[activity, unit]] = amounts / 1e6
+        return units
+
+
 def _work(plan: Plan, cache: int, widest_in_loop: int) -> Work:
-    """Counts what `price` charges for."""
-    job, world_size = plan.job, plan.job.topology.world_size
-    work: Work = defaultdict(lambda: np.zeros((world_size, len(_COLUMNS))))
+    unknown = Calibration(cache, widest_in_loop, _by_activity(np.zeros(len(_COLUMNS))))
+    work = rank_loads(_UnitCounts(_with_calibration(plan.job, unknown)), plan.placements).with_setups()
+    return defaultdict(lambda: np.zeros((plan.job.topology.world_size, len(_COLUMNS))), work.items())
 
-    def add(module: str, sharding_type: ShardingType, units_by_rank: Units) -> None:
-        components = {component: np.zeros((world_size, len(_COLUMNS))) for component in COMPONENTS}
-        for component, activity, unit, amount in terms(job, sharding_type, units_by_rank):
-            components[component][:, _COLUMNS[activity, unit]] = amount / 1e6
-        for name, amounts in CriticalPath().phases(ShardTimes(module, sharding_type, **components)).items():
-            work[name] += np.asarray(amounts)
 
-    ranks, shards = shard_columns(job, plan.placements)
-    for index, batch in batches(job, shards):
-        by_shard = holder_units(batch, cache, widest_in_loop)
-        held = {unit: np.bincount(ranks[index], n, world_size).astype(float) for unit, n in by_shard.items()}
-        shared = {unit: amount.sum(keepdims=True) for unit, amount in shared_units(batch).items()}
-        add(batch.module, batch.sharding_type, held | shared)
-    for collective in dict.fromkeys((job.table(p.table).module, p.sharding_type) for p in plan.placements):
-        add(*collective, collective_units())
-    return work
+def _with_calibration(job: Job, calibration: Calibration) -> Job:
+    return replace(job, topology=replace(job.topology, calibration=calibration))

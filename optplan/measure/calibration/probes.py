@@ -9,6 +9,7 @@ from optplan.measure.calibration.probe_jobs import WORK_SCALE, log_uniform, rand
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Optimizer, ShardingType
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.constraints import UNCONSTRAINED
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
@@ -88,7 +89,7 @@ def _placed(job: Job, choose: Callable[[Table, list[Split]], Split], choose_bloc
         shards = make_shards(table, split.sharding_type, topology, starts)
         placements[table.name] = Placement(table.name, split.sharding_type, split.kernel, shards)
     ordered = tuple(placements[table.name] for table in job.tables)
-    return Plan(job, ordered, price(job, ordered))
+    return Plan(job, ordered, price(cost_model_of(job), ordered))
 
 
 def _distinct_types(topology: Topology) -> list[ShardingType]:

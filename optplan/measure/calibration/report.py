@@ -17,7 +17,7 @@ from optplan.models.common.enums import Device
 from optplan.models.common.text_files import FilePath
 from optplan.models.inputs.calibration import FORMAT_VERSION
 from optplan.models.inputs.topology import Topology
-from optplan.runtime.comm.timer import Stage
+from optplan.models.step.phases import Stage
 
 
 class Prediction(NamedTuple):
@@ -88,7 +88,7 @@ def _by_stage(predictions: Sequence[Prediction]) -> dict[str, list[list[float]]]
     pairs = defaultdict(list)
     for stage in Stage:
         for prediction in predictions:
-            pair = [sum(phase.ms for phase in timing.phases if phase.name.startswith(stage)) for timing in prediction]
+            pair = [sum(phase.ms for phase in timing.phases if phase.stage is stage) for timing in prediction]
             if pair[1]:
                 pairs[stage.value].append(pair)
     return pairs

@@ -4,35 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
-from typing import NamedTuple
 
 import torch
 
-from optplan.models.common.enums import ShardingType
+from optplan.models.step.phases import PhaseKey
 from optplan.runtime.comm.ranks import Ranks, synchronize
 
 Task = Iterator[None]
 """A phase's work, which yields whenever it has started some communication and would next wait for it."""
-
-
-class Stage(StrEnum):
-    INPUT_DIST = "input dist"
-    FORWARD_COMPUTE = "forward compute"
-    FORWARD_COMMS = "forward comms"
-    BACKWARD_COMMS = "backward comms"
-    BACKWARD_COMPUTE = "backward compute"
-
-
-class PhaseKey(NamedTuple):
-    """Only an exchange of vectors belongs to one module and sharding type. As text, it is the name in `Plan.phases`."""
-
-    stage: Stage
-    module: str | None = None
-    sharding_type: ShardingType | None = None
-
-    def __str__(self) -> str:
-        return self.stage.value if self.module is None else f"{self.stage} ({self.module}, {self.sharding_type})"
 
 
 class Scheduler:

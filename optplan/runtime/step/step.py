@@ -10,10 +10,11 @@ from torch import Tensor
 
 from optplan.models.common.enums import ComputeKernel, Pooling, ShardingType
 from optplan.models.common.errors import OptplanError
+from optplan.models.step.phases import PhaseKey, Stage
 from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.tensors import offsets_of
-from optplan.runtime.comm.timer import PhaseKey, Scheduler, Stage, Task
+from optplan.runtime.comm.timer import Scheduler, Task
 from optplan.runtime.inputs.input_dist import InputDist, Inputs
 from optplan.runtime.lookups.base import Backward, Context, Lookup
 from optplan.runtime.lookups.dense import Replicated

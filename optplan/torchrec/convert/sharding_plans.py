@@ -7,6 +7,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from optplan.models.common.errors import PlanMismatch
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
@@ -42,7 +43,7 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
     topology = job.topology if ranks <= job.topology.world_size else Topology(ranks)
     then = Job(topology, [table for table, _ in found.values()], optimizer=job.optimizer, inference=job.inference)
     placements = tuple(found[table.name][1] for table in then.tables)
-    return Plan(then, placements, price(then, placements))
+    return Plan(then, placements, price(cost_model_of(then), placements))
 
 
 def _placed(sharding_plan: ShardingPlan, tables: Mapping[str, ModelTable]) -> Iterator[tuple[Table, Placement]]:

@@ -17,17 +17,16 @@ from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split, splits_of_tables
 from optplan.models.sharding.splits import even_rows, span_of
 from optplan.torchrec.costs.estimates import cost_key, estimate, has_stock_estimators
-from optplan.torchrec.costs.option_loads import shard_costs
+from optplan.torchrec.costs.figures import shard_costs
 from optplan.torchrec.reading.kernels import cache_load_factor, nearest_kernel
 from optplan.torchrec.reading.model_tables import ModelTable, is_standard
 
 
 class Candidate(NamedTuple):
-    """In each piece, the ranks from `edges[i]` up to `edges[i + 1]` cost what `option.shards[i]` does."""
+    """A split, and an option that has at least one shard of each size that the split has."""
 
     split: Split
     option: ShardingOption
-    edges: Sequence[int]
 
 
 class Choices(NamedTuple):
@@ -41,13 +40,13 @@ class Choices(NamedTuple):
         return Choices([self.candidates[i] for i in kept], [self.costs[i] for i in kept]) if kept else None
 
 
-def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator) -> list[Choices]:
+def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator, types_absorb: bool) -> list[Choices]:
     """For each of the job's tables. Those that must cost the same share one answer."""
     keys = [cost_key(enumerator, table) for table in tables]
     examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
     if is_standard(enumerator):
         any_kernel = {name: replace(allowed, compute_kernels=None) for name, allowed in job.constraints.items()}
-        splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None))
+        splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None), types_absorb)
         found = {i: _usable(tables[i], _widened(job, tables[i], splits[i], enumerator)) for i in examples.values()}
     else:
         found = {i: _usable(tables[i], _listed(job, tables[i])) for i in examples.values()}
@@ -64,7 +63,7 @@ def _listed(job: Job, table: ModelTable) -> Iterator[Candidate]:
         sizes = [list(shard.size) for shard in option.shards]
         rows = [height for height, _ in sizes[:span]]
         if len(rows) == span and sizes == [[height, width] for height in rows] * (table.table.dim // width):
-            yield Candidate(_split(table, option, width, rows), option, range(span + 1))
+            yield Candidate(_split(table, option, width, rows), option)
 
 
 def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator) -> Iterator[Candidate]:
@@ -76,8 +75,7 @@ def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: E
         if not widths:
             continue
         rows = _rows(job, table, kind, enumerator)
-        runs = [(height, len(list(same))) for height, same in groupby(rows)] if in_brief else [(n, 1) for n in rows]
-        heights, counts = zip(*runs, strict=True)
+        heights = [height for height, _ in groupby(rows)] if in_brief else rows
         for option in options:
             if table.column_width and kind is ShardingType.COLUMN_WISE:
                 widths = [table.column_width]
@@ -86,7 +84,7 @@ def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: E
             for width in widths:
                 split, widened = _split(table, option, width, rows), copy.copy(option)
                 widened.shards = _shards(split, heights, width if in_brief else table.table.dim)
-                yield Candidate(split, widened, [0, *accumulate(counts)])
+                yield Candidate(split, widened)
 
 
 def _rows(job: Job, table: ModelTable, kind: ShardingType, enumerator: Enumerator) -> list[int]:

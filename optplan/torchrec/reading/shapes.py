@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from optplan.models.common.enums import ComputeKernel, Device, Pooling, ShardingType
-from optplan.models.costs.pricing import is_uneven
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import even_rows, span_of
+from optplan.models.sharding.splits import even_rows, is_uneven, span_of
 
 # A mean table of these types is summed, and TorchRec then divides all of its collection's output by the bags' lengths,
 # sparing only the sum tables of these types.

@@ -7,6 +7,7 @@ import pytest
 from optplan import Constraints, InvalidInput, Placement, Plan, PlanMismatch, Profile, Table, Topology
 from optplan.cli.main import main
 from optplan.models.costs.checker import check
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.profile import TableProfile
 from optplan.models.sharding.candidates import splits_of
 from optplan.models.sharding.splits import make_shards, span_of
@@ -23,7 +24,7 @@ def swapped(plan, placement):
 
 def time_if_accepted(plan, placement):
     try:
-        return check(plan.job, swapped(plan, placement)).critical_path_ms
+        return check(cost_model_of(plan.job), swapped(plan, placement)).critical_path_ms
     except InvalidInput:
         return None
 
@@ -56,7 +57,7 @@ def assert_exact(plan, name):
             assert each.critical_path_ms == pytest.approx(time_if_accepted(plan, each.placement), rel=1e-12)
         else:
             with pytest.raises(InvalidInput, match="bytes short"):
-                check(job, swapped(plan, each.placement))
+                check(cost_model_of(job), swapped(plan, each.placement))
     for split in splits_of(job, table, job.constraints_of(name)):
         if split.row_weights or split.kernel.is_managed:
             continue

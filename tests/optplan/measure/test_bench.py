@@ -7,7 +7,7 @@ import pytest
 from optplan import ShardingType, Table, Topology
 from optplan.cli.main import main
 from optplan.measure.bench.twin import twin_job, twin_plan
-from optplan.runtime.comm.timer import Stage
+from optplan.models.step.phases import Stage
 from optplan.runtime.synthetic import random_batch
 from tests.optplan.runtime.plans import assorted_tables, plan_of
 
@@ -42,7 +42,7 @@ def test_each_phase_of_a_calibrated_plan_is_modelled_and_measured(capsys):
     code, text = bench(capsys, "--topology", machine, "--sharding-types", "row_wise")
     rows = re.findall(r"^((?:input|forward|backward) .*?) +([\d.]+) +([\d.]+)$", text, re.MULTILINE)
     assert code == 0 and "not calibrated" not in text
-    assert [name.partition(" (")[0] for name, *_ in rows] == list(Stage)
+    assert [name.partition(" (")[0] for name, *_ in rows] == [stage for stage in Stage if stage is not Stage.PREFETCH]
     assert all(float(modelled) > 0 and float(measured) > 0 for _, modelled, measured in rows)
 
 

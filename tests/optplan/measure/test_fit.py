@@ -11,8 +11,9 @@ from optplan.measure.calibration.probe_jobs import random_job
 from optplan.measure.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.measure.calibration.report import Report, relative_errors
 from optplan.measure.timing import Timing
-from optplan.models.costs.checker import check_legal
 from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
+from optplan.models.sharding.legality import check_legal
 from tests.models.calibrations import calibrated, only, random_calibration
 
 TWO_HOSTS = Topology(4, local_world_size=2, device="cpu", intra_host_bandwidth="4 GB/s", inter_host_bandwidth="1 GB/s")
@@ -20,7 +21,7 @@ TRUTH = random_calibration(0)
 
 
 def made_up(plan, slowdown=1):
-    cost = price(calibrated(plan.job, TRUTH), plan.placements)
+    cost = price(cost_model_of(calibrated(plan.job, TRUTH)), plan.placements)
     phases = [replace(phase, rank_ms=tuple(slowdown * ms for ms in phase.rank_ms)) for phase in cost.phases]
     return Sample(plan, Timing(slowdown * cost.critical_path_ms, tuple(phases)))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from optplan import OptplanError, PerfModel, PlanMismatch, PlanStore, optimize
+from optplan.models.costs.registry import cost_model_of
 from optplan.store import Entry, Request
 from optplan.store.replay import replay_or_solve
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, mixed_plan, plan_of, solved
@@ -22,7 +23,9 @@ def store(tmp_path):
 def ask(store, request, found):
     """The answer to a request for which the solver finds `found`, and the plan that the solver started from."""
     starts = [NOT_CALLED]
-    return replay_or_solve(store, found.job, request, lambda start: starts.append(start) or found), starts[-1]
+    return replay_or_solve(
+        store, cost_model_of(found.job), request, lambda start: starts.append(start) or found
+    ), starts[-1]
 
 
 def test_the_same_or_a_smaller_request_is_replayed_whole(store):

@@ -24,7 +24,7 @@ from optplan.torchrec import (  # noqa: E402
     OptimalShardingPlanner,
     stock_plan,
 )
-from optplan.torchrec.costs.costs import EnumeratorCosts, OwnCosts  # noqa: E402
+from optplan.torchrec.costs.enumerator_model import EnumeratorModel  # noqa: E402
 from optplan.torchrec.costs.estimates import estimate  # noqa: E402
 from tests.optplan.torchrec.small_models import GIB, META, bags, shardings, traffic  # noqa: E402
 
@@ -65,7 +65,7 @@ def test_both_kinds_of_costs_give_the_same_phases(seed):
 
     made.plan(model)
 
-    assert type(made._costs(model, [EmbeddingBagCollectionSharder()])) is OwnCosts
+    assert not isinstance(made._costs(model, [EmbeddingBagCollectionSharder()]).model, EnumeratorModel)
     assert made.last_plan.critical_path_ms == pytest.approx(_calculate_critical_path(made._best_plan).total(), rel=1e-6)
 
 
@@ -87,7 +87,7 @@ def test_what_we_do_not_model_is_costed_by_torchrec(change):
 
     made.plan(bags(), sharders)
 
-    assert type(made._costs(bags(), sharders)) is EnumeratorCosts
+    assert type(made._costs(bags(), sharders).model) is EnumeratorModel
     assert made.last_plan.critical_path_ms == pytest.approx(_calculate_critical_path(made._best_plan).total(), rel=1e-6)
 
 

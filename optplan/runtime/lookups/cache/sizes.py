@@ -6,8 +6,7 @@ import numpy as np
 
 from optplan.models.common.enums import ComputeKernel
 from optplan.models.costs.cache import scratch_rows
-from optplan.models.costs.pricing import shard_columns
-from optplan.models.costs.shard_batch import batches
+from optplan.models.costs.shard_batch import batches, shard_columns
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
 

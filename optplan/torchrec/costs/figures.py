@@ -1,35 +1,24 @@
-"""What TorchRec's costed shards add to each phase and memory."""
+"""TorchRec's estimates of a sharding option, as an array of figures."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 from torchrec.distributed.planner.types import ShardingOption
 
-from optplan.models.common.arrays import Floats, Ints
-from optplan.models.common.enums import ComputeKernel, Memory, ShardingType
+from optplan.models.common.arrays import Floats
+from optplan.models.common.enums import ComputeKernel, Memory
 from optplan.models.common.errors import InvalidInput
-from optplan.models.costs.torchrec_model import phase_times
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.inputs.job import Job
-from optplan.models.step.perf_models import ShardTimes
 from optplan.torchrec.reading.kernels import cache_load_factor, nearest_kernel
 from optplan.torchrec.reading.model_tables import ModelTable
 from optplan.torchrec.reading.optimizers import optimizer_of
 
-_TIMES = 5  # the columns before the memories
-
-
-class ShardLoads(NamedTuple):
-    """`phases` lists the shards that take time in each phase, and their milliseconds. `used` covers every shard."""
-
-    phases: dict[str, list[tuple[Ints, Floats]]]
-    used: dict[Memory, Floats]
+TIMES = ("prefetch", "fwd_compute", "fwd_comms", "bwd_comms", "bwd_compute")  # TorchRec's path has no input dist
 
 
 def shard_costs(job: Job, table: ModelTable, options: Iterable[ShardingOption]) -> list[Floats]:
-    """For each option, a row for each shard: five times, and then the bytes of each memory."""
+    """For each option, a row for each shard: the `TIMES`, and then the bytes of each memory."""
     optimizer, costs = optimizer_of(table), []
     for option in options:
         homes = _homes_of_state(job, table, option)
@@ -48,20 +37,6 @@ def shard_costs(job: Job, table: ModelTable, options: Iterable[ShardingOption]) 
             # Solvers take pieces to be alike. If a user's estimator tells them apart, each counts as the dearest.
             costs[-1] = np.tile(costs[-1].reshape(pieces, -1, len(rows[0])).max(axis=0), (pieces, 1))
     return costs
-
-
-def shard_loads(job: Job, collectives: Sequence[tuple[str, ShardingType]], costs: Sequence[Floats]) -> ShardLoads:
-    """`costs[i]` is from `shard_costs`, for an option in `collectives[i]`. Shards are numbered through all of them."""
-    numbers: dict[tuple[str, ShardingType], int] = {}
-    collective = np.repeat([numbers.setdefault(key, len(numbers)) for key in collectives], list(map(len, costs)))
-    columns = np.concatenate(costs).T
-    phases = defaultdict(list)
-    for key, number in numbers.items():
-        index = np.flatnonzero(collective == number)
-        times = ShardTimes(*key, np.zeros(len(index)), *columns[:_TIMES, index])  # TorchRec's path has no input dist
-        for name, milliseconds in phase_times(job.perf_model, times).items():
-            phases[name].append((index, milliseconds))
-    return ShardLoads(phases, dict(zip(Memory, columns[_TIMES:], strict=True)))
 
 
 def _homes_of_state(job: Job, table: ModelTable, option: ShardingOption) -> dict[Memory, float]:

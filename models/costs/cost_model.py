@@ -1,0 +1,69 @@
+"""What the planner asks of a cost model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from optplan.models.common.arrays import Flags
+from optplan.models.costs.memory import ShardMemory, shard_memory
+from optplan.models.costs.shard_batch import ShardBatch, TableColumns
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.candidates import Split, splits_of_tables
+from optplan.models.step.perf_models import BUILT_IN, ShardTimes
+
+
+class CostModel(ABC):
+    """Says what the shards of one job cost. Only `shard_times` has no default.
+
+    A shard's cost must depend on that shard alone. That keeps the problem linear, so that every solver can optimise
+    any cost model, and the bound is a proof for it.
+    """
+
+    has_other_kernels = False  # whether our kernels' names stand for TorchRec's, which follow rules of their own
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    def shard_times(self, batch: ShardBatch) -> ShardTimes:
+        """The time that each shard costs the rank that holds it."""
+
+    def shared_times(self, batch: ShardBatch) -> ShardTimes | None:
+        """The time that each shard costs every rank, wherever it is."""
+        return None
+
+    def fixed_times(self, batch: ShardBatch) -> Mapping[Hashable, ShardTimes]:
+        """The setups that these shards need, such as a collective. Every rank pays once for each key in a plan."""
+        return {batch.collective: batch.times(shape=1)}
+
+    def memory(self, batch: ShardBatch) -> ShardMemory:
+        return shard_memory(batch)
+
+    def splits(self) -> list[tuple[Split, ...]]:
+        """The candidates of each table."""
+        return splits_of_tables(self.job, drop_absorbed_types=self.types_absorb)
+
+    def table_key(self, index: int) -> Hashable:
+        """A key that is equal for two tables only if they have the same candidates, at the same costs."""
+        table = self.job.tables[index]
+        traffic = table.pooling_factors, table.num_poolings, table.batch_sizes, table.pooling, table.weighted
+        profile = self.job.profile_of(table.name)
+        skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
+        return table.rows, table.dim, table.dtype, table.module, traffic, skew, self.job.constraints_of(table.name)
+
+    @property
+    def types_absorb(self) -> bool:
+        """Whether `ABSORBED_BY` holds. A user's perf model may treat sharding types in any way."""
+        return type(self.job.perf_model) in BUILT_IN.values()
+
+    @cached_property
+    def rows_matter(self) -> Flags:
+        """For each table, whether two of its shards can differ in cost although they are equal in size."""
+        traffic = self.job.traffic
+        return np.zeros(len(self.job.tables), bool) if traffic is None else traffic.is_skewed
+
+    @cached_property
+    def table_columns(self) -> TableColumns:
+        return TableColumns.of(self.job)
