@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
-from optplan.solvers.control.incumbent import Record
+from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.result import Result, Termination
 from optplan.solvers.control.settings import Progress, Settings, Solver
 from optplan.solvers.control.supervisor import supervise
-from optplan.solvers.engines import process as workers
+from optplan.solvers.engines import processes
 from optplan.solvers.heuristics.greedy import proposals, solve_greedily
-from optplan.solvers.heuristics.restarts import scout
+from optplan.solvers.heuristics.restarts import restart_until_stopped
 from optplan.solvers.heuristics.tidy import tidy
-from optplan.solvers.presolve.reductions import floors, quick_bound
+from optplan.solvers.presolve.reductions import candidate_bounds, quick_bound
 from optplan.solvers.search.annealing import short_work
-from optplan.solvers.search.searcher import Lane
+from optplan.solvers.search.searcher import Searcher
 from optplan.solvers.strategies import STRATEGIES
 from optplan.solvers.warm_up import first_engine, warm_up
 
@@ -32,25 +32,25 @@ def solve(problem: Problem, settings: Settings, *, start: Assignment | None = No
 
 
 class _Solve:
-    """Two lanes share the work. The leading one is deterministic, and only it can end the run early."""
+    """Two searchers share the work. The leading one is deterministic, and only it can end the run early."""
 
     def __init__(self, problem: Problem, settings: Settings, spent: float) -> None:
         self.problem, self.settings = problem, settings
         self.started = time.perf_counter()
         self.work = settings.work_limit or settings.time_limit
         self.deadline = math.inf if settings.work_limit else self.started + settings.time_limit - spent
-        self.floor = floors(problem)
+        self.candidate_bound = candidate_bounds(problem)
         layout = _LAYOUT_WORK_PER_LOAD * len(problem.loads.amount)
         self.tidy_work = min(_TIDY_SHARE * self.work, short_work(problem) / 2) if layout < 0.1 * self.work else 0.0
         self.budget = Budget(self.work, self.deadline - 1.5 * self.tidy_work - 2 * layout)
-        self.shared = Record(problem)
-        self.leading = Record(problem, parent=self.shared)
+        self.shared = Incumbent(problem)
+        self.leading = Incumbent(problem, parent=self.shared)
         self.history: list[Progress] = []
         self.reported = -math.inf
         self.balanced: Assignment | None = None
 
     def run(self, start: Assignment | None) -> Result:
-        self.leading.prove(quick_bound(self.problem, self.floor))
+        self.leading.prove(quick_bound(self.problem, self.candidate_bound))
         if self.leading.proved:
             return self._result(None, Termination.PROOF)
         if start:
@@ -61,7 +61,7 @@ class _Solve:
             assignment = self.balanced or self.shared.assignment
             return self._result(assignment, Termination.INTERRUPTED if interrupted else finished)
 
-        tasks = [self._lead, self._scout] if self.budget.timed else [self._lead]
+        tasks = [self._lead, self._assist] if self.budget.timed else [self._lead]
         if supervise(tasks, self.budget, self._watch):
             return self._result(self.shared.assignment, Termination.INTERRUPTED)
         if self.leading.proved:
@@ -70,29 +70,29 @@ class _Solve:
         limit = Termination.TIME_LIMIT if self.budget.timed else Termination.WORK_LIMIT
         return self._result(self._tidied(self.shared.assignment), limit)
 
-    def _lane(self, record: Record, number: int) -> Lane:
-        budget = self.budget if number == 0 else replace(self.budget)  # each lane counts its own work
-        return Lane(record, self.floor, budget, [self.settings.seed, number])
+    def _searcher(self, incumbent: Incumbent, number: int) -> Searcher:
+        budget = self.budget if number == 0 else replace(self.budget)  # each searcher counts its own work
+        return Searcher(incumbent, self.candidate_bound, budget, [self.settings.seed, number])
 
     def _greedy(self) -> None:
-        self.balanced = solve_greedily(self._lane(self.leading, 0), self.settings.tolerance, self.settings.rating)
+        self.balanced = solve_greedily(self._searcher(self.leading, 0), self.settings.tolerance, self.settings.rating)
 
     def _lead(self) -> None:
-        lane = self._lane(self.leading, 0)
-        for assignment in proposals(lane):
+        searcher = self._searcher(self.leading, 0)
+        for assignment in proposals(searcher):
             self.leading.offer(assignment)
-        worker = workers.borrow(first_engine(self.settings.solver))
+        process = processes.borrow(first_engine(self.settings.solver))
         try:
-            STRATEGIES[Solver(self.settings.solver)](lane, worker)
+            STRATEGIES[Solver(self.settings.solver)](searcher, process)
         except BaseException:
-            worker.close()
+            process.close()
             raise
-        workers.give_back(worker)
+        processes.give_back(process)
 
-    def _scout(self) -> None:
+    def _assist(self) -> None:
         while not (self.shared.assignment or self.shared.closest or self.budget.stop.wait(0.005)):
             pass
-        scout(self._lane(self.shared, 1))
+        restart_until_stopped(self._searcher(self.shared, 1))
         self.budget.stop.wait()
 
     def _tidied(self, assignment: Assignment | None) -> Assignment | None:

@@ -7,19 +7,19 @@ import numpy as np
 from optplan.models.problem.problem import Assignment, Candidates, Loads, Problem
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.settings import Solver
-from optplan.solvers.engines import process as workers
+from optplan.solvers.engines import processes
 from optplan.solvers.search.annealing import Limits, Schedule, anneal
-from optplan.solvers.search.space import Space
+from optplan.solvers.search.space import SearchSpace
 
 
-def first_engine(solver: Solver | str) -> workers.Engine:
-    return workers.Engine.CPSAT if solver == Solver.CPSAT else workers.Engine.HIGHS
+def first_engine(solver: Solver | str) -> processes.Engine:
+    return processes.Engine.CPSAT if solver == Solver.CPSAT else processes.Engine.HIGHS
 
 
 def warm_up(solver: Solver | str) -> None:
     """Starts the engine's process, and meanwhile compiles the search or loads it from numba's cache."""
     if solver != Solver.GREEDY:
-        workers.give_back(workers.borrow(first_engine(solver)))
+        processes.give_back(processes.borrow(first_engine(solver)))
     _compile()
 
 
@@ -31,4 +31,4 @@ def _compile() -> None:
     problem = Problem(
         1, np.ones(1), np.ones((1, 1)), zero, np.arange(2), candidates, loads, one[:, None] > 0, np.zeros(1)
     )
-    anneal(Space(problem), Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())
+    anneal(SearchSpace(problem), Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())

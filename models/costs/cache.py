@@ -23,14 +23,14 @@ def cache_slots(batch: ShardBatch) -> Floats:
 
 
 def slots_for(kernel: ComputeKernel, cached_rows: Floats | float) -> Floats:
-    """Whole sets. A `key_value` cache that is smaller than a set is one short set."""
+    """Rounds a cache up to whole sets. A `key_value` cache that is smaller than a set is one short set."""
     ways, wanted = WAYS[kernel], np.ceil(cached_rows)
     is_short = (wanted < ways) & (kernel is ComputeKernel.KEY_VALUE)
     return np.where(is_short, wanted, np.ceil(wanted / ways) * ways)
 
 
 def scratch_rows(batch: ShardBatch) -> Floats:
-    """Room for every distinct row of the batches in flight to be a conflict miss."""
+    """The rows of a scratch pad, which has room for every distinct row in flight to be a conflict miss."""
     distinct = np.where(has_miss_curve(batch), distinct_rows(batch) * _DISTINCT_ROWS_MARGIN, np.inf)
     uncached = np.maximum(batch.shards.rows - cache_slots(batch), 0)
     return np.minimum(BATCHES_IN_FLIGHT * np.ceil(np.minimum(batch.ids, distinct)), uncached)

@@ -4,7 +4,7 @@ No count depends on a sharding type's name, and splitting the columns of a row s
 what lets `candidates` drop the types that others absorb.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import ComputeKernel, Pooling, ShardingType
 from optplan.models.costs.cache import distinct_rows
-from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.memory import padded_width
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.costs.torchrec_model import TorchRecModel
@@ -50,7 +50,7 @@ class CalibratedModel(CostModel):
     def shared_times(self, batch: ShardBatch) -> ShardTimes:
         return self._times(batch, shared_units(batch))
 
-    def fixed_times(self, batch: ShardBatch) -> Mapping[Hashable, ShardTimes]:
+    def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
         return {batch.collective: self._times(batch, COLLECTIVE_UNITS)}
 
     def milliseconds(self, activity: str, unit: str, amounts: Floats) -> Floats:
@@ -139,7 +139,7 @@ def shared_units(batch: ShardBatch) -> Units:
 
 
 def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
-    """By component. On one rank, nothing is split or sent but the vectors that it keeps."""
+    """The activities that make up each component of a shard's time."""
     replicated, by_rows = sharding_type is ShardingType.DATA_PARALLEL, sharding_type.splits_rows
     forward = {
         "input_dist": ["read_batch", *["split_ids"] * by_rows, *["send_ids"] * (not replicated)],
@@ -162,7 +162,7 @@ def _rows_used(batch: ShardBatch) -> Floats:
 
 
 def _link_nanoseconds_per_byte(batch: ShardBatch) -> float:
-    """For each byte that a shard has for all ranks together, or that an all-reduce sums. Its own part stays."""
+    """The time to send a byte of what a shard has for all ranks together, of which its own rank's part stays."""
     topology = batch.job.topology
     ranks, near = topology.world_size, topology.ranks_per_pod
     within, across = (near - 1) / ranks, (ranks - near) / ranks

@@ -13,6 +13,9 @@ from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split, splits_of_tables
 from optplan.models.step.perf_models import BUILT_IN, ShardTimes
 
+Setup = tuple[str, ...]
+"""Names something that every rank pays for once if any table needs it, such as a collective."""
+
 
 class CostModel(ABC):
     """Says what the shards of one job cost. Only `shard_times` has no default.
@@ -34,8 +37,8 @@ class CostModel(ABC):
         """The time that each shard costs every rank, wherever it is."""
         return None
 
-    def fixed_times(self, batch: ShardBatch) -> Mapping[Hashable, ShardTimes]:
-        """The setups that these shards need, such as a collective. Every rank pays once for each key in a plan."""
+    def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
+        """The setups that these shards need, each with its time."""
         return {batch.collective: batch.times(shape=1)}
 
     def memory(self, batch: ShardBatch) -> ShardMemory:

@@ -1,10 +1,10 @@
 """The one loop that prices shards. Candidates, plans, `explain` and the calibration's fit all go through it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from optplan.models.common.arrays import Floats, Ints
-from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.shard_batch import ShardBatch, ShardColumns, batches
 from optplan.models.step.perf_models import phase_times
@@ -27,7 +27,7 @@ class BatchLoads(NamedTuple):
     batch: ShardBatch
     held: PhaseTimes
     shared: PhaseTimes
-    fixed: dict[Hashable, PhaseTimes]
+    fixed: dict[Setup, PhaseTimes]
     memory: ShardMemory
 
 

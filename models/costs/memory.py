@@ -24,7 +24,7 @@ _FILE_OVERHEAD_BYTES = 2**14  # a shard's headers, and the rounding of its files
 
 
 class ShardMemory(NamedTuple):
-    """`used` is all that a shard needs of each memory. `state` is the part that is weights and optimizer state."""
+    """Each shard's bytes: all that it needs of each memory, and the part that is weights and optimizer state."""
 
     used: dict[Memory, Floats]
     state: Floats
@@ -79,7 +79,7 @@ def _row_state_bytes(batch: ShardBatch) -> int:
 
 
 def _buffer_bytes(batch: ShardBatch) -> Floats:
-    """The ids that arrive and the vectors that leave."""
+    """The room for the ids that arrive and the vectors that leave."""
     outputs = batch.outputs * padded_width(batch) * batch.output_element_bytes
     return (np.ceil(batch.ids * ID_BYTES) + np.ceil(outputs)) * (batch.shards.rows > 0)
 

@@ -13,7 +13,7 @@ _PASSES_OVER_IDS = 3  # read them, number the distinct ones, and write where eac
 
 
 def prefetch_seconds(batch: ShardBatch) -> Floats:
-    """Searching the cache and moving the rows that miss. Zero for a shard without a cache or a miss curve."""
+    """The time to search the cache and move the rows that miss. It is zero without a cache or a miss curve."""
     profiled = has_miss_curve(batch)
     if not profiled.any():
         return np.zeros(len(profiled))

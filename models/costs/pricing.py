@@ -1,6 +1,6 @@
 """What given placements cost: the time of each phase and the bytes of each memory, on each rank."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import Memory
-from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.loads import PhaseTimes, batch_loads
 from optplan.models.costs.shard_batch import shard_runs
 from optplan.models.sharding.placement import Placement
@@ -40,7 +40,7 @@ class RankLoads:
     """
 
     times: PhaseTimes
-    setups: dict[Hashable, PhaseTimes]
+    setups: dict[Setup, PhaseTimes]
     used: Floats
     state: Floats
 
@@ -70,7 +70,7 @@ def price(model: CostModel, placements: Sequence[Placement]) -> Price:
 def rank_loads(model: CostModel, placements: Sequence[Placement]) -> RankLoads:
     world_size = model.job.topology.world_size
     times: PhaseTimes = {}
-    setups: dict[Hashable, PhaseTimes] = {}
+    setups: dict[Setup, PhaseTimes] = {}
     used, state = {memory: np.zeros(world_size) for memory in Memory}, np.zeros(world_size)
     if placements:
         first_ranks, repeats, shards = shard_runs(model.job, placements, model.rows_matter)

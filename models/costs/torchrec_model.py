@@ -30,7 +30,7 @@ class TorchRecModel(CostModel):
 
 
 def _kernel_bandwidth(batch: ShardBatch) -> float | Floats:
-    """Bytes per second. Where a profile prices its misses as `prefetch`, a cached kernel finds every row cached."""
+    """The bytes that a kernel reads in a second. Where `prefetch` pays for the misses, it finds every row cached."""
     topology = batch.job.topology
     fast = topology.hbm_bandwidth if topology.device is Device.CUDA else topology.ddr_bandwidth
     match batch.kernel:
@@ -77,7 +77,7 @@ def _comms_seconds(batch: ShardBatch) -> tuple[Floats, Floats]:
 
 
 def _all_reduce_seconds(batch: ShardBatch) -> Floats:
-    """Averaging a replica's gradient, and applying the optimizer to all of it."""
+    """The time to average a data-parallel table's gradient, and to apply the optimizer to all of it."""
     topology = batch.job.topology
     hosts = topology.world_size // topology.local_world_size
     passes = {1: 1.0, 2: 1.5}.get(hosts, 3.0)

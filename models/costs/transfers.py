@@ -31,13 +31,13 @@ def transfers(old: Placement, new: Placement) -> Iterator[Transfer]:
 
 
 def moved_bytes(old_job: Job, old: Placement, new_job: Job, new: Placement) -> int:
-    """The bytes in `transfers`."""
+    """The bytes of all the rectangles that `transfers` lists."""
     rows, widths = _moves(old, new)[:, 4:].T
     return int(rows @ bytes_per_row(old_job, new_job, old.table, widths))
 
 
 def bytes_per_row(old_job: Job, new_job: Job, table: str, widths: Ints) -> np.ndarray:
-    """Without padding. Optimizer state counts only if the new job can use it."""
+    """The bytes that move with a row of each width, without padding. State counts only if the new job can use it."""
     dtype = old_job.table(table).dtype
     per_weight, per_row = dtype.bits / 8, SCALE_AND_BIAS_BYTES * dtype.is_integer
     if old_job.optimizer is new_job.optimizer and not (old_job.inference or new_job.inference):
@@ -59,7 +59,7 @@ def _moves(old: Placement, new: Placement) -> Ints:
 
 
 def _column_blocks(placement: Placement) -> list[Ints]:
-    """Of one copy of the table."""
+    """The blocks of columns of one copy of the table."""
     return placement.shards[: 1 if placement.sharding_type is ShardingType.DATA_PARALLEL else None].column_blocks()
 
 

@@ -10,7 +10,7 @@ from optplan.models.common.arrays import Ints, expand
 from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_SHARDS
-from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.encoding import groups
 from optplan.models.encoding.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.inputs.job import Job
@@ -32,6 +32,7 @@ class Encoding:
     model: CostModel
     problem: Problem
     phases: list[PhaseKey]
+    setups: list[Setup]
     items: list[list[int]]
     splits: list[tuple[Split, ...]]
     picks: list[Ints]
@@ -87,7 +88,7 @@ def encode(model: CostModel, *, merge_identical: bool = True) -> Encoding:
             unlisted[kind] = [numbers[table] for table in example]
     problem = _assemble(job, item_kind, examples, parts, priced)
     relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
-    return Encoding(model, problem, priced.phases, items, splits, picks, relaxation)
+    return Encoding(model, problem, priced.phases, list(priced.setup_cost), items, splits, picks, relaxation)
 
 
 def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] | Ints) -> Placement:
@@ -101,7 +102,7 @@ def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] |
 
 
 def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads) -> Problem:
-    """`parts[kind][n]` lists the splits that make up a kind's nth candidate."""
+    """Adds up the splits' loads into candidates. `parts[kind][n]` lists the splits of a kind's nth candidate."""
     kind = expand(np.array([len(each) for each in parts]))[0]
     sizes = np.array([len(example) for example in examples])[kind]
     part_candidate, part_position = expand(sizes)
@@ -133,7 +134,7 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
         candidates=candidates,
         loads=loads,
         masks=masks,
-        setup_cost=priced.setup_cost,
+        setup_cost=np.array(list(priced.setup_cost.values()), dtype=np.float64),
     )
 
 

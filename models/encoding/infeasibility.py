@@ -113,7 +113,7 @@ def _advice(job: Job) -> str:
 
 
 def _total_bytes(problem: Problem) -> Floats:
-    """Memories x candidates, over all ranks."""
+    """The bytes that each candidate takes on all ranks together, as memories x candidates."""
     loads = problem.loads
     total = np.zeros((problem.resources, len(problem.candidates.kind)))
     np.add.at(total, (loads.resource, loads.candidate), loads.amount * (loads.stop - loads.start))

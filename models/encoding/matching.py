@@ -16,7 +16,7 @@ _NO_MATCH = 1e6
 
 
 def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> Assignment:
-    """The placements may be another job's. A choice or a start that does not carry over is -1."""
+    """Matches placements, which may be another job's. A choice or a start that does not carry over is -1."""
     job, problem = encoding.job, encoding.problem
     by_name = {placement.table: placement for placement in placements}
     choice, starts = np.full(len(encoding.items), -1), np.full(problem.first_slot[-1], -1)
@@ -41,7 +41,7 @@ def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> A
 
 
 def _distance(job: Job, split: Split, placement: Placement) -> float:
-    """Zero if the split is the placement's own."""
+    """How unlike a placement a split is. It is zero for the placement's own split."""
     old, shards = placement.sharding_type, placement.shards
     stand_ins = [old, ABSORBED_BY.get(old), ShardingType.ROW_WISE if old.fills_host else None]
     if split.sharding_type not in stand_ins or split.width != shards.widths[0]:

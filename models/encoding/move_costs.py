@@ -18,7 +18,7 @@ from optplan.models.sharding.splits import span_of
 
 
 def move_costs(encoding: Encoding, old_job: Job, old_placements: Iterable[Placement], budget: int | None) -> Moves:
-    """Each of the encoding's items must have a kind of its own."""
+    """Counts the bytes that each candidate moves. Each of the encoding's items must have a kind of its own."""
     job, problem = encoding.job, encoding.problem
     previous = {placement.table: placement for placement in old_placements}
     total = np.zeros(len(problem.candidates.kind))
@@ -37,7 +37,7 @@ def move_costs(encoding: Encoding, old_job: Job, old_placements: Iterable[Placem
 
 
 def _table_costs(job: Job, index: int, splits: list[Split], old_job: Job, old: Placement) -> tuple[Floats, Stays]:
-    """Arrays here are pieces of all the splits x old shards."""
+    """The bytes that each split of a table would move, and those that stay put. Arrays are pieces x old shards."""
     table, world_size = job.tables[index], job.topology.world_size
     was_replicated = old.sharding_type is ShardingType.DATA_PARALLEL
     if was_replicated and len(old.shards) >= world_size:

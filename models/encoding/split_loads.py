@@ -1,13 +1,13 @@
 """What one piece of each split adds to each phase and memory."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints, expand
 from optplan.models.common.enums import Memory, ShardingType
-from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.loads import batch_loads
 from optplan.models.costs.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns
 from optplan.models.inputs.job import Job
@@ -27,7 +27,7 @@ class SplitLoads(NamedTuple):
     setups: Ints  # 2-D, padded with -1
     loads: Loads
     phases: list[PhaseKey]
-    setup_cost: Floats
+    setup_cost: dict[Setup, float]
 
 
 class _Runs(NamedTuple):
@@ -125,10 +125,10 @@ def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
 
 def _price_runs(
     model: CostModel, runs: _Runs, shards: ShardColumns, splits: int
-) -> tuple[Loads, list[PhaseKey], Floats, Ints, Floats]:
+) -> tuple[Loads, list[PhaseKey], Floats, Ints, dict[Setup, float]]:
     phases: dict[PhaseKey, int] = {}
-    setup_cost: dict[Hashable, float] = {}
-    number: dict[Hashable, int] = {}
+    setup_cost: dict[Setup, float] = {}
+    number: dict[Setup, int] = {}
     cost, setups = np.zeros(splits), np.full((splits, 1), -1)
     timed: list[tuple[Ints, int, Floats]] = []
     stored: list[tuple[Ints, int, Floats]] = []
@@ -146,4 +146,4 @@ def _price_runs(
     resource = np.repeat([resource for _, resource, _ in parts], [len(index) for index, _, _ in parts])
     amount = np.concatenate([amounts for _, _, amounts in parts])
     loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
-    return loads, list(phases), cost, setups, np.array(list(setup_cost.values()), dtype=np.float64)
+    return loads, list(phases), cost, setups, setup_cost

@@ -45,7 +45,7 @@ class Moves:
     budget: float | None = None
 
     def only(self, keep: Flags) -> "Moves":
-        """To go with `Problem.only`."""
+        """The moves of only these candidates, numbered as `Problem.only` numbers them."""
         stays = self.stays.take(keep[self.stays.candidate])
         candidate = (np.cumsum(keep) - 1)[stays.candidate]
         return Moves(self.total[keep], Stays(candidate, stays.piece, stays.start, stays.kept), self.budget)
@@ -58,7 +58,7 @@ class Moves:
         return float(self.total[assignment.choice].sum() - stays.kept[in_place].sum())
 
     def least(self, problem: Problem) -> float:
-        """No assignment moves less, even with memory to spare."""
+        """A lower bound on the bytes that any assignment moves, even with memory to spare."""
         piece_key = self.stays.candidate * problem.candidates.pieces.max() + self.stays.piece
         _, first, position = np.unique(piece_key, return_index=True, return_inverse=True)
         most_kept = np.zeros(len(first))

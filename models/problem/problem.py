@@ -84,13 +84,21 @@ class Problem:
 
     @cached_property
     def first_candidate(self) -> Ints:
-        """For each kind, and one more."""
+        """Where each kind's candidates begin, and where the last kind's end."""
         return np.searchsorted(self.candidates.kind, np.arange(len(self.kind_count) + 1))
 
     @cached_property
     def first_load(self) -> Ints:
-        """For each candidate, and one more."""
+        """Where each candidate's loads begin, and where the last one's end."""
         return np.searchsorted(self.loads.candidate, np.arange(len(self.candidates.kind) + 1))
+
+    def candidates_of(self, kind: int) -> range:
+        return range(self.first_candidate[kind], self.first_candidate[kind + 1])
+
+    def starts_of(self, candidate: int) -> list[int]:
+        """The ranks at which a piece of this candidate may start."""
+        allowed = self.masks[self.candidates.mask[candidate]]
+        return [rank for rank in range(0, self.ranks, self.candidates.span[candidate]) if allowed[rank]]
 
     def only(self, keep: Flags) -> "Problem":
         """The same problem with only these candidates, numbered afresh."""
@@ -104,7 +112,7 @@ class Problem:
         return item, assignment.starts[self.first_slot[item] + index]
 
     def load_of(self, assignment: Assignment) -> Floats:
-        """Resources x ranks."""
+        """The load of every resource on every rank, as resources x ranks."""
         item, starts = self.pieces_of(assignment)
         return self.load_of_pieces(assignment.choice[item], starts)
 
@@ -118,7 +126,7 @@ class Problem:
         return np.cumsum(steps.reshape(-1, width), axis=1, dtype=np.float64)[:, :-1]
 
     def objective(self, assignment: Assignment) -> float:
-        """Infinite if a memory overflows."""
+        """The critical path of an assignment, or infinity if a memory overflows."""
         load = self.load_of(assignment)
         if (load[self.phases :] > self.capacity).any():
             return np.inf

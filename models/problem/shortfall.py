@@ -15,7 +15,7 @@ def stacking(problem: Problem) -> Ints:
 
 
 def shortfall(problem: Problem) -> Floats:
-    """Candidates x memories: the bytes by which some rank is sure to overflow, or zero."""
+    """The bytes by which some rank is sure to overflow, or zero, as candidates x memories."""
     loads = problem.loads.take(problem.loads.resource >= problem.phases)
     memory = loads.resource - problem.phases
     roomiest = np.array([problem.capacity[:, allowed].max(axis=1, initial=0) for allowed in problem.masks])

@@ -142,7 +142,7 @@ def _kernels(job: Job, constraints: Constraints, sharding_type: ShardingType) ->
 
 
 def _load_factors(job: Job, table: Table, constraints: Constraints) -> tuple[float, ...]:
-    """Only a miss-rate curve says what a larger cache is worth."""
+    """The sizes of cache to try. There is just one unless a miss-rate curve says what a larger cache is worth."""
     profile = job.profile_of(table.name)
     if constraints.cache_load_factor or profile is None or not profile.miss_curves:
         return (constraints.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR,)
@@ -152,7 +152,7 @@ def _load_factors(job: Job, table: Table, constraints: Constraints) -> tuple[flo
 
 
 def _row_weights(job: Job, constraints: Constraints, kernel: ComputeKernel) -> list[tuple[int, ...] | None]:
-    """Equal shares, and also shares that match the ranks' memories where those differ."""
+    """The row splits to try: equal shares, and shares that match the ranks' memories where those differ."""
     topology = job.topology
     ranks = list(constraints.ranks or range(topology.world_size))
     home = Memory.DDR if kernel.is_managed else Memory.SSD if kernel.is_cached else topology.fast_memory

@@ -22,6 +22,7 @@ COMMANDS = {
     "profile": "measure sample batches, so that plans size caches and see skewed ids",
     "calibrate": "time this hardware, so that plans answer to the clock",
     "compare": "run every solver on a job, side by side",
+    "export": "write a job's integer program as an LP or MPS file",
     "bench": "run a job, scaled down, on this machine, and compare the model with the clock",
     "audit": "price the plan in a TorchRec job's log, and show what optplan's would save",
     "show": "print a saved plan",

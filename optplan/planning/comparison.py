@@ -18,7 +18,7 @@ from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Progress, Solver
 
-ALL_SOLVERS = ("greedy", "lp", "cpsat", "auto")
+ALL_SOLVERS = tuple(solver.value for solver in sorted(Solver, key=lambda solver: solver is Solver.AUTO))
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -156,7 +156,7 @@ class _Planning:
     def _solve(
         self, problem: Problem, settings: Settings, begin: float, end: float, start: Assignment | None
     ) -> Result:
-        """Solves in this part of the run."""
+        """Solves during the part of the run from `begin` to `end`, which are fractions of it."""
         limit, work = settings.time_limit, settings.work_limit
         part = replace(settings, time_limit=(end - begin) * limit, work_limit=work and (end - begin) * work)
         spent = time.perf_counter() - self.started - begin * limit + self.afterwards

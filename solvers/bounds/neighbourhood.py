@@ -7,41 +7,41 @@ import numpy as np
 from optplan.models.common.arrays import Ints, expand
 from optplan.models.problem.problem import Assignment, Candidates, Loads, Problem, slots_for, tidy_loads
 from optplan.solvers.bounds.placed import IMPROVEMENT
-from optplan.solvers.bounds.relaxation import Oracle
+from optplan.solvers.bounds.subsolver import Subsolver
 from optplan.solvers.program.formulation import Formulation
-from optplan.solvers.program.program import Effort
+from optplan.solvers.program.program import EngineLimits
 
 _MOST_VARIABLES = 1500
 _ALTERNATIVES = 3
 _MOST_ITEMS = 12
 
 
-def improve_neighbourhood(oracle: Oracle, work: float) -> None:
-    lane = oracle.lane
-    if lane.done or lane.record.assignment is None:
+def improve_neighbourhood(subsolver: Subsolver, work: float) -> None:
+    searcher = subsolver.searcher
+    if searcher.done or searcher.incumbent.assignment is None:
         return
-    reduced, space = lane.space()
-    problem, current = reduced.problem, reduced.lower(lane.record.assignment, space.prices.cheapest)
+    reduced, space = searcher.space()
+    problem, current = reduced.problem, reduced.lower(searcher.incumbent.assignment, space.prices.cheapest)
     count = np.clip(_MOST_VARIABLES // (problem.ranks * (1 + _ALTERNATIVES)), 2, _MOST_ITEMS)
-    items = _items_on_busy_ranks(problem, current, count, lane.random)
+    items = _items_on_busy_ranks(problem, current, count, searcher.random)
     options = []
     for item in items:
         first, last = problem.first_candidate[problem.item_kind[item] :][:2]
-        appeal = space.prices.priced_cost[first:last] * lane.random.uniform(1, 2, last - first)
+        appeal = space.prices.priced_cost[first:last] * searcher.random.uniform(1, 2, last - first)
         options.append(np.union1d(first + np.argsort(appeal)[:_ALTERNATIVES], current.choice[item]))
     part = _with_background(problem, current, items, options)
 
-    formulation = Formulation(part, lane.record.objective, lane.record.objective)
-    formulation.add_cells(1)
-    formulation.add_cutoff(lane.record.objective * (1 - IMPROVEMENT))
-    values = oracle.solve(formulation, Effort(work, IMPROVEMENT), lambda _: None).values
+    formulation = Formulation(part, searcher.incumbent.objective, searcher.incumbent.objective)
+    formulation.place_pieces(1)
+    formulation.objective_is_at_most(searcher.incumbent.objective * (1 - IMPROVEMENT))
+    values = subsolver.solve(formulation, EngineLimits(work, IMPROVEMENT), lambda _: None).values
     if values is not None:
         found, choice, starts = formulation.decode(values), current.choice.copy(), current.starts.copy()
         choice[items] = np.concatenate(options)[found.choice[:-1]]
         owner, piece = expand(problem.candidates.pieces[choice[items]])
         starts[np.isin(space.model.slot_item, items)] = -1
         starts[problem.first_slot[items[owner]] + piece] = found.starts[part.first_slot[owner] + piece]
-        lane.record.offer(reduced.lift(Assignment(choice, starts)))
+        searcher.incumbent.offer(reduced.lift(Assignment(choice, starts)))
 
 
 def _items_on_busy_ranks(problem: Problem, current: Assignment, count: int, random: np.random.Generator) -> Ints:

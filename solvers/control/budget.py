@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Budget:
-    """`work` is the size of the whole run, in units that take about a second. Every step is sized from it.
+    """Counts the work of a run. `work` is its size, in units that take about a second, and sizes every step.
 
     The clock decides nothing but when to stop, so a run that ends early does not depend on the machine's speed.
     Without a `deadline`, the run stops once it has `spent` its work.

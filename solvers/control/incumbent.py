@@ -1,4 +1,4 @@
-"""The best assignment and the best bound so far."""
+"""The incumbent, which is the best assignment so far, together with the best dual bound."""
 
 import math
 import threading
@@ -9,10 +9,13 @@ from optplan.solvers.control.settings import OPTIMAL_GAP
 _PROOF_GAP = 0.99 * OPTIMAL_GAP  # so that rounding in the final pricing cannot undo a proof
 
 
-class Record:
-    """Threads may share one. Whatever it learns is passed on to its `parent`."""
+class Incumbent:
+    """Keeps the best `assignment` and `bound` that it is offered, and passes both on to its `parent`.
 
-    def __init__(self, problem: Problem, parent: "Record | None" = None) -> None:
+    Threads may share one. Until an assignment fits, `closest` is the one that overflows least.
+    """
+
+    def __init__(self, problem: Problem, parent: "Incumbent | None" = None) -> None:
         self.problem, self.parent = problem, parent
         self.assignment: Assignment | None = None
         self.objective = math.inf

@@ -17,7 +17,7 @@ class Termination(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
-    """`bound` is proved: no assignment has a lower objective. It is infinite if none fits.
+    """The outcome of a solve. No assignment has an objective below `bound`, which is infinite if none fits.
 
     Without an `assignment`, `closest` may hold the one found that overflows least.
     """

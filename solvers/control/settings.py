@@ -30,7 +30,8 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """
+    """The options of one solve.
+
     Args:
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, of which one unit takes about a second. The plan

@@ -9,13 +9,13 @@ import numpy as np
 from ortools.sat.python import cp_model
 
 from optplan.models.common.arrays import Floats
-from optplan.solvers.program.program import Effort, Outcome, Program, Solution
+from optplan.solvers.program.program import EngineLimits, Outcome, Program, Solution
 
 _STEPS = 1e7  # in one unit of a fractional variable, row or objective
 _DETERMINISTIC_TIME_PER_UNIT = 0.5
 
 
-def solve(program: Program, effort: Effort, report: Callable[[Solution], None]) -> Solution:
+def solve(program: Program, limits: EngineLimits, report: Callable[[Solution], None]) -> Solution:
     steps = np.where(program.whole, 1.0, _STEPS)
     model = _encode(program, steps)
     rounded_up = program.cost[~program.whole].sum()  # each fractional variable may be a step too high
@@ -31,9 +31,9 @@ def solve(program: Program, effort: Effort, report: Callable[[Solution], None]) 
     solver.best_bound_callback = lambda bound: report(Solution(Outcome.STOPPED, unscaled(bound)))
     solver.parameters.num_workers = 1
     solver.parameters.linearization_level = 2
-    solver.parameters.random_seed = effort.seed % 2**31
-    solver.parameters.relative_gap_limit = effort.gap
-    solver.parameters.max_deterministic_time = effort.work * _DETERMINISTIC_TIME_PER_UNIT
+    solver.parameters.random_seed = limits.seed % 2**31
+    solver.parameters.relative_gap_limit = limits.gap
+    solver.parameters.max_deterministic_time = limits.work * _DETERMINISTIC_TIME_PER_UNIT
     solver.parameters.catch_sigint_signal = False
     status = solver.solve(model, Reporter())
     work = solver.deterministic_time / _DETERMINISTIC_TIME_PER_UNIT

@@ -9,7 +9,7 @@ import pulp
 from scipy.sparse import csr_array
 
 from optplan.models.common.arrays import Floats
-from optplan.solvers.program.program import Effort, Outcome, Program, Solution
+from optplan.solvers.program.program import EngineLimits, Outcome, Program, Solution
 
 # Work is counted in nodes, each weighed by the size of the matrix.
 _WORK_PER_NODE_ENTRY = 3e-7
@@ -29,16 +29,16 @@ _OUTCOMES = {
 }
 
 
-def solve(program: Program, effort: Effort, report: Callable[[Solution], None]) -> Solution:
+def solve(program: Program, limits: EngineLimits, report: Callable[[Solution], None]) -> Solution:
     matrix = program.matrix()
     node_work = _WORK_PER_NODE_ENTRY * (matrix.nnz + _NODE_OVERHEAD_ENTRIES)
     solver = _Highs(
         msg=False,
         threads=1,
-        gapRel=effort.gap,
+        gapRel=limits.gap,
         gapAbs=0,
-        mip_max_nodes=int(min(1 + effort.work / node_work, 2**31 - 1)),
-        random_seed=effort.seed % 2**31,
+        mip_max_nodes=int(min(1 + limits.work / node_work, 2**31 - 1)),
+        random_seed=limits.seed % 2**31,
         **(_LEAN_ROOT if program.relaxed.sum() > _MANY_COLUMNS else {}),
     )
     solver.report = report

@@ -47,11 +47,11 @@ def main() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     while True:
-        engine, program, effort = requests.get()
+        engine, program, limits = requests.get()
         replies.bound = -float("inf")
         try:
             solve = importlib.import_module(f"optplan.solvers.engines.{engine}").solve
-            replies.send("done", solve(program, effort, replies.report))
+            replies.send("done", solve(program, limits, replies.report))
         except Exception as error:
             replies.send("failed", f"{type(error).__name__}: {error}")
 

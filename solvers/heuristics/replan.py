@@ -11,11 +11,11 @@ from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.supervisor import supervise
-from optplan.solvers.presolve.reductions import floors, promising, reduce
+from optplan.solvers.presolve.reductions import candidate_bounds, promising, reduce
 from optplan.solvers.search.annealing import Limits, anneal, draw_schedule, short_work
-from optplan.solvers.search.space import Space
+from optplan.solvers.search.space import SearchSpace
 
-_LANES = 2
+_THREADS = 2
 _MOST_SEARCHES = 24
 
 
@@ -29,8 +29,8 @@ def replan(
     """
     most_moved = math.inf if moves.budget is None else moves.budget
     ceiling = ceiling if moves.budget is None else math.inf
-    reduced = reduce(problem, promising(floors(problem), ceiling))
-    space = Space(reduced.problem, moves.only(reduced.keep))
+    reduced = reduce(problem, promising(candidate_bounds(problem), ceiling))
+    space = SearchSpace(reduced.problem, moves.only(reduced.keep))
     anchor = Assignment(np.where(anchor.choice < 0, fresh.choice, anchor.choice), anchor.starts)
 
     def score(assignment: Assignment) -> tuple[float, float]:
@@ -42,13 +42,13 @@ def replan(
     searches = int(np.clip(budget.work / short_work(problem), 3, _MOST_SEARCHES))
     work = min(budget.work / searches, 4 * short_work(problem))
     usual_price = space.scale / max(moves.total[anchor.choice].sum(), 1)
-    best = [fresh] * _LANES
+    best = [fresh] * _THREADS
 
-    def lane(number: int) -> None:
+    def search(number: int) -> None:
         random = np.random.default_rng([seed, number])
         for turn in range(searches):
-            # Searches take turns to start from the earlier plan and from the lane's best. The latter fits, so it can be
-            # kept fitting while any price is put on moving.
+            # Searches take turns to start from the earlier plan and from the thread's best. The latter fits, so it can
+            # be kept fitting while any price is put on moving.
             refine = turn % 2 == 1
             start = reduced.lower(best[number] if refine else anchor, space.prices.cheapest)
             schedule = replace(draw_schedule(problem, random), rigid=refine)
@@ -60,7 +60,7 @@ def replan(
             if budget.halted():
                 return
 
-    interrupted = supervise([lambda: lane(0), lambda: lane(1)], budget, lambda: None, wait_for_all=True)
+    interrupted = supervise([lambda: search(0), lambda: search(1)], budget, lambda: None, wait_for_all=True)
     ended = Termination.TIME_LIMIT if time.perf_counter() >= budget.deadline else Termination.FINISHED
     found = min(best, key=score)
     return found if score(found)[0] < math.inf else None, Termination.INTERRUPTED if interrupted else ended

@@ -8,7 +8,7 @@ from optplan.models.problem.problem import Assignment, Problem, tidy_loads
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.presolve.reductions import Reduced, fitting
 from optplan.solvers.search.annealing import Limits, Schedule, anneal
-from optplan.solvers.search.space import Space
+from optplan.solvers.search.space import SearchSpace
 
 _ROUNDING = 1e-10
 _OFFLOAD_COST, _FULL_MEMORY_COST = 0.6, 0.3  # against 1 for a shard
@@ -34,7 +34,7 @@ def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) 
     keep = fitting(second) & np.isin(candidates.setups, in_use).all(axis=1)
     keep[assignment.choice] = True
     reduced = Reduced(second.only(keep), keep)
-    space = Space(reduced.problem)
+    space = SearchSpace(reduced.problem)
     schedule = Schedule(first=0.01 / space.scale, last=1e-5 / space.scale, heat=0.01, rigid=True)
     start = reduced.lower(assignment, space.prices.cheapest)
     tidier = reduced.lift(anneal(space, start, schedule, work, 0, budget, Limits()))

@@ -35,12 +35,12 @@ class Footprint:
 
     @cached_property
     def peak(self) -> Floats:
-        """What the fullest rank is sure to get."""
+        """The load that the fullest rank is sure to get, where pieces must share ranks."""
         return self.piece * stacking(self.problem)[self.candidate]
 
     @cached_property
     def weight(self) -> Floats:
-        """Of the phase; zero for a memory."""
+        """The weight of each entry's phase, or zero for a memory."""
         return np.append(self.problem.weight, np.zeros(len(self.problem.capacity)))[self.resource]
 
     def by_candidate(self, values: Floats) -> Floats:
@@ -53,13 +53,13 @@ class Footprint:
 
     @cached_property
     def solo_cost(self) -> Floats:
-        """No assignment that uses the candidate costs less."""
+        """What each candidate would cost on an empty cluster. No assignment that uses it costs less."""
         setups = np.append(self.problem.setup_cost, 0)[self.problem.candidates.setups].sum(axis=1)
         return self.by_candidate(self.weight * self.peak) + self.problem.candidates.cost + setups
 
     @cached_property
     def memory_share(self) -> Floats:
-        """Memories x candidates: the part of the whole cluster's memory that a candidate takes."""
+        """The part of the whole cluster's memory that a candidate takes, as memories x candidates."""
         pooled = np.maximum(self.problem.capacity.sum(axis=1), 1)
         shares = np.zeros((len(pooled), len(self.problem.candidates.kind)))
         stored = self.resource >= self.problem.phases

@@ -14,7 +14,7 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Reduced:
-    """`problem` has the candidates of the original that `keep` marks."""
+    """A presolved problem, which has the candidates of the original that `keep` marks."""
 
     problem: Problem
     keep: Flags
@@ -25,10 +25,11 @@ class Reduced:
         return Reduced(self.problem.only(keep), of_original)
 
     def lift(self, assignment: Assignment) -> Assignment:
+        """Turns an assignment of the presolved problem into one of the original."""
         return Assignment(np.flatnonzero(self.keep)[assignment.choice], assignment.starts)
 
     def lower(self, assignment: Assignment, substitutes: Ints) -> Assignment:
-        """An item whose candidate was dropped gets its kind's substitute, with its pieces yet to be placed."""
+        """Undoes `lift`. An item whose candidate was dropped gets its kind's substitute, not yet placed."""
         kept, problem = self.keep[assignment.choice], self.problem
         choice = np.where(kept, np.cumsum(self.keep)[assignment.choice] - 1, substitutes[problem.item_kind])
         return Assignment(choice, np.where(np.repeat(kept, np.diff(problem.first_slot)), assignment.starts, -1))
@@ -38,34 +39,34 @@ def fitting(problem: Problem) -> Flags:
     return shortfall(problem).sum(axis=1) == 0
 
 
-def floors(problem: Problem) -> Floats:
+def candidate_bounds(problem: Problem) -> Floats:
     """For each candidate, a lower bound on any assignment that uses it. It is infinite if the candidate cannot fit."""
     fits = fitting(problem)
-    floor = np.full(len(fits), np.inf)
+    candidate_bound = np.full(len(fits), np.inf)
     if np.logical_or.reduceat(fits, problem.first_candidate[:-1]).all():
         footprint = Footprint.of(problem.only(fits))
         if not cannot_fit(footprint, prices := price_memory(footprint, footprint.mean_cost)):
-            floor[fits] = np.maximum(footprint.solo_cost, prices.bound + prices.reduced_cost)
-    return floor
+            candidate_bound[fits] = np.maximum(footprint.solo_cost, prices.bound + prices.reduced_cost)
+    return candidate_bound
 
 
-def quick_bound(problem: Problem, floor: Floats) -> float:
-    """A proof that needs no engine: every kind must use some candidate."""
-    return float(np.minimum.reduceat(floor, problem.first_candidate[:-1]).max())
+def quick_bound(problem: Problem, candidate_bound: Floats) -> float:
+    """Bounds the problem without an engine: every kind must use one of its candidates."""
+    return float(np.minimum.reduceat(candidate_bound, problem.first_candidate[:-1]).max())
 
 
-def promising(floor: Floats, cutoff: float = np.inf) -> Flags:
+def promising(candidate_bound: Floats, cutoff: float = np.inf) -> Flags:
     """The candidates that may be part of an assignment that fits and costs no more than `cutoff`."""
-    return (floor < np.inf) & (floor <= cutoff * (1 + _ROUNDING))
+    return (candidate_bound < np.inf) & (candidate_bound <= cutoff * (1 + _ROUNDING))
 
 
 def reduce(problem: Problem, keep: Flags) -> Reduced:
-    """Every kind must keep a candidate."""
+    """Presolves the problem with only these candidates, of which every kind must keep one."""
     return Reduced(_merge_phases(_drop_roomy_memories(_flatten_shared_loads(problem.only(keep)))), keep)
 
 
 def without_memory(reduced: Reduced) -> Reduced:
-    """A relaxation. A candidate whose only merit was to save memory drops out of it."""
+    """Relaxes the problem by dropping its memories, and with them each candidate that only saved memory."""
     problem = reduced.problem
     timed = problem.loads.take(problem.loads.resource < problem.phases)
     relaxed = Reduced(replace(problem, capacity=problem.capacity[:0], loads=timed), reduced.keep)

@@ -13,14 +13,18 @@ _LEAST_CELL_CUT = 0.05
 
 
 def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
-    """Where a pooled solution's pieces do not divide over the ranks as evenly as it assumes."""
-    problem, footprint, x = formulation.problem, formulation.footprint, values[formulation.x] * ~formulation.dust
+    """Finds the sizes at which a pooled solution's pieces do not divide over the ranks as evenly as it assumes."""
+    problem, footprint, x = (
+        formulation.problem,
+        formulation.footprint,
+        values[formulation.uses] * ~formulation.aggregated,
+    )
     span = problem.candidates.span
     loads = problem.loads.take((x[problem.loads.candidate] > 1e-6) & (span[problem.loads.candidate] < problem.ranks))
     copies = x[loads.candidate] * problem.candidates.pieces[loads.candidate] * (loads.stop - loads.start)
     shared = footprint.least * x[footprint.candidate] * (span[footprint.candidate] == problem.ranks)
     base = np.bincount(footprint.resource, shared, problem.resources)
-    limit = np.append(values[formulation.T] * formulation.unit[: problem.phases], problem.capacity.max(axis=1))
+    limit = np.append(values[formulation.length] * formulation.unit[: problem.phases], problem.capacity.max(axis=1))
     cuts = []
     for resource in np.unique(loads.resource).tolist():
         own = loads.resource == resource
@@ -35,7 +39,7 @@ def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
 
 
 def large_piece_cuts(formulation: Formulation) -> list[Cut]:
-    """For cells of several ranks: the sizes of the large pieces that sit on one rank."""
+    """Gives a cut at the size of each large piece that sits on one rank, for use in cells of several ranks."""
     footprint, problem = formulation.footprint, formulation.problem
     large = footprint.piece * footprint.weight > _LEAST_CELL_CUT * formulation.scale
     large &= problem.candidates.span[footprint.candidate] == 1

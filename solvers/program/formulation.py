@@ -1,11 +1,8 @@
-"""The integer program, at any level of detail from pooled to whole.
+"""The integer program of `literal.py`, built from arrays, and at any level of detail from pooled to whole.
 
-    x[c]     how many items use candidate c
-    T[p]     the length of phase p
-    y[c,u]   how many of c's pieces sit in cell u, where a cell is a host or a rank
-
-Every constraint holds for every assignment, so any subset of them gives a true bound. With a `y` by rank for every
-candidate, the program is exact.
+It differs from the literal program in two ways. Identical items are counted together, so `uses[c]` is a count and
+not 0 or 1. And it may look at the ranks only in cells: the whole cluster, a host, or one rank. Every constraint
+holds for every assignment, so any level gives a true bound, and with cells of one rank the program is exact.
 """
 
 from typing import NamedTuple
@@ -15,7 +12,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Floats, Ints, expand
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.presolve.prices import Footprint
-from optplan.solvers.program.program import Program
+from optplan.solvers.program.program import Program, Sums, each, total
 
 
 class Cut(NamedTuple):
@@ -26,93 +23,145 @@ class Cut(NamedTuple):
 
 
 class Formulation:
-    """Builds `program`. Times are in units of `scale`, and memories in units of a mean rank's capacity."""
+    """Builds `program`, which starts as the pooled relaxation: its one cell is the whole cluster.
 
-    def __init__(self, problem: Problem, scale: float, cutoff: float, dust: Flags | bool = False) -> None:
-        """Candidates that are `dust` may be used in fractions, and count only in the totals."""
-        self.problem, self.scale = problem, scale
-        self.dust = np.broadcast_to(dust, len(problem.candidates.kind))
+    Times are in units of `scale`, and memories in units of a mean rank's capacity. No phase is longer than `cutoff`.
+    Candidates that are `aggregated` may be used in fractions, and count only in the totals.
+
+    Attributes:
+        uses: For each candidate, the variable for how many items use it.
+        length: For each phase, the variable for the load of its busiest rank.
+        first_placed: For each candidate, the first of the variables for how many of its pieces sit in each cell. It is
+            -1 until `place_pieces` adds them, and for a piece that fills every rank.
+    """
+
+    def __init__(self, problem: Problem, scale: float, cutoff: float, aggregated: Flags | bool = False) -> None:
+        self.problem, self.scale, self.program = problem, scale, Program()
         self.footprint = footprint = Footprint.of(problem)
-        self.program = program = Program()
+        self.aggregated = np.broadcast_to(aggregated, len(problem.candidates.kind))
         self.unit = np.append(scale / problem.weight, np.maximum(problem.capacity.mean(axis=1), 1))
-        self.count = problem.kind_count[problem.candidates.kind]
-        self.x = program.add_variables(self.count, problem.candidates.cost / scale, relaxed=dust)
-        worst = np.bincount(
-            footprint.resource, footprint.piece * self._most_pieces[footprint.candidate], problem.resources
-        )
-        self.longest = np.minimum(worst / self.unit, cutoff / scale)[: problem.phases] * (1 + 1e-9)
-        self.T = program.add_variables(self.longest, 1, whole=False)
-        self.y_first = np.full(len(self.x), -1)
-        self.y_cell = np.full(len(self.x), problem.ranks)
-        self._one_candidate_each()
-        self._setups()
-        self._loads_within_cells(problem.ranks)
+        self._items = problem.kind_count[problem.candidates.kind]  # that may use each candidate
+        self._most_pieces = self._items * problem.candidates.pieces
+        on_one_rank = footprint.piece * self._most_pieces[footprint.candidate]
+        worst = np.bincount(footprint.resource, on_one_rank, problem.resources)
+        self._longest = np.minimum(worst / self.unit, cutoff / scale)[: problem.phases] * (1 + 1e-9)
 
-    @property
-    def _most_pieces(self) -> Ints:
-        return self.count * self.problem.candidates.pieces
+        self.uses = self.program.add_variables(self._items, cost=problem.candidates.cost / scale, relaxed=aggregated)
+        self.length = self.program.add_variables(self._longest, cost=1, whole=False)
+        self.first_placed = np.full(len(self.uses), -1)
+        self._cell_size = np.full(len(self.uses), problem.ranks)  # the ranks that each `placed` variable stands for
 
-    def _one_candidate_each(self) -> None:
-        self.program.add_rows(self.problem.kind_count, (self.problem.candidates.kind, self.x, 1), equal=True)
+        self._one_candidate_for_each_table()
+        self._setups_in_use_are_paid()
+        self._phases_last_as_long_as_their_busiest_rank(problem.ranks)
+        self._memories_fit(problem.ranks)
 
-    def _setups(self) -> None:
+    def place_pieces(self, cell: int, divisible: Flags | bool = False) -> None:
+        """Refines the program to cells of this many ranks. The pieces of `divisible` candidates may be split."""
+        candidates = self.problem.candidates
+        movable = np.flatnonzero(candidates.span < self.problem.ranks)
+        self._every_piece_is_placed(movable, cell, np.broadcast_to(divisible, len(self.uses)))
+        self._phases_last_as_long_as_their_busiest_rank(cell)
+        self._memories_fit(cell)
+        if cell == 1:
+            self._pieces_share_a_host(movable[candidates.one_host[movable]])
+
+    # The constraints of the literal program.
+
+    def _one_candidate_for_each_table(self) -> None:
+        self.program.add(total(self.uses, by=self.problem.candidates.kind).equals(self.problem.kind_count))
+
+    def _every_piece_is_placed(self, movable: Ints, cell: int, divisible: Flags) -> None:
+        problem, candidates = self.problem, self.problem.candidates
+        self._cell_size[movable] = np.maximum(candidates.span[movable], cell)
+        row, place = expand(problem.ranks // self._cell_size[movable])
+        candidate = movable[row]
+        allowed_before = np.cumsum(np.pad(problem.masks, ((0, 0), (1, 0))), axis=1)
+        mask, size = candidates.mask[candidate], self._cell_size[candidate]
+        is_allowed = allowed_before[mask, (place + 1) * size] > allowed_before[mask, place * size]
+        placed = self.program.add_variables(self._most_pieces[candidate] * is_allowed, relaxed=divisible[candidate])
+        self.first_placed[movable] = placed[place == 0]
+        self.program.add(total(placed, by=row).equals(each(self.uses[movable], times=candidates.pieces[movable])))
+
+    def _phases_last_as_long_as_their_busiest_rank(self, cell: int) -> None:
+        """A cell's busiest rank has at least the cell's mean load."""
+        lengths = np.repeat(self.length, self.problem.ranks // cell)
+        self.program.add(self._mean_loads(range(self.problem.phases), cell) <= each(lengths))
+
+    def _memories_fit(self, cell: int) -> None:
         problem = self.problem
+        capacity = problem.capacity.reshape(-1, problem.ranks // cell, cell).mean(axis=2)
+        room = capacity / self.unit[problem.phases :, None]
+        self.program.add(self._mean_loads(range(problem.phases, problem.resources), cell) <= room.ravel())
+
+    def _setups_in_use_are_paid(self) -> None:
+        """There is one row for each kind and setup, which is tighter than one for each candidate."""
+        problem = self.problem
+        paid = self.program.add_variables(np.ones(len(problem.setup_cost)), cost=problem.setup_cost / self.scale)
         candidate, column = np.nonzero(np.append(problem.setup_cost, 0)[problem.candidates.setups] > 0)
         setup = problem.candidates.setups[candidate, column]
-        used = self.program.add_variables(np.ones(len(problem.setup_cost)), problem.setup_cost / self.scale)
-        _, first, row = np.unique(
-            problem.candidates.kind[candidate] * len(used) + setup, return_index=True, return_inverse=True
-        )
-        uses = np.arange(len(first)), used[setup[first]], -self.count[candidate[first]]
-        self.program.add_rows(np.zeros(len(first)), (row, self.x[candidate], 1), uses)
+        first, row = _rows_by(problem.candidates.kind[candidate] * len(paid) + setup)
+        users = total(self.uses[candidate], by=row)
+        self.program.add(users <= each(paid[setup[first]], times=self._items[candidate[first]]))
 
-    def add_cutoff(self, objective: float) -> None:
-        cost = self.program.cost
-        self.program.add_rows(objective / self.scale, (0, np.arange(len(cost)), cost))
+    def _pieces_share_a_host(self, chosen: Ints) -> None:
+        """Each host has all the pieces of a whole number of items."""
+        problem, ranks = self.problem, np.arange(self.problem.ranks)
+        for candidate in chosen:
+            items = self.program.add_variables(np.full(problem.ranks // problem.ranks_per_host, self._items[candidate]))
+            pieces = total(self.first_placed[candidate] + ranks, by=ranks // problem.ranks_per_host)
+            self.program.add(pieces.equals(each(items, times=problem.candidates.pieces[candidate])))
 
-    def add_peaks(self, wanted: Flags) -> None:
-        """A phase is as long as any piece in use. `wanted` marks the footprint's entries whose rows to add."""
+    # Inequalities that the literal program implies, and that make its relaxations tighter.
+
+    def phases_outlast_their_pieces(self, wanted: Flags) -> None:
+        """A phase is as long as any piece in use. `wanted` marks the footprint's entries that get a row."""
         footprint, problem = self.footprint, self.problem
         key = problem.candidates.kind[footprint.candidate] * problem.resources + footprint.resource
         entry = np.flatnonzero(np.isin(key, key[wanted]) & (footprint.resource < problem.phases))
-        _, first, row = np.unique(key[entry], return_index=True, return_inverse=True)
         candidate, phase = footprint.candidate[entry], footprint.resource[entry]
-        peaks = row, self.x[candidate], footprint.peak[entry] / self.unit[phase] / self.count[candidate]
-        self.program.add_rows(np.zeros(len(first)), peaks, (np.arange(len(first)), self.T[phase[first]], -1))
+        first, row = _rows_by(key[entry])
+        peak = footprint.peak[entry] / self.unit[phase] / self._items[candidate]
+        self.program.add(total(self.uses[candidate], times=peak, by=row) <= each(self.length[phase[first]]))
 
-    def add_cells(self, cell: int, divisible: Flags | bool = False) -> None:
-        """Says how many pieces of each candidate sit in each cell of this many ranks. `divisible` ones may split."""
-        problem, candidates = self.problem, self.problem.candidates
-        chosen = np.flatnonzero(candidates.span < problem.ranks)
-        self.y_cell[chosen] = np.maximum(candidates.span[chosen], cell)
-        row, place = expand(problem.ranks // self.y_cell[chosen])
-        candidate = chosen[row]
-        allowed = np.cumsum(np.pad(problem.masks, ((0, 0), (1, 0))), axis=1)
-        mask, size = candidates.mask[candidate], self.y_cell[candidate]
-        is_open = allowed[mask, (place + 1) * size] > allowed[mask, place * size]
-        relaxed = np.broadcast_to(divisible, len(self.x))[candidate]
-        y = self.program.add_variables(self._most_pieces[candidate] * is_open, relaxed=relaxed)
-        self.y_first[chosen] = y[place == 0]
-        all_pieces = np.arange(len(chosen)), self.x[chosen], -candidates.pieces[chosen]
-        self.program.add_rows(np.zeros(len(chosen)), (row, y, 1), all_pieces, equal=True)
-        self._loads_within_cells(cell)
-        if cell == 1:
-            self._pieces_share_a_host(chosen[candidates.one_host[chosen]])
+    def chunks_are_whole(self, cut: Cut, cell: int) -> None:
+        """The rounding cut. In each cell, the chunks of the fullest rank sit on top of what all its ranks share."""
+        problem, loads, footprint = self.problem, self.problem.loads, self.footprint
+        cells, unit = problem.ranks // cell, self.unit[cut.resource]
+        if cut.resource < problem.phases:
+            limit, ceiling = each(np.full(cells, self.length[cut.resource])), self._longest[cut.resource]
+        else:
+            room = problem.capacity[cut.resource - problem.phases].reshape(cells, cell).max(axis=1) / unit
+            limit, ceiling = Sums(constant=room), room.max()
+        size = cut.size / unit * (1 - 1e-9)
+        on_fullest = self.program.add_variables(np.full(cells, np.floor(ceiling / size)))
+
+        counted = (loads.resource == cut.resource) & ~self.aggregated[loads.candidate]
+        fills_cell = problem.candidates.span[loads.candidate] >= cell
+        chunks = self._cell_totals(cell, counted & ~fills_cell, np.floor(loads.amount / unit / size))
+        self.program.add(chunks <= each(on_fullest, times=cell))
+        least = footprint.by_candidate(footprint.least * (footprint.resource == cut.resource))
+        shared = self._cell_totals(cell, counted & fills_cell, least[loads.candidate] / unit / cell)
+        self.program.add(shared + each(on_fullest, times=size) <= limit)
+
+    def objective_is_at_most(self, objective: float) -> None:
+        cost = self.program.cost
+        self.program.add(total(np.arange(len(cost)), times=cost) <= objective / self.scale)
 
     def decode(self, values: Floats) -> Assignment:
-        """A piece that the program does not pin to ranks has the start -1."""
+        """The assignment nearest to a solution. A piece that the program does not pin to ranks has the start -1."""
         problem, candidates = self.problem, self.problem.candidates
         by_kind = np.argsort(problem.item_kind, kind="stable")
         choice = np.empty_like(by_kind)
-        choice[by_kind] = np.searchsorted(np.cumsum(values[self.x]), np.arange(len(choice)) + 0.5)
+        choice[by_kind] = np.searchsorted(np.cumsum(values[self.uses]), np.arange(len(choice)) + 0.5)
         choice = choice.clip(
             problem.first_candidate[problem.item_kind], problem.first_candidate[problem.item_kind + 1] - 1
         )
         starts = np.full(problem.first_slot[-1], -1)
-        pinned = (self.y_first >= 0) & (self.y_cell == candidates.span)
+        pinned = (self.first_placed >= 0) & (self._cell_size == candidates.span)
         for candidate in np.unique(choice[pinned[choice]]).tolist():
             places = np.arange(0, problem.ranks, int(candidates.span[candidate]))
-            counts = values[self.y_first[candidate] :][: len(places)].round().astype(np.int64)
+            counts = values[self.first_placed[candidate] :][: len(places)].round().astype(np.int64)
             slots = problem.first_slot[:-1][choice == candidate, None] + np.arange(int(candidates.pieces[candidate]))
             if counts.sum() == slots.size:
                 starts[slots.ravel()] = np.repeat(places, counts)
@@ -120,65 +169,33 @@ class Formulation:
         starts[problem.first_slot[item] + piece] = 0
         return Assignment(choice, starts)
 
-    def _pieces_share_a_host(self, chosen: Ints) -> None:
-        problem = self.problem
-        hosts, ranks = np.arange(problem.ranks // problem.ranks_per_host), np.arange(problem.ranks)
-        for candidate in chosen:
-            items = self.program.add_variables(np.full(len(hosts), self.count[candidate]))
-            pieces = ranks // problem.ranks_per_host, self.y_first[candidate] + ranks, 1
-            whole_items = hosts, items, -problem.candidates.pieces[candidate]
-            self.program.add_rows(np.zeros(len(hosts)), pieces, whole_items, equal=True)
+    def _mean_loads(self, resources: range, cell: int) -> Sums:
+        """A row for each of these resources and each cell: the mean load of the cell's ranks."""
+        loads = self.problem.loads
+        counted = (resources.start <= loads.resource) & (loads.resource < resources.stop)
+        first_row = (loads.resource - resources.start) * (self.problem.ranks // cell)
+        return self._cell_totals(cell, counted, loads.amount / self.unit[loads.resource] / cell, first_row)
 
-    def _cell_terms(self, cell: int, entries: Flags, amounts: Floats) -> tuple[Ints, Ints, Ints, Floats]:
-        """Spreads some of the problem's loads over cells: the resource, cell, variable and total of each term."""
+    def _cell_totals(self, cell: int, counted: Flags, amounts: Floats, first_row: Ints | int = 0) -> Sums:
+        """A row for each cell: the `amounts` of the problem's `counted` loads, summed over the cell's ranks."""
         problem = self.problem
-        loads, amounts = problem.loads.take(entries), amounts[entries]
-        by_y = (self.y_first[loads.candidate] >= 0) & (cell < problem.ranks)
-        size = np.where(by_y, self.y_cell[loads.candidate], problem.ranks)
+        loads, amounts = problem.loads.take(counted), amounts[counted]
+        is_placed = (self.first_placed[loads.candidate] >= 0) & (cell < problem.ranks)
+        size = np.where(is_placed, self._cell_size[loads.candidate], problem.ranks)
+        # One term for each load, each place where its piece may sit, and each cell that it then reaches.
         load, place = expand(problem.ranks // size)
         first_cell = loads.start // cell
-        inner, step = expand(((loads.stop - 1) // cell + 1 - first_cell)[load])
-        load, place = load[inner], place[inner]
-        within = first_cell[load] + step
-        overlap = np.minimum(loads.stop[load], (within + 1) * cell) - np.maximum(loads.start[load], within * cell)
-        candidate = loads.candidate[load]
-        variable = np.where(by_y[load], self.y_first[candidate] + place, self.x[candidate])
-        pieces = np.where(by_y[load], 1, problem.candidates.pieces[candidate])
-        return loads.resource[load], place * size[load] // cell + within, variable, amounts[load] * overlap * pieces
+        pair, step = expand(((loads.stop - 1) // cell + 1 - first_cell)[load])
+        load, place = load[pair], place[pair]
+        reached, candidate = first_cell[load] + step, loads.candidate[load]
+        ranks = np.minimum(loads.stop[load], (reached + 1) * cell) - np.maximum(loads.start[load], reached * cell)
+        variable = np.where(is_placed[load], self.first_placed[candidate] + place, self.uses[candidate])
+        pieces = np.where(is_placed[load], 1, problem.candidates.pieces[candidate])
+        row = np.broadcast_to(first_row, len(counted))[counted][load] + place * size[load] // cell + reached
+        return total(variable, times=amounts[load] * ranks * pieces, by=row)
 
-    def _loads_within_cells(self, cell: int) -> None:
-        """A cell's mean load is at most the phase's length, or its mean capacity."""
-        problem, cells = self.problem, self.problem.ranks // cell
-        amounts = problem.loads.amount / self.unit[problem.loads.resource] / cell
-        resource, where, variable, total = self._cell_terms(cell, amounts > 0, amounts)
-        room = (
-            problem.capacity.reshape(len(problem.capacity), cells, cell).mean(axis=2)
-            / self.unit[problem.phases :, None]
-        )
-        lengths = np.arange(problem.phases * cells), np.repeat(self.T, cells), -1
-        limits = np.append(np.zeros(problem.phases * cells), room)
-        self.program.add_rows(limits, (resource * cells + where, variable, total), lengths)
 
-    def add_cut(self, cut: Cut, cell: int) -> None:
-        """In each cell, the chunks that the fullest rank holds sit on top of what all its ranks share."""
-        problem, loads, footprint = self.problem, self.problem.loads, self.footprint
-        cells, unit, is_phase = problem.ranks // cell, self.unit[cut.resource], cut.resource < problem.phases
-        span = problem.candidates.span
-        entries = (loads.resource == cut.resource) & ~self.dust[loads.candidate]
-        least = np.zeros(len(span))
-        least[footprint.candidate[footprint.resource == cut.resource]] = footprint.least[
-            footprint.resource == cut.resource
-        ]
-        covers = span[loads.candidate] >= cell
-        if is_phase:
-            room, ceiling = np.zeros(cells), self.longest[cut.resource]
-        else:
-            room = problem.capacity[cut.resource - problem.phases].reshape(cells, cell).max(axis=1) / unit
-            ceiling = room.max()
-        size, rows = cut.size / unit * (1 - 1e-9), np.arange(cells)
-        k = self.program.add_variables(np.full(cells, np.floor(ceiling / size)))
-        chunks = np.floor(loads.amount / unit / size)
-        self.program.add_rows(np.zeros(cells), self._cell_terms(cell, entries & ~covers, chunks)[1:], (rows, k, -cell))
-        base = self._cell_terms(cell, entries & covers, least[loads.candidate] / unit / cell)[1:]
-        length = [(rows, self.T[cut.resource], -1)] if is_phase else []
-        self.program.add_rows(room, base, (rows, k, size), *length)
+def _rows_by(key: Ints) -> tuple[Ints, Ints]:
+    """Gives each distinct key a row. Returns the first entry of each row, and the row of each entry."""
+    _, first, row = np.unique(key, return_index=True, return_inverse=True)
+    return first, row

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,7 +10,52 @@ from scipy.sparse import csr_array
 
 from optplan.models.common.arrays import Flags, Floats, Ints
 
-Term = tuple[ArrayLike, ArrayLike, ArrayLike]  # rows, variables and coefficients, broadcast together
+
+class Sums:
+    """A linear expression for each of many rows, so that a whole family of constraints is written as one formula.
+
+    `total` and `each` make them. They add up, and `<=` or `equals` turns them into `Rows` for `Program.add`.
+    """
+
+    def __init__(self, *terms: "_Terms", constant: ArrayLike = 0) -> None:
+        self.terms, self.constant = terms, np.asarray(constant, np.float64)
+
+    def __add__(self, other: "Sums | ArrayLike") -> "Sums":
+        other = other if isinstance(other, Sums) else Sums(constant=other)
+        return Sums(*self.terms, *other.terms, constant=self.constant + other.constant)
+
+    def __neg__(self) -> "Sums":
+        return Sums(*(term._replace(coefficient=-term.coefficient) for term in self.terms), constant=-self.constant)
+
+    def __le__(self, other: "Sums | ArrayLike") -> "Rows":
+        return Rows(self + -(Sums() + other), is_equality=False)
+
+    def equals(self, other: "Sums | ArrayLike") -> "Rows":
+        return (self <= other)._replace(is_equality=True)
+
+
+class _Terms(NamedTuple):
+    row: np.ndarray
+    variable: np.ndarray
+    coefficient: Floats
+
+
+class Rows(NamedTuple):
+    """Each of the sums is at most zero, or equal to it."""
+
+    sums: Sums
+    is_equality: bool
+
+
+def total(variables: ArrayLike, times: ArrayLike = 1, by: ArrayLike = 0) -> Sums:
+    """The sum of the variables, each `times` its coefficient. Row `i` sums those whose `by` is `i`."""
+    row, variable, coefficient = (part.ravel() for part in np.broadcast_arrays(by, variables, times))
+    return Sums(_Terms(row, variable, coefficient.astype(np.float64)))
+
+
+def each(variables: Ints, times: ArrayLike = 1) -> Sums:
+    """One row for each of the variables."""
+    return total(variables, times, by=np.arange(len(variables)))
 
 
 class Program:
@@ -26,7 +72,7 @@ class Program:
         self.relaxed: Flags = np.zeros(0, bool)
         self.limit: Floats = np.zeros(0)
         self.is_equality: Flags = np.zeros(0, bool)
-        self._entries: list[list[np.ndarray]] = []
+        self._terms: list[_Terms] = []
 
     def add_variables(
         self, upper: ArrayLike, cost: ArrayLike = 0, whole: bool = True, relaxed: ArrayLike = False
@@ -38,17 +84,15 @@ class Program:
         self.relaxed = np.append(self.relaxed, np.broadcast_to(relaxed, uppers.shape))
         return np.arange(len(self.upper) - len(uppers), len(self.upper))
 
-    def add_rows(self, limit: ArrayLike, *terms: Term, equal: bool = False) -> None:
-        """The terms number the new rows from zero."""
-        limits = np.atleast_1d(np.asarray(limit, np.float64))
-        for term in terms:
-            rows, variables, coefficients = (part.ravel() for part in np.broadcast_arrays(*term))
-            self._entries.append([coefficients.astype(np.float64), rows + len(self.limit), variables])
-        self.limit = np.append(self.limit, limits)
-        self.is_equality = np.append(self.is_equality, np.full(len(limits), equal))
+    def add(self, rows: Rows) -> None:
+        terms, constant = rows.sums.terms, rows.sums.constant
+        count = len(constant) if constant.ndim else max(term.row.max(initial=-1) for term in terms) + 1
+        self._terms += [term._replace(row=term.row + len(self.limit)) for term in terms]
+        self.limit = np.append(self.limit, np.zeros(count) - constant)
+        self.is_equality = np.append(self.is_equality, np.full(count, rows.is_equality))
 
     def matrix(self) -> csr_array:
-        coefficients, rows, variables = map(np.concatenate, zip(*self._entries, strict=True))
+        rows, variables, coefficients = map(np.concatenate, zip(*self._terms, strict=True))
         matrix = csr_array((coefficients, (rows, variables)), shape=(len(self.limit), len(self.upper)))
         matrix.eliminate_zeros()
         return matrix
@@ -71,7 +115,7 @@ class Solution:
 
 
 @dataclass(frozen=True)
-class Effort:
+class EngineLimits:
     """An engine stops at this relative `gap`, or after this `work`: a count, of which a unit takes about a second."""
 
     work: float

@@ -4,6 +4,7 @@ import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats
 from optplan.solvers.program.formulation import Formulation
+from optplan.solvers.program.program import total
 
 _KINDS_PINNED = 3
 
@@ -20,7 +21,7 @@ def order_hosts(formulation: Formulation, host: int) -> None:
 def order_ranks(formulation: Formulation, host: int, size: Floats, large: Flags) -> None:
     """The largest items take the first ranks, or if they come in numbers, a host's ranks fall in large pieces."""
     problem, candidates = formulation.problem, formulation.problem.candidates
-    on_one_rank = (candidates.span == 1) & (formulation.y_first >= 0)
+    on_one_rank = (candidates.span == 1) & (formulation.first_placed >= 0)
     if not _interchangeable(formulation, 1) or candidates.one_host.any():
         return
     largest = np.argsort(-np.maximum.reduceat(size * on_one_rank, problem.first_candidate[:-1]), kind="stable")
@@ -32,7 +33,7 @@ def order_ranks(formulation: Formulation, host: int, size: Floats, large: Flags)
     for kind in largest[:_KINDS_PINNED]:
         own = np.flatnonzero(on_one_rank & (candidates.kind == kind))
         reach = taken + candidates.pieces[own] * problem.kind_count[kind]
-        for first, ranks_allowed in zip(formulation.y_first[own], reach, strict=True):
+        for first, ranks_allowed in zip(formulation.first_placed[own], reach, strict=True):
             formulation.program.upper[first + ranks_allowed : first + problem.ranks] = 0
         taken = reach.max(initial=taken)
 
@@ -46,7 +47,7 @@ def _interchangeable(formulation: Formulation, block: int) -> bool:
 
 def _in_falling_order(formulation: Formulation, counted: Flags, size: Floats, places: np.ndarray) -> None:
     """Each of these places holds at least as much of the counted candidates as the next."""
-    chosen = np.flatnonzero(counted & (formulation.y_first >= 0))
-    y, rows = formulation.y_first[chosen] + places[:, None], np.arange(len(places))[:, None]
+    chosen = np.flatnonzero(counted & (formulation.first_placed >= 0))
+    placed, row = formulation.first_placed[chosen] + places[:, None], np.arange(len(places))[:, None]
     weights = size[chosen] / formulation.scale
-    formulation.program.add_rows(np.zeros(len(places)), (rows, y + 1, weights), (rows, y, -weights))
+    formulation.program.add(total(placed + 1, weights, by=row) <= total(placed, weights, by=row))

@@ -7,8 +7,8 @@ import numpy as np
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.search import kernel
-from optplan.solvers.search.arrays import COST, MOVED, Best, Knobs
-from optplan.solvers.search.space import Space, assignment_of
+from optplan.solvers.search.arrays import COST, MOVED, Best, Parameters
+from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _FEWEST_STAGES = 50
 _STAGE_WORK = 0.01  # between two looks at the clock
@@ -20,7 +20,7 @@ _FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part
 
 @dataclass(frozen=True)
 class Schedule:
-    """Ranks within `first` of a phase's peak count towards it at the start, and within `last` at the end.
+    """How a search cools. Ranks within `first` of a phase's peak count towards it at first, and later within `last`.
 
     Both are parts of the objective. `heat` scales the temperature. A `rigid` search never overflows a memory.
     """
@@ -42,7 +42,7 @@ class Limits:
 
 
 def work_per_step(problem: Problem) -> float:
-    """Fitted to timings. A step scans the ranks a few times."""
+    """The work of one step of the search, as fitted to timings. A step scans the ranks a few times."""
     return 1e-6 * (1.0 + 0.03 * problem.ranks)
 
 
@@ -53,14 +53,14 @@ def short_work(problem: Problem) -> float:
 
 
 def draw_schedule(problem: Problem, random: np.random.Generator) -> Schedule:
-    """No one schedule suits every problem. With few items, one step changes much, and must be hot to be taken."""
+    """Draws a schedule at random, as none suits every problem. With few items, a step changes much and needs heat."""
     coarseness = max(1.0, _FEW_ITEMS / len(problem.item_kind))
     heat = 10 ** random.uniform(-1.5, -0.5) * coarseness ** random.uniform(0, 2)
     return Schedule(first=10 ** random.uniform(-3.7, -1.5) * coarseness**2, heat=heat)
 
 
 def anneal(
-    space: Space, start: Assignment, schedule: Schedule, work: float, seed: int, budget: Budget, limits: Limits
+    space: SearchSpace, start: Assignment, schedule: Schedule, work: float, seed: int, budget: Budget, limits: Limits
 ) -> Assignment:
     """Returns the best assignment seen that fits and is within the limits, or else the last one."""
     problem, scratch = space.problem, space.scratch()
@@ -79,8 +79,8 @@ def anneal(
         band = space.scale * schedule.first * (schedule.last / schedule.first) ** progress
         softness = np.append(band * problem.ranks * shares, space.memory_softness)
         slope = np.append(np.ones(problem.phases), memory_price)
-        knobs = Knobs(softness, slope, schedule.heat * band / problem.ranks, move_price, _CHANGE_ODDS)
-        fitted = kernel.anneal(space.model, state, knobs, scratch, best, steps) / steps
+        parameters = Parameters(softness, slope, schedule.heat * band / problem.ranks, move_price, _CHANGE_ODDS)
+        fitted = kernel.anneal(space.model, state, parameters, scratch, best, steps) / steps
         if budget.halted() or best.score[0] <= limits.good_enough:
             break
         overflows = state.top[problem.phases :] > 0

@@ -32,7 +32,7 @@ class Model(NamedTuple):
     first_candidate: Ints
     first_slot: Ints
     slot_item: Ints
-    lottery: Ints  # items to draw from, in which the weightier appear more often
+    draws: Ints  # items to draw from, in which the weightier appear more often
     pieces: Ints
     span: Ints
     one_host: Flags
@@ -71,7 +71,9 @@ class State(NamedTuple):
     random: np.ndarray
 
 
-class Knobs(NamedTuple):
+class Parameters(NamedTuple):
+    """What stays fixed during one stage of cooling."""
+
     softness: Floats
     slope: Floats
     temperature: float

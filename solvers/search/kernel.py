@@ -1,4 +1,7 @@
-"""The compiled loops: place items in a given order, and ruin and recreate under simulated annealing."""
+"""The compiled loops: place items in a given order, and ruin and recreate under simulated annealing.
+
+Compiled code cannot call `step_ms`, so `_keep_if_best` has its own copy of that rule.
+"""
 
 import numpy as np
 
@@ -10,8 +13,8 @@ from optplan.solvers.search.arrays import (
     MOVED,
     RESIDENTS,
     Best,
-    Knobs,
     Model,
+    Parameters,
     Scratch,
     State,
     below,
@@ -23,7 +26,9 @@ from optplan.solvers.search.pieces import best_start, choose, measure, shift
 
 
 @compiled
-def place(model: Model, state: State, knobs: Knobs, scratch: Scratch, order: Ints, given: Ints, ranking: Ints) -> None:
+def place(
+    model: Model, state: State, parameters: Parameters, scratch: Scratch, order: Ints, given: Ints, ranking: Ints
+) -> None:
     """Adds items to the state, as `state.choice` says, each piece at its `given` start or else at the best one.
 
     If `ranking` lists each kind's candidates, an item that overflows takes the first of them that does not.
@@ -37,7 +42,7 @@ def place(model: Model, state: State, knobs: Knobs, scratch: Scratch, order: Int
             state.choice[item] = candidate
             first, fits = model.first_slot[item], True
             for slot in range(first, first + model.pieces[candidate]):
-                start = given[slot] if given[slot] >= 0 else best_start(model, state, knobs, scratch, slot, -1)
+                start = given[slot] if given[slot] >= 0 else best_start(model, state, parameters, scratch, slot, -1)
                 shift(model, state, scratch, slot, start, 1)
                 for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
                     if fallbacks and model.resource[entry] >= model.phases:
@@ -51,27 +56,27 @@ def place(model: Model, state: State, knobs: Knobs, scratch: Scratch, order: Int
 
 
 @compiled
-def anneal(model: Model, state: State, knobs: Knobs, scratch: Scratch, best: Best, steps: int) -> int:
+def anneal(model: Model, state: State, parameters: Parameters, scratch: Scratch, best: Best, steps: int) -> int:
     """Takes steps at one temperature, and returns after how many of them the state fitted in memory."""
     for resource in range(len(state.level)):
-        measure(model, state, knobs, resource)
+        measure(model, state, parameters, resource)
         scratch.touched[resource] = False
-    energy = _energy(state, knobs)
+    energy = _energy(state, parameters)
     fits = _keep_if_best(model, state, best)
-    record_every = 1 + len(state.starts) // 8192  # copying a large state takes as long as many steps
+    check_every = 1 + len(state.starts) // 8192  # copying a large state takes as long as many steps
     fitted = 0
     for step in range(steps):
         for entry in range(len(state.totals)):
             scratch.saved_totals[entry] = state.totals[entry]
-        allowed = energy - knobs.temperature * np.log(1.0 - uniform(state))
-        items, loose, avoid = _ruin(model, state, knobs, scratch, allowed)
-        _recreate(model, state, knobs, scratch, loose, avoid)
-        trial = _energy(state, knobs)
+        allowed = energy - parameters.temperature * np.log(1.0 - uniform(state))
+        items, loose, avoid = _ruin(model, state, parameters, scratch, allowed)
+        _recreate(model, state, parameters, scratch, loose, avoid)
+        trial = _energy(state, parameters)
         if trial <= allowed:
             energy = trial
             for index in range(loose):
                 _note_resident(state, scratch, scratch.loose[index])
-            if step % record_every == 0:
+            if step % check_every == 0:
                 fits = _keep_if_best(model, state, best)
         else:
             _undo(model, state, scratch, items)
@@ -82,8 +87,8 @@ def anneal(model: Model, state: State, knobs: Knobs, scratch: Scratch, best: Bes
 
 
 @inlined
-def _energy(state: State, knobs: Knobs) -> float:
-    energy = state.totals[COST] + knobs.move_price * state.totals[MOVED]
+def _energy(state: State, parameters: Parameters) -> float:
+    energy = state.totals[COST] + parameters.move_price * state.totals[MOVED]
     for resource in range(len(state.energy)):
         energy += state.energy[resource]
     return energy
@@ -127,7 +132,7 @@ def _busy_rank(state: State) -> int:
 
 @inlined
 def _any_slot(model: Model, state: State, scratch: Scratch) -> int:
-    item = model.lottery[below(state, len(model.lottery))]
+    item = model.draws[below(state, len(model.draws))]
     slot = model.first_slot[item] + below(state, model.pieces[state.choice[item]])
     _note_resident(state, scratch, slot)
     return slot
@@ -159,7 +164,7 @@ def _pick_candidate(model: Model, state: State, item: int) -> int:
 
 
 @inlined
-def _ruin(model: Model, state: State, knobs: Knobs, scratch: Scratch, allowed: float) -> tuple[int, int, int]:
+def _ruin(model: Model, state: State, parameters: Parameters, scratch: Scratch, allowed: float) -> tuple[int, int, int]:
     """Takes out a few pieces, mostly from two ranks, and some of their items whole to change candidate.
 
     Returns how many items it saved, how many slots are loose, and a start that the first piece back must avoid.
@@ -178,7 +183,7 @@ def _ruin(model: Model, state: State, knobs: Knobs, scratch: Scratch, allowed: f
         seen = False
         for index in range(items):
             seen |= scratch.items[index] == item
-        new = _pick_candidate(model, state, item) if not seen and uniform(state) < knobs.change_odds else old
+        new = _pick_candidate(model, state, item) if not seen and uniform(state) < parameters.change_odds else old
         if state.totals[MEAN_COST] + model.mean_cost[new] - model.mean_cost[old] > allowed:
             new = old  # not even perfect balance would get this accepted
         if state.starts[slot] < 0 or (new == old and model.span[old] == state.load.shape[1]):
@@ -212,16 +217,18 @@ def _ruin(model: Model, state: State, knobs: Knobs, scratch: Scratch, allowed: f
 
 
 @inlined
-def _recreate(model: Model, state: State, knobs: Knobs, scratch: Scratch, loose: int, avoid: int) -> None:
+def _recreate(model: Model, state: State, parameters: Parameters, scratch: Scratch, loose: int, avoid: int) -> None:
     for index in range(loose):
         slot = scratch.loose[index]
-        shift(model, state, scratch, slot, best_start(model, state, knobs, scratch, slot, -1 if index else avoid), 1)
+        shift(
+            model, state, scratch, slot, best_start(model, state, parameters, scratch, slot, -1 if index else avoid), 1
+        )
     for resource in range(len(state.level)):
         if scratch.touched[resource]:
             scratch.saved_stats[resource, 0] = state.level[resource]
             scratch.saved_stats[resource, 1] = state.energy[resource]
             scratch.saved_stats[resource, 2] = state.top[resource]
-            measure(model, state, knobs, resource)
+            measure(model, state, parameters, resource)
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optplan.solvers.search.arrays import COST, MEAN_COST, MOVED, Knobs, Model, Scratch, State, below, inlined
+from optplan.solvers.search.arrays import COST, MEAN_COST, MOVED, Model, Parameters, Scratch, State, below, inlined
 
 _FORBIDDEN = 1e300
 
@@ -57,7 +57,7 @@ def _rise(excess: float, amount: float, softness: float, half_inverse: float) ->
 
 
 @inlined
-def best_start(model: Model, state: State, knobs: Knobs, scratch: Scratch, slot: int, avoid: int) -> int:
+def best_start(model: Model, state: State, parameters: Parameters, scratch: Scratch, slot: int, avoid: int) -> int:
     """Where a slot's piece adds the least penalty at today's levels. Ties are broken at random."""
     item = model.slot_item[slot]
     candidate = state.choice[item]
@@ -70,7 +70,7 @@ def best_start(model: Model, state: State, knobs: Knobs, scratch: Scratch, slot:
     for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
         resource, amount = model.resource[entry], model.amount[entry]
         row, level = state.load[resource], state.level[resource]
-        soft, slope = knobs.softness[resource], knobs.slope[resource]
+        soft, slope = parameters.softness[resource], parameters.slope[resource]
         half = 0.5 / soft
         if state.top[resource] + model.pieces[candidate] * amount < level:
             continue  # a memory with room everywhere
@@ -88,7 +88,7 @@ def best_start(model: Model, state: State, knobs: Knobs, scratch: Scratch, slot:
         score[place] = total
     for stay in range(model.first_stay[candidate], model.first_stay[candidate + 1]):
         if model.stay_piece[stay] == slot - model.first_slot[item]:
-            score[model.stay_start[stay] // span] -= knobs.move_price * model.stay_kept[stay]
+            score[model.stay_start[stay] // span] -= parameters.move_price * model.stay_kept[stay]
     if avoid >= 0:
         score[avoid // span] = _FORBIDDEN / 2
     _forbid(model, state, scratch, item, places)
@@ -120,9 +120,9 @@ def _forbid(model: Model, state: State, scratch: Scratch, item: int, places: int
 
 
 @inlined
-def measure(model: Model, state: State, knobs: Knobs, resource: int) -> None:
+def measure(model: Model, state: State, parameters: Parameters, resource: int) -> None:
     """Brings a resource's top, level and energy up to date with its loads."""
-    row, soft = state.load[resource], knobs.softness[resource]
+    row, soft = state.load[resource], parameters.softness[resource]
     top = -np.inf
     for rank in range(len(row)):
         top = max(top, row[rank])
@@ -132,7 +132,7 @@ def measure(model: Model, state: State, knobs: Knobs, resource: int) -> None:
         penalty, half = 0.0, 0.5 / soft
         for rank in range(len(row) if top > level else 0):
             penalty += _huber(row[rank] - level, soft, half)
-        state.energy[resource] = knobs.slope[resource] * penalty
+        state.energy[resource] = parameters.slope[resource] * penalty
         return
     # The best level is the one that the loads exceed by `soft` in all. Newton's method is exact once the set settles.
     level, previous = min(level, top - soft / len(row)), -1.0

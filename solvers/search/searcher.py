@@ -1,53 +1,58 @@
-"""One core's share of a solve."""
+"""One thread's local search."""
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats
 from optplan.models.problem.problem import Assignment
 from optplan.solvers.control.budget import Budget
-from optplan.solvers.control.incumbent import Record
+from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.presolve.reductions import Reduced, promising, reduce
 from optplan.solvers.search.annealing import Limits, Schedule, anneal, short_work
-from optplan.solvers.search.space import Space
+from optplan.solvers.search.space import SearchSpace
 
 _DETOUR = 1.03  # a search may pass through candidates that are this much too dear for the best plan
 
 
-class Lane:
-    """Takes its decisions from its own `record` and its own random numbers. `floor` is from `presolve.floors`."""
+class Searcher:
+    """Improves an incumbent within a budget. Its decisions depend only on that incumbent and on its own seed.
 
-    def __init__(self, record: Record, floor: Floats, budget: Budget, seed: list[int]) -> None:
-        self.record, self.floor, self.budget = record, floor, budget
-        self.problem = record.problem
+    `candidate_bound` has, for each candidate, a lower bound on every assignment that uses it.
+    """
+
+    def __init__(self, incumbent: Incumbent, candidate_bound: Floats, budget: Budget, seed: list[int]) -> None:
+        self.incumbent, self.candidate_bound, self.budget = incumbent, candidate_bound, budget
+        self.problem = incumbent.problem
         self.random = np.random.default_rng(seed)
-        self._searched: tuple[float, Reduced, Space] | None = None
+        self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
     @property
     def done(self) -> bool:
-        return self.record.proved or self.budget.over()
+        return self.incumbent.proved or self.budget.over()
 
     @property
     def short_work(self) -> float:
         return min(short_work(self.problem), self.budget.work / 10)
 
     def reduced(self, margin: float = 1.0) -> Reduced:
-        """The problem without the candidates that cannot come within `margin` of the best assignment."""
-        return reduce(self.problem, promising(self.floor, self.record.objective * margin))
+        """The problem without the candidates that cannot come within `margin` of the incumbent."""
+        return reduce(self.problem, promising(self.candidate_bound, self.incumbent.objective * margin))
 
     def seed(self) -> int:
         return int(self.random.integers(2**31))
 
-    def space(self) -> tuple[Reduced, Space]:
-        """What to search. It shrinks as the best assignment improves."""
-        if self._searched is None or self.record.objective * _DETOUR < self._searched[0]:
-            objective, reduced = self.record.objective, self.reduced(_DETOUR)
-            self._searched = objective, reduced, Space(reduced.problem)
+    def space(self) -> tuple[Reduced, SearchSpace]:
+        """The presolved problem, laid out for the search. It shrinks as the incumbent improves."""
+        if self._searched is None or self.incumbent.objective * _DETOUR < self._searched[0]:
+            objective, reduced = self.incumbent.objective, self.reduced(_DETOUR)
+            self._searched = objective, reduced, SearchSpace(reduced.problem)
         return self._searched[1:]
 
     def search(self, start: Assignment, schedule: Schedule, work: float) -> None:
+        """Anneals from an assignment, which need not be fully placed, and offers the result to the incumbent."""
         if self.done:
             return
         reduced, space = self.space()
-        start, limits = reduced.lower(start, space.prices.cheapest), Limits(good_enough=self.record.bound * (1 + 1e-6))
-        self.record.offer(reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits)))
+        limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
+        start = reduced.lower(start, space.prices.cheapest)
+        self.incumbent.offer(reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits)))
         self.budget.spent += work

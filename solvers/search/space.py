@@ -7,13 +7,13 @@ from optplan.models.problem.moves import Moves, Stays
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.presolve.prices import Footprint, price_memory
 from optplan.solvers.search import kernel
-from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Knobs, Model, Scratch, State
+from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Model, Parameters, Scratch, State
 
-_TICKETS_PER_ITEM = 8
+_DRAWS_PER_ITEM = 8
 _OVERFLOW_SLOPE = 1e3  # while placing, overflowing by a whole rank's memory outweighs the objective this many times
 
 
-class Space:
+class SearchSpace:
     """What all searches on one problem share. It is read-only, so threads can share it too."""
 
     def __init__(self, problem: Problem, moves: Moves | None = None) -> None:
@@ -38,7 +38,7 @@ class Space:
             first_candidate=problem.first_candidate,
             first_slot=problem.first_slot,
             slot_item=expand(np.diff(problem.first_slot))[0],
-            lottery=self._lottery(),
+            draws=self._draws(),
             pieces=candidates.pieces,
             span=candidates.span,
             one_host=candidates.one_host,
@@ -75,8 +75,8 @@ class Space:
         softness = np.append(100 * expected, self.memory_softness)
         slope = np.append(np.ones(problem.phases), _OVERFLOW_SLOPE * self.scale / self.rank_capacity)
         ranking = np.lexsort((self.prices.priced_cost, problem.candidates.kind)) if fallbacks else order[:0]
-        knobs = Knobs(softness, slope, 0.0, 0.0, 0.0)
-        kernel.place(model, state, knobs, self.scratch(), order, given, ranking)
+        parameters = Parameters(softness, slope, 0.0, 0.0, 0.0)
+        kernel.place(model, state, parameters, self.scratch(), order, given, ranking)
         return state
 
     def expected_loads(self, choice: Ints) -> Floats:
@@ -119,14 +119,14 @@ class Space:
             random=np.array([seed], np.uint64),
         )
 
-    def _lottery(self) -> Ints:
-        """Real jobs have many tables that hardly matter."""
+    def _draws(self) -> Ints:
+        """Lists the items to draw from, the weightier ones more often, as real jobs have many that hardly matter."""
         cost = self.prices.priced_cost + 0.01 * self.footprint.solo_cost
         weight = np.sqrt(np.minimum.reduceat(cost, self.problem.first_candidate[:-1]))[self.problem.item_kind]
-        return expand(np.ceil(_TICKETS_PER_ITEM * (weight + 1e-30) / (weight.mean() + 1e-30)).astype(np.int64))[0]
+        return expand(np.ceil(_DRAWS_PER_ITEM * (weight + 1e-30) / (weight.mean() + 1e-30)).astype(np.int64))[0]
 
     def _odds(self) -> Floats:
-        """A candidate that costs twice its kind's cheapest is tried a quarter as often."""
+        """How often to try each candidate. One that costs twice its kind's cheapest is tried a quarter as often."""
         problem, cost = self.problem, self.prices.priced_cost + 1e-12 * self.scale
         kind, first = problem.candidates.kind, problem.first_candidate
         odds = np.maximum((cost[self.prices.cheapest][kind] / cost) ** 2, 0.01)

@@ -132,3 +132,18 @@ def test_tables_that_differ_in_one_way_are_not_priced_as_one(difference):
     job = job_of(random_calibration(0), tables, world_size=1)
     plans = itertools.product(*(placements_of(job, table) for table in job.tables))
     assert_solved(job, "auto", min(price(cost_model_of(job), plan).critical_path_ms for plan in plans))
+
+
+@pytest.mark.parametrize(
+    ("kind", "activity", "unit", "bytes_between_hosts"),
+    [
+        ("table_wise", "send_vectors", "link", 2 * 100 * 64 * 4),  # the vectors of the other host's two ranks
+        ("table_wise", "send_ids", "id_link", 2 * (500 + 100) * 4),  # their ids and lengths
+        ("table_row_wise", "send_sums", "link", 100 * 64 * 4),  # each of two holders sends one rank's sums
+        ("data_parallel", "all_reduce", "table_link", 1000 * 64 * 4 / 4),
+    ],
+)
+def test_traffic_between_hosts_pays_for_the_network(kind, activity, unit, bytes_between_hosts):
+    links = {"local_world_size": 2, "intra_host_bandwidth": 1e18, "inter_host_bandwidth": 1e6}
+    job = job_of(only(activity, unit, 1), world_size=4, **links)
+    assert ms(job, kind) == pytest.approx(bytes_between_hosts / 1e3)

@@ -5,14 +5,15 @@ import json
 import pytest
 
 from optplan import examples
-from tests.quality.record import PATH, SOLVERS, solve
+from optplan.planning.comparison import ALL_SOLVERS
+from tests.quality.update import PATH, solve
 
 KNOWN = json.loads(PATH.read_text())
 # Another processor or engine release rounds differently, and the search then takes another path.
 PLAN_SLACK, BOUND_SLACK = 0.01, 0.02
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("solver", ALL_SOLVERS)
 @pytest.mark.parametrize("example", examples.NAMES)
 def test_plans_and_bounds_are_as_good_as_recorded(example, solver):
     plan, best, recorded = solve(example, solver), KNOWN[example]["best_ms"], KNOWN[example][solver]

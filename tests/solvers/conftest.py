@@ -1,11 +1,15 @@
 import pytest
 
+from optplan.planning.comparison import ALL_SOLVERS
 
-@pytest.fixture(params=["greedy", "lp", "cpsat", "auto"])
+HEURISTICS = ["greedy"]  # the solvers that need not prove their plans optimal
+
+
+@pytest.fixture(params=ALL_SOLVERS)
 def solver(request):
     return request.param
 
 
-@pytest.fixture(params=["lp", "cpsat", "auto"])
+@pytest.fixture(params=[solver for solver in ALL_SOLVERS if solver not in HEURISTICS])
 def exact_solver(request):
     return request.param

@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from optplan import Infeasible, NoPlanFound, optimize
+from tests.solvers.conftest import HEURISTICS
 from tests.solvers.tiny import optimum, tiny_job
 
 SEEDS = range(40)
@@ -23,12 +24,12 @@ def test_the_jobs_are_of_both_kinds():
 def test_the_optimum_lies_between_bound_and_plan(solver, seed):
     best = known_optimum(seed)
     if best == math.inf:
-        with pytest.raises((Infeasible, NoPlanFound) if solver == "greedy" else Infeasible):
+        with pytest.raises((Infeasible, NoPlanFound) if solver in HEURISTICS else Infeasible):
             optimize(tiny_job(seed), solver=solver, work_limit=3)
         return
     plan = optimize(tiny_job(seed), solver=solver, work_limit=3)
     assert plan.lower_bound_ms <= best * (1 + 1e-9)
     assert best <= plan.critical_path_ms * (1 + 1e-9)
-    assert plan.status == "optimal" or solver == "greedy"
+    assert plan.status == "optimal" or solver in HEURISTICS
     if plan.status == "optimal":
         assert plan.critical_path_ms <= best * (1 + 1e-4)

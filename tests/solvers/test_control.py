@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from optplan import OptplanError, examples, optimize
-from optplan.solvers.engines import process as workers
+from optplan.solvers.engines import processes
 
 
 @pytest.fixture
@@ -22,13 +22,13 @@ def on_request(monkeypatch):
     """Calls a function with the engine's process just as a program is sent to it."""
 
     def install(action):
-        send = workers.Worker._send
+        send = processes.EngineProcess._send
 
-        def act_and_send(worker, request):
-            action(worker._process)
-            send(worker, request)
+        def act_and_send(process, request):
+            action(process._process)
+            send(process, request)
 
-        monkeypatch.setattr(workers.Worker, "_send", act_and_send)
+        monkeypatch.setattr(processes.EngineProcess, "_send", act_and_send)
 
     return install
 
@@ -52,7 +52,7 @@ def test_an_engine_that_dies_leaves_a_plan_and_a_warning(job, on_request):
 def test_each_solver_needs_its_own_engine_and_no_other(job, solver, other, package, tmp_path, monkeypatch):
     (tmp_path / f"{package}.py").write_text("raise ImportError('not today')")
     monkeypatch.syspath_prepend(tmp_path)
-    workers._close_idle()
+    processes._close_idle()
     try:
         with pytest.raises(OptplanError, match="not today"):
             optimize(job, solver=solver, work_limit=0.3)
@@ -60,7 +60,7 @@ def test_each_solver_needs_its_own_engine_and_no_other(job, solver, other, packa
             optimize(job, solver=other, work_limit=0.3).lower_bound_ms > optimize(job, solver="greedy").lower_bound_ms
         )
     finally:
-        workers._close_idle()
+        processes._close_idle()
 
 
 def test_ctrl_c_returns_the_best_plan_so_far(job, exact_solver):
@@ -91,12 +91,12 @@ def test_both_engines_work_in_one_process_without_torch(order):
 import sys
 import optplan.planning.plan_job
 from optplan.solvers.engines import {order}
-from optplan.solvers.program.program import Effort, Program
+from optplan.solvers.program.program import EngineLimits, Program, total
 program = Program()
 x = program.add_variables([5, 5], cost=[2, 3])
-program.add_rows(-7, (0, x, [-2, -3]))
+program.add(-total(x, times=[2, 3]) <= -7)
 for engine in ({order}):
-    print(engine.solve(program, Effort(1, 0), lambda _: None).values.round().tolist())
+    print(engine.solve(program, EngineLimits(1, 0), lambda _: None).values.round().tolist())
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split("\n")[:3] == ["[2.0, 1.0]"] * 2 + [
@@ -106,5 +106,5 @@ print("torch" in sys.modules)
 
 def test_the_engine_starts_with_a_path_object_on_the_import_path(job, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
-    workers._close_idle()
+    processes._close_idle()
     assert optimize(job, solver="lp", work_limit=0.1).gap < 0.1

@@ -14,14 +14,14 @@ from optplan.planning.plan_job import _Planning
 from optplan.solvers.bounds import placed, pooled
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
 from optplan.solvers.bounds.placed import solve_placed
-from optplan.solvers.bounds.relaxation import Oracle
+from optplan.solvers.bounds.subsolver import Subsolver
 from optplan.solvers.control.budget import Budget
-from optplan.solvers.control.incumbent import Record
+from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.settings import Settings
-from optplan.solvers.engines import process as workers
+from optplan.solvers.engines import processes
 from optplan.solvers.heuristics.tidy import tidy
-from optplan.solvers.presolve.reductions import floors, quick_bound
-from optplan.solvers.search.searcher import Lane
+from optplan.solvers.presolve.reductions import candidate_bounds, quick_bound
+from optplan.solvers.search.searcher import Searcher
 from optplan.solvers.solve import solve
 from tests.solvers.test_brute_force import known_optimum
 from tests.solvers.tiny import tiny_job
@@ -29,74 +29,76 @@ from tests.solvers.tiny import tiny_job
 WHOLE = {"*": Constraints(sharding_types=["table_wise"], compute_kernels=["fused"])}
 
 
-@pytest.fixture(params=list(workers.Engine))
-def oracle_for(request):
-    worker = workers.borrow(request.param)
-    yield lambda problem: Oracle(Lane(Record(problem), floors(problem), Budget(20), [0]), worker, request.param)
-    workers.give_back(worker)
+@pytest.fixture(params=list(processes.Engine))
+def subsolver_for(request):
+    process = processes.borrow(request.param)
+    yield lambda problem: Subsolver(
+        Searcher(Incumbent(problem), candidate_bounds(problem), Budget(20), [0]), process, request.param
+    )
+    processes.give_back(process)
 
 
 def all_on_rank_zero(problem):
     return Assignment(problem.first_candidate[problem.item_kind], np.zeros(problem.first_slot[-1], np.int64))
 
 
-def without_search(oracle, monkeypatch):
-    monkeypatch.setattr(oracle.lane, "search", lambda *_: None)
-    return oracle.lane.record
+def without_search(subsolver, monkeypatch):
+    monkeypatch.setattr(subsolver.searcher, "search", lambda *_: None)
+    return subsolver.searcher.incumbent
 
 
 def needs_an_engine(seed):
     problem = encode(cost_model_of(tiny_job(seed))).problem
-    return quick_bound(problem, floors(problem)) < np.inf
+    return quick_bound(problem, candidate_bounds(problem)) < np.inf
 
 
 @pytest.mark.parametrize("seed", list(filter(needs_an_engine, range(24))))
-def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(oracle_for, seed, monkeypatch):
+def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(subsolver_for, seed, monkeypatch):
     best = known_optimum(seed)
-    oracle = oracle_for(encode(cost_model_of(tiny_job(seed))).problem)
-    record = without_search(oracle, monkeypatch)
-    record.prove(min(best / 2, 1))  # only sets the scale
-    monkeypatch.setattr(pooled, "_MAJOR_KINDS", 1 + seed % 4)
+    subsolver = subsolver_for(encode(cost_model_of(tiny_job(seed))).problem)
+    incumbent = without_search(subsolver, monkeypatch)
+    incumbent.prove(min(best / 2, 1))  # only sets the scale
+    monkeypatch.setattr(pooled, "_HEAVY_KINDS", 1 + seed % 4)
     monkeypatch.setattr(placed, "_FEW_VARIABLES", 0)
-    pooled.solve_pooled(oracle, 5)
-    solve_placed(oracle, 5, by_rank=False)
-    assert record.bound <= best
-    solve_placed(oracle, 5, by_rank=True)
-    assert best * (1 - 1e-4) <= record.bound <= best
+    pooled.solve_pooled(subsolver, 5)
+    solve_placed(subsolver, 5, by_rank=False)
+    assert incumbent.bound <= best
+    solve_placed(subsolver, 5, by_rank=True)
+    assert best * (1 - 1e-4) <= incumbent.bound <= best
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_ordering_the_hosts_cuts_off_no_optimum(oracle_for, seed, monkeypatch):
+def test_ordering_the_hosts_cuts_off_no_optimum(subsolver_for, seed, monkeypatch):
     rng = random.Random(seed)
     tables = [Table(f"t{index}", 80_000, 64, pooling_factors=rng.uniform(1, 300)) for index in range(4)]
     sharded = {"*": Constraints(sharding_types=["grid_shard", "column_wise"], compute_kernels=["fused"])}
     job = Job(Topology(6, local_world_size=2, inter_host_bandwidth="200 GB/s"), tables, constraints=sharded)
     found = optimize(job, work_limit=0.3).critical_path_ms
-    oracle = oracle_for(encode(cost_model_of(job)).problem)
-    record = without_search(oracle, monkeypatch)
-    record.prove(found / 2)
-    solve_placed(oracle, 5, by_rank=False)
-    assert 0.6 * found < record.bound <= found
+    subsolver = subsolver_for(encode(cost_model_of(job)).problem)
+    incumbent = without_search(subsolver, monkeypatch)
+    incumbent.prove(found / 2)
+    solve_placed(subsolver, 5, by_rank=False)
+    assert 0.6 * found < incumbent.bound <= found
 
 
-def test_rounding_cuts_see_that_three_tables_do_not_halve(oracle_for, monkeypatch):
+def test_rounding_cuts_see_that_three_tables_do_not_halve(subsolver_for, monkeypatch):
     job = Job(Topology(2), [Table(name, 1000, 64) for name in "abc"], constraints=WHOLE)
-    oracle = oracle_for(problem := encode(cost_model_of(job)).problem)
-    record = without_search(oracle, monkeypatch)
-    record.offer(all_on_rank_zero(problem))
-    pooled.solve_pooled(oracle, 5)
-    assert record.bound == pytest.approx(record.objective * 2 / 3, rel=1e-4)
+    subsolver = subsolver_for(problem := encode(cost_model_of(job)).problem)
+    incumbent = without_search(subsolver, monkeypatch)
+    incumbent.offer(all_on_rank_zero(problem))
+    pooled.solve_pooled(subsolver, 5)
+    assert incumbent.bound == pytest.approx(incumbent.objective * 2 / 3, rel=1e-4)
 
 
-def test_neighbourhoods_alone_balance_a_bad_plan(oracle_for):
+def test_neighbourhoods_alone_balance_a_bad_plan(subsolver_for):
     tables = [Table(f"t{index}", 1000, 64, pooling_factors=1 + index % 3) for index in range(24)]
-    oracle = oracle_for(problem := encode(cost_model_of(Job(Topology(4), tables, constraints=WHOLE))).problem)
-    record = oracle.lane.record
-    record.offer(all_on_rank_zero(problem))
-    worst = record.objective
+    subsolver = subsolver_for(problem := encode(cost_model_of(Job(Topology(4), tables, constraints=WHOLE))).problem)
+    incumbent = subsolver.searcher.incumbent
+    incumbent.offer(all_on_rank_zero(problem))
+    worst = incumbent.objective
     for _ in range(6):
-        improve_neighbourhood(oracle, 0.05)
-    assert record.objective < 0.32 * worst
+        improve_neighbourhood(subsolver, 0.05)
+    assert incumbent.objective < 0.32 * worst
 
 
 def test_among_equal_plans_fewer_shards_and_less_memory_win():
@@ -139,15 +141,15 @@ def test_tables_that_fit_are_not_offloaded_just_because_their_rank_has_time():
     assert {placement.compute_kernel for placement in plan.placements} == {"fused"}
 
 
-def test_an_engine_s_answer_places_the_pieces_that_fill_every_rank(oracle_for):
+def test_an_engine_s_answer_places_the_pieces_that_fill_every_rank(subsolver_for):
     tables = [Table(name, 10**6, 64, pooling_factors=50) for name in "abc"]
     either = {"*": Constraints(sharding_types=["table_wise", "row_wise"], compute_kernels=["fused"])}
-    oracle = oracle_for(problem := encode(cost_model_of(Job(Topology(2), tables, constraints=either))).problem)
-    record = oracle.lane.record
-    record.offer(all_on_rank_zero(problem))
-    improve_neighbourhood(oracle, 1)
-    assert (problem.candidates.span[record.assignment.choice] == 2).any()
-    assert problem.pieces_of(record.assignment)[1].min() == 0
+    subsolver = subsolver_for(problem := encode(cost_model_of(Job(Topology(2), tables, constraints=either))).problem)
+    incumbent = subsolver.searcher.incumbent
+    incumbent.offer(all_on_rank_zero(problem))
+    improve_neighbourhood(subsolver, 1)
+    assert (problem.candidates.span[incumbent.assignment.choice] == 2).any()
+    assert problem.pieces_of(incumbent.assignment)[1].min() == 0
 
 
 def test_whole_column_wise_tables_join_a_table_wise_collective():

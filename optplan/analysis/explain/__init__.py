@@ -18,7 +18,7 @@ _ROUNDING = 1e-9
 
 
 def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None) -> Explanation:
-    """See `Plan.explain`."""
+    """Prices a table's other choices while every other table stays put. `Plan.explain` calls this."""
     job = plan.job if perf_model is None else replace(plan.job, perf_model=perf_model)
     if not isinstance(table, str):
         raise InvalidInput(f"table must be a table's name, not {type(table).__name__}")

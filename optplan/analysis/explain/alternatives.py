@@ -15,6 +15,7 @@ from optplan.models.encoding.encoding import place_split
 from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import span_of
+from optplan.models.step.step_time import step_ms
 
 
 class Shortfall(NamedTuple):
@@ -40,7 +41,7 @@ class Alternative:
 
     @property
     def critical_path_ms(self) -> float:
-        return sum(self.phase_ms.values())
+        return step_ms([[ms] for ms in self.phase_ms.values()])
 
     @property
     def fits(self) -> bool:
@@ -62,7 +63,7 @@ class Vacancy:
         self._allowed = np.isin(ranks, [mates[0].shards[0].rank] if mates else constraints.ranks or ranks)
 
     def filled_by(self, placements: Sequence[Placement]) -> Iterator[Alternative]:
-        """The plan with each of these in turn."""
+        """Prices the plan with each of these placements of the table in turn."""
         for placement in placements:
             loads = self._rest + rank_loads(self._model, [placement])
             over = loads.used - self._capacity
@@ -90,7 +91,7 @@ class Vacancy:
         return place_split(self._job, self._job.table_index[self._table.name], split, first_ranks)
 
     def _best_spots(self, kind: ShardingType, piece: RankLoads, span: int, pieces: int) -> Spots | None:
-        """The least overflow first, which is usually none, and then the least time."""
+        """Finds the ranks with the least overflow, which is usually none, and among them those with the least time."""
         over = (self._rest.used - self._capacity).reshape(len(Memory), -1, span)
         size = piece.used[:, :span]
         room = np.where(self._allowed.reshape(-1, span).all(axis=1), pieces, 0)

@@ -1,4 +1,4 @@
-"""One table's placement, to and from TorchRec's records of it."""
+"""One table's placement, to and from TorchRec's descriptions of it."""
 
 import copy
 from dataclasses import replace

@@ -19,7 +19,7 @@ from optplan.torchrec.reading.model_tables import ModelTable
 
 
 def current_placements(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, ModelTable]) -> list[Placement]:
-    """In the order of the job's tables. Raises `PlanMismatch` unless the plan is for these tables and ranks."""
+    """The plan's placements, in the job's order. Raises `PlanMismatch` unless it is for these tables and ranks."""
     found = {table.name: (table, placement) for table, placement in _placed(sharding_plan, tables)}
     for table in job.tables:
         if table.name not in found:

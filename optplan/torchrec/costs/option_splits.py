@@ -41,7 +41,7 @@ class Choices(NamedTuple):
 
 
 def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator, types_absorb: bool) -> list[Choices]:
-    """For each of the job's tables. Those that must cost the same share one answer."""
+    """Lists and costs each table's candidates. Tables that must cost the same share one answer."""
     keys = [cost_key(enumerator, table) for table in tables]
     examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
     if is_standard(enumerator):
@@ -57,7 +57,7 @@ def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerato
 
 
 def _listed(job: Job, table: ModelTable) -> Iterator[Candidate]:
-    """For an enumerator with rules of its own: just its options, as far as their pieces are equal."""
+    """An enumerator with rules of its own offers just its options, as far as their pieces are equal."""
     for option in table.options:
         span, width = span_of(ShardingType(option.sharding_type), job.topology), option.shards[0].size[1]
         sizes = [list(shard.size) for shard in option.shards]
@@ -67,7 +67,7 @@ def _listed(job: Job, table: ModelTable) -> Iterator[Candidate]:
 
 
 def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator) -> Iterator[Candidate]:
-    """For a standard enumerator: its sharding types and kernels, in every width that we try."""
+    """A standard enumerator offers its sharding types and kernels, in every width that we try."""
     shapes = dict.fromkeys((split.sharding_type, split.width) for split in splits)
     in_brief = has_stock_estimators(enumerator)
     for kind, options in groupby(table.options, lambda option: ShardingType(option.sharding_type)):

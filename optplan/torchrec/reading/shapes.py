@@ -29,7 +29,7 @@ class Collection:
         self._readers = Counter(feature for table in tables for feature in table.feature_names)
 
     def type_fault(self, table: Table, kind: ShardingType) -> str | None:
-        """Wherever the shards go, and whatever the other tables get."""
+        """Why a table cannot have this type, wherever its shards go and whatever the other tables get."""
         if kind is ShardingType.DATA_PARALLEL:
             is_wrong = self._on_cpu and (table.is_sequence or self._has_variable_batch)
             return "on a CPU, FBGEMM's dense kernel takes neither sequences nor variable batches" if is_wrong else None

@@ -14,24 +14,29 @@ from typing import IO, TYPE_CHECKING, Any
 from optplan.models.common.errors import OptplanError
 
 if TYPE_CHECKING:
-    from optplan.solvers.program.program import Effort, Program, Solution
+    from optplan.solvers.program.program import EngineLimits, Program, Solution
 
 _POLL_SECONDS = 0.01
 
 
 class Engine(StrEnum):
-    """Each is a module of this package with a `solve` function."""
+    """A MIP solver. Each is the module of this package that has its name and a `solve` function."""
 
     HIGHS = "highs"
     CPSAT = "cpsat"
+
+    @property
+    def takes_fractions(self) -> bool:
+        """Whether it lets a variable that is marked `relaxed` be fractional, which makes large programs easy."""
+        return self is not Engine.CPSAT
 
 
 class EngineDied(Exception):
     """The process ended without an answer, as when the system kills it for its memory."""
 
 
-class Worker:
-    """Starts at once, so that it imports `engine` while the caller does other things."""
+class EngineProcess:
+    """A child process for engines. It starts at once, so that it imports `engine` while the caller works."""
 
     def __init__(self, engine: Engine) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
@@ -54,12 +59,12 @@ class Worker:
         self,
         engine: Engine,
         program: "Program",
-        effort: "Effort",
+        limits: "EngineLimits",
         report: Callable[["Solution"], None],
         give_up: Callable[[], bool],
     ) -> "Solution | None":
         """Returns `None`, and kills the process, as soon as `give_up` says so."""
-        threading.Thread(target=self._send, args=[pickle.dumps((engine, program, effort))], daemon=True).start()
+        threading.Thread(target=self._send, args=[pickle.dumps((engine, program, limits))], daemon=True).start()
         while not give_up():
             try:
                 kind, payload = self._replies.get(timeout=_POLL_SECONDS)
@@ -99,25 +104,25 @@ class Worker:
                 self._replies.put(("died", None))
 
 
-_idle: list[Worker] = []
+_idle: list[EngineProcess] = []
 _idle_lock = threading.Lock()
 
 
-def borrow(engine: Engine) -> Worker:
+def borrow(engine: Engine) -> EngineProcess:
     """Starting a process takes longer than solving a small problem, so an idle one is kept for the next solve."""
     with _idle_lock:
         while _idle:
-            if (worker := _idle.pop()).alive:
-                return worker
-    return Worker(engine)
+            if (process := _idle.pop()).alive:
+                return process
+    return EngineProcess(engine)
 
 
-def give_back(worker: Worker) -> None:
+def give_back(process: EngineProcess) -> None:
     with _idle_lock:
-        if worker.alive and not _idle:
-            _idle.append(worker)
+        if process.alive and not _idle:
+            _idle.append(process)
             return
-    worker.close()
+    process.close()
 
 
 @atexit.register

@@ -1,12 +1,12 @@
-"""Updates `best_known.json`: `python -m tests.quality.record`. The best values only ever improve."""
+"""Updates `best_known.json`: `python -m tests.quality.update`. The best values only ever improve."""
 
 import json
 from pathlib import Path
 
 from optplan import examples, optimize
+from optplan.planning.comparison import ALL_SOLVERS
 
 PATH = Path(__file__).with_name("best_known.json")
-SOLVERS = ["greedy", "lp", "cpsat", "auto"]
 WORK_LIMIT = 1
 
 
@@ -17,7 +17,7 @@ def solve(example, solver):
 def main():
     known = json.loads(PATH.read_text())
     for example in examples.NAMES:
-        plans = {solver: solve(example, solver) for solver in SOLVERS}
+        plans = {solver: solve(example, solver) for solver in ALL_SOLVERS}
         found = [plan.critical_path_ms for plan in (*plans.values(), optimize(examples.load(example), time_limit=3))]
         known[example] = {
             "best_ms": min(*found, known.get(example, {}).get("best_ms", float("inf"))),

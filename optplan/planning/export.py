@@ -1,0 +1,81 @@
+"""Writes a job's integer program as a file that any MIP solver reads."""
+
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from optplan.files.atomic import atomic_writer
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.text_files import FilePath
+from optplan.models.costs.registry import cost_model_of
+from optplan.models.encoding.encoding import Encoding, encode
+from optplan.models.encoding.split_loads import memory_order
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.candidates import Split
+from optplan.solvers.program.literal import LiteralProgram, Names
+
+MOST_COEFFICIENTS = 2_000_000
+_LONGEST_WORD = 36  # PuLP takes names of up to 100 characters
+
+
+def export_program(job: Job, path: FilePath) -> LiteralProgram:
+    """Writes an LP file, or an MPS file, as the path's suffix says."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".lp", ".mps"):
+        raise InvalidInput(f"{path}: must end in .lp or .mps")
+    program = literal_program(job)
+    with tempfile.TemporaryDirectory() as folder:  # PuLP writes only to a path
+        draft = Path(folder, "model")
+        (program.model.writeLP if suffix == ".lp" else program.model.writeMPS)(str(draft))
+        with draft.open() as text, atomic_writer(path) as file:
+            shutil.copyfileobj(text, file)
+    return program
+
+
+def literal_program(job: Job) -> LiteralProgram:
+    _require_small(len(job.tables) * job.topology.world_size)
+    encoding = encode(cost_model_of(job), merge_identical=False)
+    problem, loads = encoding.problem, encoding.problem.loads
+    _require_small(int((loads.stop - loads.start) @ (problem.ranks // problem.candidates.span[loads.candidate])))
+    if encoding.relaxation:
+        raise InvalidInput("a group has too many mixes of kernels to list; constrain its tables' compute_kernels")
+    return LiteralProgram(problem, _names(encoding))
+
+
+def _require_small(coefficients: int) -> None:
+    if coefficients > MOST_COEFFICIENTS:
+        raise InvalidInput(
+            f"this job is too large to export: its program has at least {coefficients:,} coefficients, and the limit "
+            f"is {MOST_COEFFICIENTS:,}. `optplan plan` still solves it; to export, take fewer tables or ranks, or "
+            "constrain sharding_types and compute_kernels."
+        )
+
+
+def _names(encoding: Encoding) -> Names:
+    job, problem = encoding.job, encoding.problem
+    tables = [job.tables[item[0]].name for item in encoding.items]
+    candidates = [
+        _words(_describe(encoding.splits_for(item, candidate)[0][1]) for candidate in problem.candidates_of(item))
+        for item in range(len(tables))
+    ]
+    return Names(
+        tables=_words(job.constraints_of(name).group or name for name in tables),
+        candidates=[name for names in candidates for name in names],
+        phases=_words(encoding.phases, longest=2 * _LONGEST_WORD),
+        memories=memory_order(job),
+        setups=_words((" ".join(setup) for setup in encoding.setups), longest=2 * _LONGEST_WORD),
+    )
+
+
+def _describe(split: Split) -> str:
+    return f"{split.sharding_type} {split.kernel} {split.width}"
+
+
+def _words(texts: Iterable[str], longest: int = _LONGEST_WORD) -> list[str]:
+    """Only letters, digits and underscores are safe in every solver. Words that would be equal get a number."""
+    words = ["_".join(re.findall("[A-Za-z0-9]+", text))[:longest] for text in texts]
+    count = Counter(words)
+    return [word if word and count[word] == 1 else f"{word}__{index}" for index, word in enumerate(words)]
