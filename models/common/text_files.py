@@ -1,11 +1,13 @@
 """Reads text and TOML files in whatever encoding they were saved."""
 
-import codecs
+import math
 import os
 import re
 import tomllib
 import warnings
 from typing import Any
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.units import format_bytes
@@ -15,26 +17,17 @@ FilePath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 128 * 2**20
 MAX_TOML_BYTES = 16 * 2**20
 
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"SQLite format 3\0": "a database, not text",
 }
-_TOML_HINTS = {
-    r"^\s*\[constraints\.[^\"']*[*?\[]": 'put a glob in quotes, as in [constraints."user_*"]',
-    "[\u201c\u201d\u2018\u2019]": "replace the curly quotes with straight ones",
-    "\u00a0": "replace the no-break space with a plain one",
-    r'=\s*"[^"]*\\': "write a path with forward slashes",
-    r"=\s*(True|False|TRUE|FALSE)\b": "write true and false in lower case",
-    r"=\s*\d+[,. ]\d": "write a number with a decimal point and no other separator",
-    r"=\s*[\w./][^\"']*$": 'put text in quotes, as in hbm = "80 GiB"',
-}
+_TOML_RULES = (
+    'In TOML, text and globs go in straight quotes, as in hbm = "80 GiB" and [constraints."user_*"]. Paths have '
+    "forward slashes, true and false are in lower case, and a number has no separator but its decimal point."
+)
 
 
 def require_path(given: object) -> None:
@@ -43,10 +36,11 @@ def require_path(given: object) -> None:
 
 
 def read_text(path: FilePath, limit: int = MAX_TEXT_BYTES) -> str:
-    """The text of a file of at most `limit` bytes, with every line ending as a newline."""
+    """Reads a file of at most `limit` bytes, and turns every line ending into a newline."""
     text = _decode(path, _read_bytes(path, limit))
     if "\0" in text:
-        raise InvalidInput(f"{path}, line {line_at(text, text.index(chr(0)))}: holds a NUL byte, so it is not text")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InvalidInput(f"{path}, line {line}: holds a NUL byte, so it is not text")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
@@ -65,12 +59,7 @@ def parse_toml(path: FilePath, text: str) -> dict[str, Any]:
     found = re.match(r"line (\d+)", place)
     number = min(int(found[1]), len(lines)) if found else len(lines)
     line = lines[number - 1].strip()
-    hint = next((f"; {hint}" for pattern, hint in _TOML_HINTS.items() if re.search(pattern, line[:500])), "")
-    raise InvalidInput(f"{path}, line {number}: not valid TOML ({reason}): {line[:80]!r}{hint}")
-
-
-def line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+    raise InvalidInput(f"{path}, line {number}: not valid TOML ({reason}): {line[:80]!r}\n  {_TOML_RULES}")
 
 
 def _read_bytes(path: FilePath, limit: int) -> bytes:
@@ -92,24 +81,18 @@ def _decode(path: FilePath, data: bytes) -> str:
     for signature, description in _BINARY_FORMATS.items():
         if data.startswith(signature):
             raise InvalidInput(f"{path}: is {description}")
-    declared = _declared_encoding(data)
-    for encoding in [declared] if declared else ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if encoding == "cp1252" and "\0" not in text:
-            warnings.warn(f"{path}: is not UTF-8, so it was read as Windows-1252", stacklevel=2)
-        return text
-    raise InvalidInput(f"{path}: is not text in an encoding that can be recognised; save it as UTF-8")
+    # Names and numbers are not prose, so no reading is dropped for looking messy, and `best()` would misread some.
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    reading = max(readings, key=_likelihood, default=None)
+    if reading is None or not re.search(r"[\0-\x7f]|^$", str(reading)):  # each of our formats has some ASCII
+        raise InvalidInput(f"{path}: is not text in an encoding that can be recognised; save it as UTF-8")
+    if reading.encoding == "cp1252" and "\0" not in str(reading):
+        warnings.warn(f"{path}: is not UTF-8, so it was read as Windows-1252", stacklevel=2)
+    return str(reading)
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(marks):
-            return encoding
-    start = data[:400]  # without a mark, UTF-16 shows by the zero in every other byte
-    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if zeros.count(0) > len(start) / 4:
-            return encoding
-    return None
+def _likelihood(reading: CharsetMatch) -> tuple[bool, bool, bool, int]:
+    """Ranks readings by a byte order mark, then by having few NULs, by being UTF-8, and by their Latin letters."""
+    start = str(reading)[:400]
+    latin = len(start.encode("latin-1", "ignore"))
+    return reading.bom, start.count("\0") <= len(start) / 4, reading.encoding == "utf_8", latin

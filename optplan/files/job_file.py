@@ -1,9 +1,11 @@
 """Reads a job from a TOML file."""
 
 import re
+import tomllib
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,8 +22,8 @@ from optplan.models.inputs.topology import Topology
 
 Made = TypeVar("Made")
 
-_JOB_KEYS = [field.name for field in fields(Job)]
-_TOPOLOGY_KEYS = ["preset", *(field.name for field in fields(Topology))]
+_KEYS: dict[type, list[str]] = {k: [field.name for field in fields(k)] for k in (Job, Topology, Table, Constraints)}
+_KEYS[Topology].insert(0, "preset")
 _COMMAND_LINE_KEYS = ("solver", "time_limit", "seed", "store", "previous", "max_moved")
 
 
@@ -36,38 +38,44 @@ def read_job(path: FilePath, **overrides: Any) -> Job:
             "and a [topology] section with a world_size"
         )
     top = _Section.of_file(path)
-    options = top.checked(_JOB_KEYS)
+    options = top.checked(_KEYS[Job])
     options["topology"] = _topology(top, options.get("topology"))
     options["tables"] = _tables(top, options.get("tables"))
-    if "constraints" in options:
-        options["constraints"] = dict(_constraints(top.child("constraints", options["constraints"])))
+    sections = dict(_constraint_sections(top.child("constraints"))) if "constraints" in options else {}
+    options["constraints"] = {pattern: section.make(Constraints) for pattern, section in sections.items()}
     if isinstance(options.get("profile"), str) and "profile" not in overrides:
         options["profile"] = top.file("profile", options["profile"])
-    return top.make(Job, options | overrides)
+    try:
+        return Job(**options | overrides)
+    except InvalidInput as error:
+        named = (each for name, each in sections.items() if str(error).startswith(f"constraints for {name!r}"))
+        raise next(named, top).blamed(error) from None
 
 
 @dataclass(frozen=True)
 class _Section:
-    """A part of a TOML file, which knows the line of each of its keys."""
+    """A part of a TOML file, which can say on which line each of its keys is."""
 
     path: Path
-    lines: list[str]
+    text: str
     values: dict[str, Any]
     name: tuple[str, ...] = ()
-    occurrence: int = 0  # among the sections of an array, such as [[tables]]
+    index: int | None = None  # among the sections of an array, such as [[tables]]
 
     @classmethod
     def of_file(cls, path: FilePath) -> "_Section":
         text = read_text(path, MAX_TOML_BYTES)
-        return cls(Path(path), text.split("\n"), parse_toml(path, text))
+        return cls(Path(path), text, parse_toml(path, text))
 
-    def child(self, key: str, values: object, occurrence: int = 0) -> "_Section":
+    def child(self, key: str, index: int | None = None) -> "_Section":
+        key = self._spelling(key)
+        values = self.values[key] if index is None else self.values[key][index]
         if not isinstance(values, dict):
             raise self.error(key, f"{key} must be a section, such as [{'.'.join((*self.name, key))}]")
-        return _Section(self.path, self.lines, values, (*self.name, key), occurrence)
+        return replace(self, values=values, name=(*self.name, key), index=index)
 
     def checked(self, known: Iterable[str], required: Iterable[str] = ()) -> dict[str, Any]:
-        """The values under their keys' usual spellings."""
+        """Returns the values under their keys' usual spellings."""
         known, values = list(known), {}
         for key, value in self.values.items():
             plain = key if key in known else plain_key(key)
@@ -81,16 +89,17 @@ class _Section:
                 raise self.error(None, f"{key} is missing")
         return values
 
-    def make(self, kind: Callable[..., Made], values: dict[str, Any]) -> Made:
-        """Calls a constructor, and points any complaint at the line of the first key that it names."""
+    def make(self, kind: type[Made], required: Iterable[str] = ()) -> Made:
+        values = self.checked(_KEYS[kind], required)
         try:
             return kind(**values)
         except InvalidInput as error:
-            message = str(error)
-        for pattern in values.get("constraints", ()):
-            if message.startswith(f"constraints for {pattern!r}"):
-                raise self.child("constraints", {}).child(pattern, {}).error(None, message)
-        raise self.error(next((word for word in re.findall(r"\w+", message) if word in values), None), message)
+            raise self.blamed(error) from None
+
+    def blamed(self, error: InvalidInput) -> InvalidInput:
+        """Points a constructor's complaint at the line of the first of this section's keys that it names."""
+        named = (word for word in re.findall(r"\w+", str(error)) if self._spelling(word) in self.values)
+        return self.error(next(named, None), str(error))
 
     def file(self, key: str, name: str) -> Path:
         for spelling in (name, name.strip().replace("\\", "/")):
@@ -100,35 +109,37 @@ class _Section:
         raise self.error(key, f"{key}: there is no file {str(path)!r}")
 
     def error(self, key: str | None, message: str) -> InvalidInput:
-        line = self._line(key)
+        place: tuple[str | int, ...] = self.name if self.index is None else (*self.name, self.index)
+        line = key and _line_of(self.text, place, self._spelling(key))
+        if self.name and not line:
+            line = _line_of(self.text, self.name[:-1], self.name[-1], self.index or 0)
         section = f" [{'.'.join(self.name)}]" if self.name else ""
         return InvalidInput(f"{self.path}{f', line {line}' if line else ''}:{section} {message}")
 
     def _advice(self, key: str, known: list[str]) -> str:
         if key in _COMMAND_LINE_KEYS:
             return f"give it on the command line, as --{key.replace('_', '-')}"
-        if self.name and key in _JOB_KEYS:
+        if self.name and key in _KEYS[Job]:
             return "it belongs at the top of the file, before any section"
-        if not self.name and key in _TOPOLOGY_KEYS:
+        if not self.name and key in _KEYS[Topology]:
             return "it belongs under [topology]"
         return suggestion(key, known)
 
-    def _line(self, key: str | None) -> int | None:
-        """The line of a key, or failing that of this section's heading. `tomllib` keeps no positions."""
-        own, wanted = plain_key(".".join(self.name)), plain_key(".".join((*self.name, key or "")))
-        heading, heading_line, seen = "", None, -bool(self.name)
-        for number, line in enumerate(self.lines, 1):
-            if match := re.match(r"\s*\[(.+)\]\s*(#.*)?$", line):
-                heading = plain_key(match[1])
-                seen += heading == own
-                if heading == own and seen == self.occurrence:
-                    heading_line = number
-                found = heading
-            else:
-                found = plain_key(f"{heading}.{line.partition('=')[0]}") if re.match(r"[^#=]+=", line) else ""
-            if key and found == wanted and seen == self.occurrence:
-                return number
-        return heading_line
+    def _spelling(self, key: str) -> str:
+        return key if key in self.values else next((given for given in self.values if plain_key(given) == key), key)
+
+
+def _line_of(text: str, section: tuple[str | int, ...], key: str, index: int = 0) -> int | None:
+    """Finds a key's line. `tomllib` keeps no positions, so it parses a copy in which the key ends in its line."""
+    word = re.compile(rf"(?<![\w-]){re.escape(key)}(?![\w-])")
+    copy = "\n".join(word.sub(rf"\g<0>--{number}", line) for number, line in enumerate(text.split("\n"), 1))
+    with suppress(ValueError, LookupError):
+        keys: Any = tomllib.loads(copy)
+        for part in section:
+            keys = keys[part]
+        lines = [int(found.removeprefix(f"{key}--")) for found in keys if found.startswith(f"{key}--")]
+        return lines[min(index, len(lines) - 1)]
+    return None
 
 
 def _topology(top: _Section, given: object) -> Topology:
@@ -137,8 +148,7 @@ def _topology(top: _Section, given: object) -> Topology:
         given = top.values.get("topology")
     if given is None:
         raise top.error(None, "needs a [topology] section with a world_size")
-    section = top.child("topology", given)
-    return section.make(Topology, section.checked(_TOPOLOGY_KEYS, required=["world_size"]))
+    return top.child("topology").make(Topology, required=["world_size"])
 
 
 def _tables(top: _Section, given: object) -> list[Table]:
@@ -148,19 +158,16 @@ def _tables(top: _Section, given: object) -> list[Table]:
         raise top.error("tables", 'needs tables = "FILE.csv" before any section, or a [[tables]] section for each')
     if len(given) > MAX_TABLES:
         raise top.error(None, f"has more than {MAX_TABLES:,} tables, which is the limit")
-    keys = [field.name for field in fields(Table)]
-    sections = (top.child("tables", values, index) for index, values in enumerate(given))
-    return [section.make(Table, section.checked(keys, REQUIRED)) for section in sections]
+    return [top.child("tables", index).make(Table, REQUIRED) for index in range(len(given))]
 
 
-def _constraints(parent: _Section) -> Iterator[tuple[str, Constraints]]:
-    keys = [field.name for field in fields(Constraints)]
+def _constraint_sections(parent: _Section) -> Iterator[tuple[str, _Section]]:
+    """Yields each name or glob with its section."""
     for name, values in parent.values.items():
         if not isinstance(values, dict):
             raise parent.error(name, f'{name} needs a section that names its tables, such as [constraints."*"]')
-        section = parent.child(name, values)
+        section = parent.child(name)
         if values and all(isinstance(value, dict) for value in values.values()):
-            yield from _constraints(section)  # TOML splits [constraints.ebc.user] at the dot in the table's name
+            yield from _constraint_sections(section)  # TOML splits [constraints.ebc.user] at the dot in the name
         else:
-            pattern = unicodedata.normalize("NFC", ".".join(section.name[1:]))  # as in a tables file
-            yield pattern, section.make(Constraints, section.checked(keys))
+            yield unicodedata.normalize("NFC", ".".join(section.name[1:])), section  # as in a tables file
