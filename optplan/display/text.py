@@ -1,9 +1,13 @@
 """Results as headings, sentences and tables, which print as plain text or as HTML. Users' text stays text in both."""
 
 import html
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ Block = str | Grid
 
 
 def as_text(blocks: Iterable[Block]) -> str:
-    """Sentences go on consecutive lines, and a blank line sets each table apart."""
+    """Puts sentences on consecutive lines, and sets each table apart with blank lines."""
     parts = [f"\n{_grid_text(block)}\n" if isinstance(block, Grid) else printable(block) for block in blocks]
     return "\n".join(parts).replace("\n\n\n", "\n\n").strip("\n")
 
@@ -38,7 +42,7 @@ def printable(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """HTML that is safe both between tags and in a quoted attribute."""
+    """Returns HTML that is safe both between tags and in a quoted attribute."""
     return html.escape(printable(text))
 
 
@@ -47,7 +51,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
-    """Such as "0-3, 8, 12-15", cut short after `most` runs."""
+    """Writes ranks as runs, such as "0-3, 8, 12-15", and cuts the list short after `most` of them."""
     ordered = sorted(set(ranks))
     runs: list[list[int]] = []
     for rank in ordered:
@@ -60,21 +64,16 @@ def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
 
 
 def _grid_text(grid: Grid) -> str:
-    rows = [[printable(cell) for cell in row] for row in (grid.titles, *grid.rows)]
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("  ".join(map(_pad, row, grid.align, widths)).rstrip() for row in rows)
-
-
-def _pad(cell: str, side: str, width: int) -> str:
-    padding = " " * (width - _width(cell))
-    return cell + padding if side == "<" else padding + cell
-
-
-def _width(cell: str) -> int:
-    if cell.isascii():
-        return len(cell)
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in cell if not unicodedata.combining(char))
+    """Gives rich each column as one cell of many lines, which it lays out several times as fast as many rows."""
+    table, cells = Table.grid(padding=(0, 2, 0, 0)), []
+    for side, column in zip(grid.align, zip(grid.titles, *grid.rows, strict=True), strict=True):
+        title, *values = map(printable, column)
+        width = max(map(cell_len, (title, *values)))
+        table.add_column(justify="left" if side == "<" else "right", width=width, no_wrap=True)
+        cells.append(Text("\n".join([title, "-" * width, *values])))  # as `Text`, a name is not read as markup
+    table.add_row(*cells)
+    text = "".join(segment.text for segment in Console(width=2**31, height=1).render(table))
+    return "\n".join(line.rstrip() for line in text.splitlines())
 
 
 def _grid_html(grid: Grid) -> str:
