@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from optplan import Plan, examples, optimize, plots
-from optplan.display.charts.chart import INK, MUTED
+from optplan.display.charts.style import INK, MUTED
 from optplan.torchrec import stock_plan
 
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "critical_path.png"

@@ -2,9 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from itertools import cycle, pairwise
+from itertools import cycle
+from typing import Any
 
-from optplan.display.charts.chart import SERIES_COLOURS, Axis, Chart, Line, byte_unit, shortened
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator
+
+from optplan.display.charts.style import DASHED, SERIES_COLOURS, Target, axes_on, byte_unit, finish, shortened
 from optplan.display.summary import format_gap, format_ms, peak_bytes
 from optplan.models.common.errors import InvalidInput
 from optplan.result.priced_plan import PricedPlan
@@ -14,6 +19,8 @@ Points = list[tuple[float, float]]
 _EARLIEST_SECONDS = 1e-3
 _WIDEST_RATIO = 2.0  # first plans and bounds can be so far off that they would flatten all that follows
 _RATIO_FOR_LOG = 20
+_SOLID: dict[str, Any] = {"linewidth": 1.8, "marker": "o", "markersize": 5}
+_MS = "modelled critical path (ms)"
 
 
 class Resource(StrEnum):
@@ -21,55 +28,57 @@ class Resource(StrEnum):
     WORLD_SIZE = "world_size"
 
 
-def progress_chart(plans: Mapping[str, PricedPlan]) -> Chart:
-    lines = []
-    for (name, plan), colour in zip(plans.items(), cycle(SERIES_COLOURS)):
-        found, proved = _history(plan)
+def draw_progress(target: Target, plans: Mapping[str, PricedPlan]) -> Axes:
+    histories = [_history(plan) for plan in plans.values()]
+    ax, lines = axes_on(target, 2.6, legend_rows=2 * len(plans)), []
+    for (name, plan), (found, proved), colour in zip(plans.items(), histories, cycle(SERIES_COLOURS)):
         label = f"{shortened(name) or 'plan'}, {format_ms(plan.critical_path_ms)} ms"
-        lines.append(Line(label, colour, _steps(found), dots=[-1]))
+        lines += ax.step(*zip(*found, strict=True), where="post", color=colour, label=label, markevery=[-1], **_SOLID)
         if proved:
-            lines.append(Line(f"its bound, {format_ms(plan.lower_bound_ms)} ms", colour, _steps(proved), dashed=True))
-    seconds, ms = zip(*(point for line in lines for point in line.points), strict=True)
-    last = [line.points[-1][1] for line in lines]
-    low, high = max(min(ms), min(last) / _WIDEST_RATIO), min(max(ms), max(last) * _WIDEST_RATIO)
+            label = f"its bound, {format_ms(plan.lower_bound_ms)} ms"
+            lines += ax.step(*zip(*proved, strict=True), where="post", color=colour, label=label, **DASHED)
+    last = [points[-1][1] for history in histories for points in history if points]
+    ax.dataLim.intervaly = max(ax.dataLim.y0, min(last) / _WIDEST_RATIO), min(ax.dataLim.y1, max(last) * _WIDEST_RATIO)
+    ax.ticklabel_format(axis="y", useOffset=False)
+    ax.set_xscale("log")
+    _mark_plainly(ax.xaxis)
     gap = f": gap {format_gap(plan.gap)}" if len(plans) == 1 and plan.lower_bound_ms else ""
-    return Chart(
-        f"Plan and lower bound while solving{gap}",
-        _padded("seconds of solving", min(seconds) / 1.1, max(seconds) * 1.1, log=True),
-        _padded("modelled critical path (ms)", low, high),
-        lines,
-        height=2.6,
-    )
+    return finish(ax, f"Plan and lower bound while solving{gap}", "seconds of solving", _MS, lines, grid=True)
 
 
-def trade_off_chart(series: Mapping[str, Sequence[PricedPlan]], against: Resource) -> Chart:
+def draw_trade_off(target: Target, series: Mapping[str, Sequence[PricedPlan]], against: Resource) -> Axes:
     plans = [plan for each in series.values() for plan in each]
     unit, size = byte_unit(max(map(peak_bytes, plans)))
 
     def position(plan: PricedPlan) -> float:
         return peak_bytes(plan) / size if against is Resource.MEMORY else plan.job.topology.world_size
 
-    lines = []
+    ax, lines = axes_on(target, 2.6, legend_rows=2 * len(series)), []
     for (name, each), colour in zip(series.items(), cycle(SERIES_COLOURS)):
         points = sorted((position(plan), plan.critical_path_ms) for plan in each)
-        lines.append(Line(shortened(name) or "best plan found", colour, points, dots=range(len(points))))
+        label = shortened(name) or "best plan found"
+        lines += ax.plot(*zip(*points, strict=True), color=colour, label=label, **_SOLID)
         if bounds := sorted((position(plan), plan.lower_bound_ms) for plan in each if plan.lower_bound_ms):
-            lines.append(Line("its bound" if name else "lower bound", colour, bounds, dashed=True))
-    xs, ms = zip(*(point for line in lines for point in line.points), strict=True)
+            label = "its bound" if name else "lower bound"
+            lines += ax.plot(*zip(*bounds, strict=True), color=colour, label=label, **DASHED)
+    if 0 < _RATIO_FOR_LOG * ax.dataLim.y0 < ax.dataLim.y1:
+        ax.set_yscale("log")
+        _mark_plainly(ax.yaxis)
+    else:
+        ax.dataLim.y0 = 0
+        lines[0].sticky_edges.y.append(0)
     if against is Resource.MEMORY:
         noun = plans[0].job.topology.fast_memory.upper()
-        x = _padded(f"{noun} used on the fullest rank ({unit})", min(xs), max(xs))
+        x_label = f"{noun} used on the fullest rank ({unit})"
     else:
-        noun = "world size"
-        x = Axis("ranks", min(xs) / 1.15, max(xs) * 1.15, [(x, f"{x:,}") for x in sorted(set(xs))], log=True)
-    label = "modelled critical path (ms)"
-    is_wide = 0 < _RATIO_FOR_LOG * min(ms) < max(ms)
-    y = _padded(label, min(ms), max(ms), log=True) if is_wide else Axis(label, 0, 1.08 * max(ms) or 1)
-    return Chart(f"Critical path against {noun}", x, y, lines, height=2.6)
+        noun, x_label, sizes = "world size", "ranks", sorted(set(map(position, plans)))
+        ax.set_xscale("log")
+        ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    return finish(ax, f"Critical path against {noun}", x_label, _MS, lines, grid=True)
 
 
 def _history(plan: PricedPlan) -> tuple[Points, Points]:
-    """The best plan and the bound over time. Both end in the plan's own figures."""
+    """Returns the best plan and the bound over time. Both end in the plan's own figures."""
     if plan.report is None:
         raise InvalidInput("this plan was not solved but given, so it has no progress to plot")
     end = max([plan.report.seconds, *(moment.seconds for moment in plan.report.history)])
@@ -79,13 +88,7 @@ def _history(plan: PricedPlan) -> tuple[Points, Points]:
     return found, proved if plan.lower_bound_ms else []
 
 
-def _steps(points: Points) -> Points:
-    return [points[0], *(corner for (_, y), after in pairwise(points) for corner in ((after[0], y), after))]
-
-
-def _padded(label: str, low: float, high: float, log: bool = False) -> Axis:
-    if log:
-        factor = max((high / low) ** 0.04, 1.05)
-        return Axis(label, low / factor, high * factor, log=True)
-    margin = max(0.07 * (high - low), 0.002 * high) or 1
-    return Axis(label, max(low - margin, 0), high + margin)
+def _mark_plainly(axis: Axis) -> None:
+    """Marks a logarithmic axis with numbers such as 0.3, in place of powers of ten."""
+    axis.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
+    axis.set_major_formatter("{x:,g}")

@@ -3,20 +3,11 @@
 from collections import defaultdict
 
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 
-from optplan.display.charts.chart import (
-    INK,
-    MUTED,
-    TYPE_COLOURS,
-    Axis,
-    Box,
-    Boxes,
-    Chart,
-    Line,
-    byte_unit,
-    rank_axis,
-    rank_bars,
-)
+from optplan.display.charts.bars import Box, draw_boxes, mark_ranks, rank_bars
+from optplan.display.charts.style import DASHED, INK, MUTED, TYPE_COLOURS, Target, axes_on, byte_unit, finish, fit
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.common.units import format_bytes
@@ -27,13 +18,14 @@ from optplan.result.priced_plan import PricedPlan
 _LEAST_FILL_BESIDE_CAPACITY = 0.1  # below this, a line at the capacity would flatten the bars
 
 
-def memory_chart(plan: PricedPlan, memory: Memory) -> Chart:
+def draw_memory(target: Target, plan: PricedPlan, memory: Memory) -> Axes:
     used, capacity = np.array(plan.price.used[memory]), plan.job.topology.capacity(memory)
     shows_capacity = used.max() >= _LEAST_FILL_BESIDE_CAPACITY * capacity.max()
     top = max(used.max(), capacity.max() * shows_capacity, 1)
     unit, size = byte_unit(top)
 
-    layers: list[Boxes | Line] = []
+    ax = axes_on(target, 2.4)
+    legend: list[Artist] = []
     below = np.zeros(len(used))
     bars = rank_bars(used, gap=0.24, merge=False)
     for label, colour, amounts in _parts(plan, memory):
@@ -42,22 +34,23 @@ def memory_chart(plan: PricedPlan, memory: Memory) -> Chart:
             for rank, x, width, where in bars
             if (amount := amounts[rank])
         ]
-        layers.insert(0, Boxes(label, colour, boxes))  # so that the legend is in the order of the stack
+        legend.insert(0, draw_boxes(ax, boxes, colour, label))  # so that it is in the order of the stack
         below = below + amounts
     if shows_capacity:
-        steps = [
-            (x + side, capacity[rank] / size) for rank, x, width, _ in rank_bars(capacity, 0) for side in (0, width)
-        ]
-        layers.append(Line("usable", INK, steps, dashed=True))
+        steps = rank_bars(capacity, gap=0)
+        edges = [*(step.start for step in steps), len(used) - 0.5]
+        heights = [capacity[step.rank] / size for step in (steps[0], *steps)]
+        legend += ax.step(edges, heights, color=INK, label="usable", **DASHED)
+    mark_ranks(ax.xaxis, len(used))
+    fit(ax, x=(-0.5, len(used) - 0.5), y=(0, 1.05 * top / size))
 
     fullest = int(np.argmax(used / np.maximum(capacity, 1)))
     peak = f"{format_bytes(used[fullest])} of {format_bytes(capacity[fullest])} on the fullest"
-    y = Axis(unit, 0, 1.05 * top / size)
-    return Chart(f"{memory.upper()} by rank: {peak} (modelled)", rank_axis(len(used)), y, layers)
+    return finish(ax, f"{memory.upper()} by rank: {peak} (modelled)", "rank", unit, legend, grid=True)
 
 
 def _parts(plan: PricedPlan, memory: Memory) -> list[tuple[str, str, Floats]]:
-    """The label, colour and bytes on each rank of each layer, the most even first."""
+    """Returns each layer's label, colour and bytes on each rank. The most even layer comes first, at the bottom."""
     used = np.array(plan.price.used[memory], dtype=np.float64)
     by_type: dict[ShardingType, Floats] = defaultdict(lambda: np.zeros(len(used)))
     ranks, shards = shard_columns(plan.job, plan.placements)

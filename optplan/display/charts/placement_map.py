@@ -2,22 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
+from matplotlib.axes import Axes
 
-from optplan.display.charts.chart import (
-    FAINT,
-    TYPE_COLOURS,
-    Axis,
-    Box,
-    Boxes,
-    Chart,
-    Line,
-    rank_axis,
-    rank_bars,
-    shortened,
-)
+from optplan.display.charts.bars import Box, draw_boxes, mark_ranks, rank_bars
+from optplan.display.charts.style import FAINT, TYPE_COLOURS, Target, axes_on, finish, fit, literal, shortened
 from optplan.display.summary import weight_bytes
 from optplan.display.text import counted
 from optplan.models.common.enums import ShardingType
@@ -35,7 +25,7 @@ _PALEST = 0.25
 _MOST_HOST_LINES = 32
 
 
-def placement_chart(plan: PricedPlan, tables: Iterable[str] | str | None = None) -> Chart:
+def draw_placement(target: Target, plan: PricedPlan, tables: Iterable[str] | str | None = None) -> Axes:
     topology = plan.job.topology
     chosen = sorted(_chosen(plan, tables), key=lambda placement: -_size(plan, [placement]))
     named = len(chosen) if len(chosen) <= _MOST_ROWS else _NAMED_OF_MANY
@@ -44,27 +34,26 @@ def placement_chart(plan: PricedPlan, tables: Iterable[str] | str | None = None)
         if rest := [placement for placement in chosen[named:] if placement.sharding_type is kind]:
             rows.append((f"{len(rest):,} more {kind}", rest))
 
-    empty = rank_bars([0] * topology.world_size, _GAP)
-    ground = [Box(x, row - _ROW_HEIGHT / 2, width, _ROW_HEIGHT) for row in range(len(rows)) for _, x, width, _ in empty]
     cells: dict[ShardingType, list[Box]] = defaultdict(list)
-    ticks = []
     for row, (label, placements) in enumerate(rows):
         cells[placements[0].sharding_type] += _cells(plan, row, label, placements)
-        ticks.append((row, f"{label}{_offloaded(placements)} · {format_bytes(_size(plan, placements))}"))
-    layers: list[Boxes | Line] = [Boxes("", FAINT, ground)]
-    hosts = range(topology.local_world_size, topology.world_size, topology.local_world_size)
-    if len(hosts) <= _MOST_HOST_LINES and topology.local_world_size > 1:
-        layers += [Line("", "#ffffff", [(first - 0.5, -0.5), (first - 0.5, len(rows) - 0.5)]) for first in hosts]
-    layers += [Boxes(kind.value, colour, cells[kind]) for kind, colour in TYPE_COLOURS.items() if kind in cells]
 
-    shaded = any(box.opacity < 1 for boxes in cells.values() for box in boxes)
-    return Chart(
-        f"Placement of {counted(len(chosen), 'table')}, largest first",
-        replace(rank_axis(topology.world_size), label="rank" + " (paler: it holds less of that row)" * shaded),
-        Axis("", len(rows) - 0.5, -0.5, ticks),
-        layers,
-        height=max(0.18 * len(rows), 0.9),
-    )
+    ax = axes_on(target, max(0.18 * len(rows), 0.9), legend_rows=len(cells))
+    empty = rank_bars([0] * topology.world_size, _GAP)
+    ground = [Box(x, row - _ROW_HEIGHT / 2, width, _ROW_HEIGHT) for row in range(len(rows)) for _, x, width, _ in empty]
+    draw_boxes(ax, ground, FAINT)
+    hosts = np.arange(topology.local_world_size, topology.world_size, topology.local_world_size)
+    if len(hosts) <= _MOST_HOST_LINES and topology.local_world_size > 1:
+        ax.vlines(hosts - 0.5, -0.5, len(rows) - 0.5, color="white", zorder=1)
+    legend = [draw_boxes(ax, cells[kind], colour, kind) for kind, colour in TYPE_COLOURS.items() if kind in cells]
+    labels = [f"{label}{_offloaded(each)} · {format_bytes(_size(plan, each))}" for label, each in rows]
+    ax.set_yticks(range(len(rows)), [literal(label) for label in labels])
+    mark_ranks(ax.xaxis, topology.world_size)
+    fit(ax, x=(-0.5, topology.world_size - 0.5), y=(-0.5, len(rows) - 0.5))
+    ax.yaxis.set_inverted(True)
+    is_shaded = any(box.opacity < 1 for boxes in cells.values() for box in boxes)
+    x_label = "rank" + " (paler: it holds less of that row)" * is_shaded
+    return finish(ax, f"Placement of {counted(len(chosen), 'table')}, largest first", x_label, "", legend)
 
 
 def _chosen(plan: PricedPlan, tables: Iterable[str] | str | None) -> Sequence[Placement]:

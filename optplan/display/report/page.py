@@ -1,11 +1,11 @@
-"""What the page says."""
+"""The sections of the report, and the page around them."""
 
 from importlib.resources import files
 
-from optplan.display.charts.curves import progress_chart
-from optplan.display.charts.memory_bars import memory_chart
-from optplan.display.charts.placement_map import placement_chart
-from optplan.display.charts.timeline import timeline_chart
+from optplan.display.charts.curves import draw_progress
+from optplan.display.charts.memory_bars import draw_memory
+from optplan.display.charts.placement_map import draw_placement
+from optplan.display.charts.timeline import draw_timeline
 from optplan.display.report.figure import as_figure
 from optplan.display.summary import (
     describe_job,
@@ -26,8 +26,7 @@ from optplan.solvers.control.settings import OPTIMAL_GAP
 _MOST_ROWS_OPEN = 12
 
 
-def as_page(plan: PricedPlan) -> str:
-    """The text of a self-contained HTML page."""
+def page(plan: PricedPlan) -> str:
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     title = escaped(f"Plan for {describe_job(plan.job)}")
     sections = [_time(plan), _memory(plan), _placement(plan), _search(plan), _inputs(plan)]
@@ -67,12 +66,12 @@ def _figures(plan: PricedPlan) -> str:
 
 def _time(plan: PricedPlan) -> str:
     lead = "A step is a chain of phases. Each lasts until its busiest rank is done, and the other ranks wait."
-    return _section("Time", lead, as_figure(timeline_chart(plan)), _folded("phase", phase_grid(plan)))
+    return _section("Time", lead, as_figure(draw_timeline, plan), _folded("phase", phase_grid(plan)))
 
 
 def _memory(plan: PricedPlan) -> str:
     memories = [memory for memory in Memory if any(plan.price.used[memory])]
-    charts = [as_figure(memory_chart(plan, memory)) for memory in memories]
+    charts = [as_figure(draw_memory, plan, memory) for memory in memories]
     lead = "Weights, optimizer state, caches and the buffers of a step."
     return _section("Memory", lead, *charts, _folded("rank", memory_grid(plan, full=True)))
 
@@ -80,13 +79,13 @@ def _memory(plan: PricedPlan) -> str:
 def _placement(plan: PricedPlan) -> str:
     tables = table_grid(list(zip(plan.job.tables, plan.placements, strict=True)))
     lead = "Tables by the size of their weights. For what a table's other choices would cost, run optplan explain."
-    return _section("Placement", lead, as_figure(placement_chart(plan)), _folded("table", tables))
+    return _section("Placement", lead, as_figure(draw_placement, plan), _folded("table", tables))
 
 
 def _search(plan: PricedPlan) -> str:
     if plan.report is None:
         return ""
-    charts = [as_figure(progress_chart({"": plan}))] if plan.report.history else []
+    charts = [as_figure(draw_progress, {"": plan})] if plan.report.history else []
     lines = summary_lines(plan)[2:]
     if any(ms and ms * (1 + OPTIMAL_GAP) < plan.critical_path_ms for _, ms, _ in plan.report.history):
         lines.append("In the end it gave up some time, within its tolerance, for less memory or fewer moved bytes")

@@ -3,7 +3,9 @@ from collections import Counter
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import matplotlib.style
 import pytest
+from matplotlib import pyplot
 
 from optplan import PerfModel, Table, Topology
 from optplan.cli.main import main
@@ -48,10 +50,26 @@ def test_the_page_has_the_figures_and_four_plots():
 
 def test_the_page_loads_nothing():
     plan = solved(mixed_plan())
-    page = Page(plan)
+    page, text = Page(plan), as_page(plan)
     assert not {"script", "link", "img", "iframe"} & page.tags.keys()
     assert not {"src", "href"} & page.attributes.keys()
-    assert not re.search(r"url\(|@import|://", as_page(plan))
+    targets = re.findall(r'(?:url\(|href=")([^)"]*)', text)
+    assert targets and all(target[0] == "#" and f'id="{target[1:]}"' in text for target in targets)
+    assert "@import" not in text
+
+
+def test_pointing_at_a_bar_shows_its_value():
+    assert "user: 125.00 KiB on rank 3" in Page(mixed_plan()).texts
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_page_is_the_same_in_any_matplotlib_style_and_opens_no_window():
+    plan = plan_of([Table("用户", 100, 8)])
+    with matplotlib.style.context("dark_background"):
+        dark = as_page(plan)
+    assert dark == as_page(plan)
+    assert ">用户 · " in dark
+    assert not pyplot.get_fignums()
 
 
 def test_a_plan_that_was_given_claims_no_bound():
@@ -67,9 +85,7 @@ def test_a_plan_slower_than_one_seen_on_the_way_says_why():
     assert "within its tolerance" in as_page(replace(plan, report=replace(plan.report, history=(faster,))))
 
 
-@pytest.mark.parametrize(
-    "name", ["<script>alert(1)</script>", '"><img src=x onerror=a()>', "</title></svg><b>", "' onload='a()", "&lt;{x}"]
-)
+@pytest.mark.parametrize("name", ["</title></svg><script>", '"><img src=x onerror=a()>', r"' onload='&lt;$\frac{$"])
 def test_names_stay_text(name):
     def page(text):
         return Page(solved(plan_of([Table(text, 100, 8, module=text + "m")], options={"perf_model": Named(text)})))
@@ -80,12 +96,12 @@ def test_names_stay_text(name):
 
 
 def test_the_plots_do_not_grow_with_the_cluster():
-    def rectangles(world_size):
+    def bars(world_size):
         tables = [Table(f"t{index}", 10**6, 64, pooling_factors=index + 1) for index in range(8)]
         choices = {table.name: ("column_wise", range(index, world_size, 128)[:4]) for index, table in enumerate(tables)}
-        return Page(plan_of(tables, Topology(world_size), **choices)).tags["rect"]
+        return Page(plan_of(tables, Topology(world_size), **choices)).tags["title"]
 
-    assert rectangles(4096) <= rectangles(512) < 500
+    assert bars(4096) <= bars(512) < 500
 
 
 def test_the_command_writes_beside_the_plan(tmp_path, capsys):

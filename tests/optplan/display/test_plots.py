@@ -10,7 +10,7 @@ from matplotlib import pyplot
 from matplotlib.text import Text
 
 from optplan import InvalidInput, PerfModel, Table, Topology, plots
-from optplan.display.charts.chart import Axis, rank_bars
+from optplan.display.charts.bars import rank_bars
 from optplan.models.common.enums import Memory
 from tests.optplan.sample_plans import TABLES, mixed_plan, plan_of, solved
 
@@ -193,24 +193,6 @@ def test_no_peak_is_lost_among_very_many_ranks():
     assert sum(bar.thickness for bar in bars) == len(values)
 
 
-def test_round_ticks():
-    assert [label for _, label in Axis("", 0, 3.1).marks()] == ["0", "0.5", "1", "1.5", "2", "2.5", "3"]
-    assert [label for _, label in Axis("", 0.04, 2.2, log=True).marks()] == ["0.05", "0.1", "0.2", "0.5", "1", "2"]
-
-
-def test_without_matplotlib_the_error_names_the_extra_and_the_report_still_draws():
-    script = """
-import sys
-sys.modules["matplotlib"] = None
-from optplan import OptplanError, plots
-from optplan.display.report import as_page
-from tests.optplan.sample_plans import mixed_plan
-print(as_page(mixed_plan()).count("<svg"))
-try:
-    plots.memory(mixed_plan())
-except OptplanError as error:
-    print(isinstance(error, ImportError), error)
-"""
-    script = f"import sys; sys.path[:] = {sys.path!r}\n{script}"
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output == "3\nTrue plots need matplotlib: in optplan's clone, pip install '.[notebooks]'\n"
+def test_only_drawing_imports_matplotlib():
+    program = "import sys, optplan.cli.main, optplan.plots, optplan.report; assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
