@@ -11,7 +11,7 @@ Flags = NDArray[np.bool_]
 
 
 class Columns:
-    """A dataclass of arrays of one length."""
+    """The base of a dataclass whose fields are arrays of one length, like the columns of a table."""
 
     def joined(self, *others: Self) -> Self:
         return type(self)(*map(np.concatenate, zip(*(vars(part).values() for part in (self, *others)), strict=True)))
@@ -22,6 +22,6 @@ class Columns:
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Every pair (i, j) with j < counts[i], in order."""
+    """Returns every pair (i, j) with j < counts[i], in order."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -23,7 +23,7 @@ def parse_bytes(field: str, amount: object) -> int:
 
 
 def parse_bandwidth(field: str, amount: object) -> float:
-    """Bytes per second."""
+    """Returns bytes per second."""
     if isinstance(amount, str):
         amount = amount.strip().removesuffix("/s")
     bandwidth = _parse(field, amount, example="25 GB/s")

@@ -20,7 +20,7 @@ _UNKNOWN = TableProfile("unknown", 1)
 
 
 class _RunningTotals:
-    """For each table, quantities that add up over rows, known at some edges and linear between them."""
+    """Holds quantities that add up over each table's rows. They are known at some edges, and linear between them."""
 
     def __init__(self, edges: Sequence[Sequence[int]], totals: Sequence[Floats]) -> None:
         self._keys = np.concatenate([_key(table, np.array(rows)) for table, rows in enumerate(edges)])
@@ -28,7 +28,7 @@ class _RunningTotals:
         self.is_linear = np.array([len(rows) == 2 for rows in edges])
 
     def over(self, table: Ints, first_row: Ints, rows: Ints) -> Callable[[Ints | int], Floats]:
-        """A function from a column of the totals to its amount in each of these ranges of rows."""
+        """Returns a function from a column of the totals to its amount in each of these ranges of rows."""
         start = _key(table, first_row * ~self.is_linear[table])  # so that equal shards agree to the last bit
         keys = np.stack([start, start + rows])
         left = np.minimum(np.searchsorted(self._keys, keys, side="right"), len(self._keys) - 1) - 1
@@ -42,10 +42,11 @@ class _RunningTotals:
 
 
 class Traffic:
-    """The methods take arrays with one element for each shard: its table's position, its first row and its rows.
+    """Predicts the ids and the cache misses of shards from their tables' profiles.
 
-    They give zero for a table without `has_shares` or `has_curves`. Two shards of equal size differ only where their
-    table `is_skewed`.
+    The methods take arrays with one element for each shard: its table's position, its first row and its rows. They
+    give zero for a table without `has_shares` or `has_curves`. Two shards of equal size differ only where their table
+    `is_skewed`.
     """
 
     def __init__(self, profiles: Sequence[TableProfile | None], ids_per_step: Sequence[float]) -> None:
@@ -65,13 +66,13 @@ class Traffic:
         return self._shares.over(table, first_row, rows)(0)
 
     def distinct_rows(self, table: Ints, first_row: Ints, rows: Ints) -> Floats:
-        """In one step."""
+        """Returns how many distinct rows of each shard one step looks up."""
         return self._fetched.over(table, first_row, rows)(0)
 
     def misses(
         self, table: Ints, first_row: Ints, rows: Ints, slots: Floats, ways: int, *, has_scratch_pad: bool
     ) -> Floats:
-        """The rows that a warm cache of this many slots, in sets of `ways`, fetches in one step."""
+        """Counts the rows that a warm cache of this many slots, in sets of `ways`, fetches in one step."""
         # The shards of a row split mostly repeat their neighbours.
         is_new = np.diff([table, first_row * ~self._held.is_linear[table], rows, slots], prepend=-1).any(axis=0)
         table, first_row, rows, slots = table[is_new], first_row[is_new], rows[is_new], slots[is_new]
@@ -87,7 +88,7 @@ class Traffic:
 
 
 def miss_rates(table: TableProfile, load_factors: Sequence[float]) -> Floats:
-    """The part of a table's ids that a fully associative cache of each size misses, one id at a time."""
+    """Returns the part of a table's ids that a fully associative cache of each size misses, one id at a time."""
     held, fetched = _step_curves(table, ids=1)
     return np.interp(np.multiply(load_factors, table.rows), held[-1], fetched[-1])
 
@@ -108,7 +109,7 @@ def _lru_misses(held: Callable[[Ints], Floats], fetched: Callable[[Ints], Floats
 
 
 def _step_curves(table: TableProfile, ids: float) -> tuple[Floats, Floats]:
-    """The rows held and the rows fetched at each size of cache (columns), added up over the miss curves (rows)."""
+    """Returns the rows held and fetched, with a column for each size of cache and a running total over the curves."""
     totals = np.zeros((2, max(len(table.miss_curves), 1) + 1, len(_STEPS_HELD)))
     for index, (curve, rows) in enumerate(zip(table.miss_curves, np.diff(table.curve_edges), strict=True)):
         held, held_after = _footprint(curve, int(rows), np.stack([_STEPS_HELD, _STEPS_HELD + 1]) * ids)

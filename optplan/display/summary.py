@@ -26,7 +26,7 @@ _ENDINGS: dict[str, str] = {
 
 
 def plan_summary(plan: PricedPlan, full: bool = False) -> list[Block]:
-    """Long lists of ranks and tables are summed up, unless `full`."""
+    """Returns what `print(plan)` shows. Long lists of ranks and tables are summed up, unless `full`."""
     return [*summary_lines(plan), phase_grid(plan), memory_grid(plan, full), *_choices(plan, full)]
 
 
@@ -49,7 +49,7 @@ def describe_job(job: Job) -> str:
 
 
 def describe_choice(placement: Placement) -> str:
-    """The sharding type and kernel, such as "row_wise fused"."""
+    """Names the sharding type and kernel, such as "row_wise fused"."""
     return f"{placement.sharding_type} {describe_kernel(placement)}"
 
 
@@ -148,7 +148,7 @@ def table_grid(pairs: list[tuple[Table, Placement]]) -> Grid:
 
 
 def describe_shards(placement: Placement) -> str:
-    """The number of shards, and their width where columns are split."""
+    """Gives the number of shards, and their width where columns are split."""
     widths = placement.shards.widths
     if not placement.shards[-1].offset[1]:
         return f"{len(widths):,}"
@@ -161,7 +161,7 @@ def describe_kernel(placement: Placement) -> str:
 
 
 def peak_bytes(plan: PricedPlan) -> int:
-    """The most of the fast memory that any rank uses."""
+    """Returns the most of the fast memory that any rank uses."""
     return max(plan.price.used[plan.job.topology.fast_memory])
 
 

@@ -14,7 +14,7 @@ from optplan.models.common.text_files import FilePath, require_path
 
 @contextmanager
 def atomic_writer(path: FilePath) -> Iterator[TextIO]:
-    """A UTF-8 file that replaces `path` once the block ends without an error. Until then `path` is untouched."""
+    """Opens a UTF-8 file that replaces `path` once the block ends without an error, and not before."""
     with _naming_failures(path):
         if _is_stream(path):
             with open(path, "w", encoding="utf-8") as stream:

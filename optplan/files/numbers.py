@@ -67,7 +67,7 @@ class NumberStyle:
 
 
 def _readings(text: str) -> dict[str, float]:
-    """The value of `text` under each decimal mark that makes sense of it."""
+    """Returns the value of `text` under each decimal mark that makes sense of it."""
     if len(text) > _LONGEST_NUMBER:
         return {}
     if text.isascii() and text.isdigit():

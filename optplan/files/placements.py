@@ -18,7 +18,7 @@ _SHARD = '{"rank": %d, "offset": [%d, %d], "size": [%d, %d]}'
 
 
 def placement_json(placement: Placement) -> str:
-    """One line of JSON. It is formatted straight from the array, which is ten times as fast as `json`."""
+    """Formats a placement as one line of JSON, straight from its array, which is ten times as fast as `json`."""
     head = {key: value for key in _KEYS if key != "shards" and (value := getattr(placement, key)) is not None}
     shards = ", ".join([_SHARD] * len(placement.shards)) % tuple(placement.shards.array.ravel().tolist())
     return f'{json.dumps(head)[:-1]}, "shards": [{shards}]}}'

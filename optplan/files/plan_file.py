@@ -24,7 +24,7 @@ _USE_FROM_PLACEMENTS = "to check and price placements of your own, use Plan.from
 
 
 def write_plan(plan: PricedPlan, file: TextIO) -> None:
-    """Each table and each placement has a line of its own, so that two plans compare well as text."""
+    """Gives each table and each placement a line of its own, so that two plans compare well as text."""
     header = plan_header(plan)
     inputs = header.pop("inputs")
     tables = ",\n".join(map(json.dumps, inputs.pop("tables")))
@@ -53,7 +53,7 @@ def read_plan(path: FilePath, kind: type[AnyPlan]) -> AnyPlan:
 
 
 def plan_header(plan: PricedPlan) -> dict[str, Any]:
-    """All of a plan file but its placements."""
+    """Returns all of a plan file but its placements."""
     return {
         "format_version": FORMAT_VERSION,
         **headline(plan),
@@ -99,7 +99,7 @@ def headline(plan: PricedPlan) -> dict[str, Any]:
 
 
 def _checksum(plan: PricedPlan) -> str:
-    """Covers the content and not its spelling, so a file may be reformatted."""
+    """Hashes a plan's content and not its spelling, so that a file may be reformatted."""
     return fingerprint([plan.fingerprint, plan.price, plan.lower_bound_ms, placements_digest(plan.placements)])
 
 

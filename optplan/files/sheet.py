@@ -20,7 +20,7 @@ _RULE = re.compile(r"[-=_:+\s]*|```\w*")
 
 
 class Row(NamedTuple):
-    """The cells that are not empty, by column."""
+    """A line of the file, with those of its cells that are not empty, by the name of their column."""
 
     line: int
     cells: dict[str, str]
@@ -48,13 +48,13 @@ def read_sheet(path: FilePath, columns: Mapping[str, str], required: Sequence[st
 
 
 def plain_key(title: str) -> str:
-    """`Pooling Factors`, `poolingFactors` and `pooling-factors` are all `pooling_factors`."""
+    """Turns `Pooling Factors`, `poolingFactors` and `pooling-factors` alike into `pooling_factors`."""
     words = re.sub("(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", title))
     return "_".join(re.findall(r"[^\W_]+", words)).lower()
 
 
 def _find_header(path: FilePath, lines: list[str], columns: Mapping[str, str], required: Sequence[str]) -> _Header:
-    """The first line that, under some separator, has the most of the required titles."""
+    """Finds the first line that, under some separator, has the most of the required titles."""
 
     def likeness(header: _Header) -> tuple[int, bool]:
         found = {columns.get(plain_key(title)) for title in header.titles}
@@ -78,7 +78,7 @@ def _find_header(path: FilePath, lines: list[str], columns: Mapping[str, str], r
 def _column_names(
     where: str, titles: list[str], columns: Mapping[str, str], required: Sequence[str]
 ) -> list[str | None]:
-    """The column under each title, or `None` for one to ignore."""
+    """Names the column under each title, with `None` for one to ignore."""
     names = [columns.get(plain_key(title)) for title in titles]
     unused = [title for title, name in columns.items() if name not in names]
     unknown = [title.strip() for title, name in zip(titles, names, strict=True) if not name and plain_key(title)]

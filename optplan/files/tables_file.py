@@ -82,7 +82,7 @@ def _is_total(row: Row, tables: list[Table], style: NumberStyle) -> bool:
 
 
 def _check_spelling(module: str, seen: dict[str, str]) -> None:
-    """A slip in a module's name would silently add a collective to every step."""
+    """Refuses a module that is nearly an earlier one, since a slip would silently add a collective to every step."""
     earlier = seen.setdefault(unicodedata.normalize("NFKC", module).casefold().rstrip("."), module)
     if earlier != module:
         raise InvalidInput(f"module {module!r} is nearly the earlier {earlier!r}; spell them alike, or clearly apart")
