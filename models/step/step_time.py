@@ -13,5 +13,5 @@ def step_ms(rank_ms: ArrayLike, weight: ArrayLike = 1.0) -> float:
 
     A phase has a `weight` above one where it stands for several that always have the same busiest rank.
     """
-    lengths = np.max(rank_ms, axis=-1, initial=0.0)
+    lengths = np.atleast_1d(np.max(rank_ms, axis=-1, initial=0.0))  # a plan may have no phases
     return float(np.full(lengths.shape, weight) @ lengths)
