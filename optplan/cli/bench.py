@@ -1,11 +1,9 @@
-"""`optplan bench`"""
+"""`optplan bench` runs a scaled-down job here, and compares the model with the clock."""
 
 import argparse
 from dataclasses import replace
-from functools import partial
 
 from optplan.cli import options
-from optplan.cli.progress import live_progress
 from optplan.display.text import as_text
 from optplan.models.common.enums import ComputeKernel, DataType, Device, ShardingType
 from optplan.models.common.errors import InvalidInput, OptplanError
@@ -15,7 +13,6 @@ from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan
-from optplan.planning.optimize import optimize
 
 _KERNELS = (ComputeKernel.DENSE, ComputeKernel.FUSED, ComputeKernel.QUANT)
 _DEFAULT_EXAMPLE = "criteo-1tb"
@@ -45,11 +42,8 @@ def run(args: argparse.Namespace) -> None:
     memory, kernels = parse_bytes("--memory", args.memory), _kernels(args)
     given = _given_plan(args)
     real = given.job if given else _job(args, kernels)
-    try:
-        from optplan.measure.bench import network, report, twin
-        from optplan.runtime.launch import LocalRanks
-    except ImportError as error:
-        raise OptplanError(str(error)) from None
+    from optplan.measure.bench import network, report, twin  # only now, as they import torch
+    from optplan.runtime.launch import LocalRanks
 
     batch_size = min(real.batch_size, _LARGEST_DEFAULT_BATCH) if args.batch_size is None else args.batch_size
     with LocalRanks(topology.world_size, topology.device) as ranks:
@@ -108,8 +102,7 @@ def _solve(job: Job, kernels: list[ComputeKernel], args: argparse.Namespace) -> 
     allowed = Constraints(sharding_types=_words(args.sharding_types) or None, compute_kernels=kernels or None)
     job = replace(job, constraints={"*": allowed})
     if args.solver != "torchrec":
-        with live_progress() as show:
-            return optimize(job, progress=partial(show, args.solver), **options.solver_options(args))
+        return options.solve(job, args)
     try:
         from optplan.torchrec import stock_plan
     except ImportError as error:

@@ -1,18 +1,17 @@
-"""`optplan calibrate`"""
+"""`optplan calibrate` times this hardware, and writes a topology with its costs."""
 
 import argparse
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TaskProgressColumn, TimeElapsedColumn
 
+from optplan.cli.progress import progress_line
 from optplan.display.text import printable
 from optplan.files.atomic import check_writable
 from optplan.models.common.enums import Device
-from optplan.models.common.errors import InvalidInput, OptplanError
+from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import read_toml
 
 
@@ -28,12 +27,13 @@ def run(args: argparse.Namespace) -> None:
     is_first = not is_launched or os.environ["RANK"] == "0"
     if is_first:
         _check_output(args.output)
-    try:
-        from optplan.measure.calibration import calibrate
-        from optplan.measure.calibration.session import launched_ranks
-    except ImportError as error:
-        raise OptplanError(str(error)) from None
-    with launched_ranks(args.device) if is_launched else nullcontext(), _progress_bar(is_first) as progress:
+    from optplan.measure.calibration.session import calibrate, launched_ranks  # only now, as it imports torch
+
+    def progress(done: float) -> None:
+        update(completed=done, description="Timing plans" if done < 1 else "Fitting")
+
+    bar = progress_line("Starting the ranks", BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), shown=is_first)
+    with launched_ranks(args.device) if is_launched else nullcontext(), bar as update:
         report = calibrate(args.world_size, device=args.device, seconds=args.seconds, progress=progress)
     if is_first:
         report.save(args.output)
@@ -52,16 +52,3 @@ def _check_output(path: str) -> None:
         is_machine_file = False
     if not is_machine_file:
         raise InvalidInput(f"{path}: holds more than a topology, and would be overwritten; choose another name")
-
-
-@contextmanager
-def _progress_bar(is_shown: bool) -> Iterator[Callable[[float], None]]:
-    """It is drawn only between measurements, so that it takes no core from them."""
-    console = Console(stderr=True)
-    columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    is_hidden = not (is_shown and console.is_terminal)
-    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=is_hidden) as bar:
-        task = bar.add_task("Starting the ranks", total=1)
-        yield lambda done: bar.update(
-            task, completed=done, description="Timing plans" if done < 1 else "Fitting", refresh=True
-        )

@@ -1,4 +1,4 @@
-"""`optplan compare`"""
+"""`optplan compare` runs every solver on a job."""
 
 import argparse
 import json

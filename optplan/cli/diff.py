@@ -1,4 +1,4 @@
-"""`optplan diff`"""
+"""`optplan diff` shows what changes between two plans."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`optplan explain`"""
+"""`optplan explain` shows what a table's other choices would cost."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`optplan export`"""
+"""`optplan export` writes a job's integer program."""
 
 import argparse
 

@@ -12,7 +12,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from optplan.cli.progress import erase_progress
 from optplan.display.text import printable
 from optplan.models.common.errors import OptplanError
 from optplan.models.common.validation import suggestion
@@ -54,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
             return EXIT_BROKEN_PIPE
-        except (OSError, MemoryError) as error:
+        except (OSError, MemoryError, ImportError) as error:  # some commands need torch, which is optional
             _complain("error", str(error) or "out of memory")
             return 1
     return exit_code
@@ -93,6 +92,5 @@ def _parse(command: argparse.ArgumentParser, argv: list[str]) -> argparse.Namesp
 
 
 def _complain(kind: str, message: object) -> None:
-    erase_progress()  # a warning may come in the middle of a solve
     lines = f"optplan: {kind}: {message}".split("\n")
     print("\n".join(map(printable, lines)), file=sys.stderr)

@@ -2,15 +2,18 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from optplan import examples
+from optplan.cli.progress import live_progress
 from optplan.files.atomic import check_writable
 from optplan.files.job_file import read_job
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.job import Job
-from optplan.planning.optimize import as_job
+from optplan.plan import Plan
+from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.settings import Settings, Solver
 
 
@@ -43,8 +46,14 @@ def add_solver_arguments(parser: argparse.ArgumentParser, choose_solver: bool = 
 
 
 def solver_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keywords for `optimize`."""
+    """Returns the solver's arguments as keywords for `optimize`."""
     return {key: getattr(args, key) for key in ("solver", "time_limit", "work_limit", "seed") if key in args}
+
+
+def solve(job: Job, args: argparse.Namespace, **keywords: Any) -> Plan:
+    """Calls `optimize` with the solver's arguments and these keywords, and shows its progress."""
+    with live_progress() as show:
+        return optimize(job, progress=partial(show, args.solver), **solver_options(args), **keywords)
 
 
 def add_view_arguments(parser: argparse.ArgumentParser) -> None:

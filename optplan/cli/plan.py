@@ -1,17 +1,13 @@
-"""`optplan plan`"""
+"""`optplan plan` finds a job's best plan, or replays a stored one."""
 
 import argparse
-from functools import partial
 
 from optplan.analysis.difference import diff
 from optplan.cli import options
-from optplan.cli.progress import live_progress
 from optplan.cli.show import print_plan
 from optplan.cli.store import existing_store
 from optplan.models.common.errors import InvalidInput
-from optplan.models.inputs.job import Job
 from optplan.plan import Plan
-from optplan.planning.optimize import optimize
 from optplan.result.fingerprint import require_same_inputs
 
 
@@ -35,7 +31,13 @@ def run(args: argparse.Namespace) -> None:
         options.check_output(args.output, args.job, args.store, args.profile)
     job = options.job_from(args)
     previous = None if args.previous is None else Plan.load(args.previous)
-    plan = _solve(job, previous, args) if args.replay is None else _replay(job, args)
+    if args.replay is None:
+        plan = options.solve(job, args, store=args.store, previous=previous, max_moved=args.max_moved)
+    elif args.store is None:
+        raise InvalidInput("--replay needs --store")
+    else:
+        plan = existing_store(args.store).get(args.replay)
+        require_same_inputs(plan.job, job, what=f"the stored plan {args.replay!r}")
     try:
         if args.output is not None:
             plan.save(args.output)
@@ -45,23 +47,3 @@ def run(args: argparse.Namespace) -> None:
         print(f"\n{diff(previous, plan).describe(args.full)}")
     if args.output is not None and not args.json:
         print(f"\nSaved to {args.output}")
-
-
-def _solve(job: Job, previous: Plan | None, args: argparse.Namespace) -> Plan:
-    with live_progress() as show:
-        return optimize(
-            job,
-            **options.solver_options(args),
-            progress=partial(show, args.solver),
-            store=args.store,
-            previous=previous,
-            max_moved=args.max_moved,
-        )
-
-
-def _replay(job: Job, args: argparse.Namespace) -> Plan:
-    if args.store is None:
-        raise InvalidInput("--replay needs --store")
-    plan = existing_store(args.store).get(args.replay)
-    require_same_inputs(plan.job, job, what=f"the stored plan {args.replay!r}")
-    return plan

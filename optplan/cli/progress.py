@@ -1,28 +1,43 @@
-"""One line of live progress, on a terminal only."""
+"""One line of live progress on standard error, if that is a terminal. It is erased at the end."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+
+import rich.progress
+from rich.console import Console
 
 from optplan.display.summary import format_ms
 from optplan.solvers.control.settings import Progress
 
-_ERASE_LINE = "\r\x1b[K"
+
+@contextmanager
+def progress_line(
+    text: str, *columns: rich.progress.ProgressColumn, shown: bool = True
+) -> Iterator[Callable[..., None]]:
+    """Yields a function that sets the line's `description`, or the part `completed`. Warnings print above the line.
+
+    The line is drawn only when that function is called, so that it takes no core from the work.
+    """
+    console = Console(stderr=True, soft_wrap=True)
+    console.quiet = not (shown and console.is_interactive and console.file.isatty())
+    with rich.progress.Progress(
+        "{task.description}",
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=console.quiet,
+        redirect_stdout=False,
+    ) as line:
+        yield partial(line.update, line.add_task(text, total=1), refresh=True)
 
 
 @contextmanager
 def live_progress() -> Iterator[Callable[[str, Progress], None]]:
-    """Gives a function that shows a solver's progress on standard error. The line is erased at the end."""
-    _show("Starting; the first run compiles the search, which takes about 20 s")
-    try:
-        yield lambda solver, progress: _show(_describe(solver, progress))
-    finally:
-        erase_progress()
-
-
-def erase_progress() -> None:
-    _show("")
+    """Yields a function that shows the progress of the named solver."""
+    with progress_line("Starting; the first run compiles the search, which takes about 20 s") as update:
+        yield lambda solver, progress: update(description=_describe(solver, progress))
 
 
 def _describe(solver: str, progress: Progress) -> str:
@@ -34,10 +49,3 @@ def _describe(solver: str, progress: Progress) -> str:
         parts += [f"gap {max(best / bound - 1, 0):.2%}"] if bound else []
         parts.append("(Ctrl-C keeps it)")
     return "  ".join(parts)
-
-
-def _show(line: str) -> None:
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        return
-    columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-    print(_ERASE_LINE + line[: columns - 1], end="", file=sys.stderr, flush=True)

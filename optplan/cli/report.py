@@ -1,4 +1,4 @@
-"""`optplan report`"""
+"""`optplan report` writes a saved plan as one HTML page."""
 
 import argparse
 from pathlib import Path

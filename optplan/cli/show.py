@@ -1,4 +1,4 @@
-"""`optplan show`"""
+"""`optplan show` prints a saved plan."""
 
 import argparse
 import sys

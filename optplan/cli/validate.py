@@ -1,4 +1,4 @@
-"""`optplan validate`"""
+"""`optplan validate` checks that a saved plan was made for a job."""
 
 import argparse
 
