@@ -58,7 +58,7 @@ class _Costs(NamedTuple):
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def _garbage_collection_paused() -> Iterator[None]:
     """Each full collection walks all of torch's objects, and making many small records would set off several."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -165,7 +165,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             warn_of_default_traffic(list(costs.tables.values()), self._guessed_batch_size)
             self.last_plan = self._solve(costs, time.perf_counter() - started)
             logger.info("%r", self.last_plan)
-        with _collector_paused():
+        with _garbage_collection_paused():
             options = costs.options([self.last_plan[name] for name in costs.tables])
             return self._finish(options, module, sharders, started)
 
@@ -189,7 +189,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         time_limit = min(settings.time_limit, self._timeout_seconds or settings.time_limit)
         return replace(settings, solver=Solver.GREEDY if self._black_box else settings.solver, time_limit=time_limit)
 
-    @_collector_paused()
+    @_garbage_collection_paused()
     def _costs(self, module: nn.Module, sharders: list[Any]) -> _Costs | None:
         reserved = self._storage_reservation.reserve(
             topology=self._topology,

@@ -11,8 +11,7 @@ from torchrec.distributed.types import CacheParams, ParameterSharding
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.placement import Placement, Shard
-from optplan.torchrec.reading.kernels import cache_load_factor, nearest_kernel
-from optplan.torchrec.reading.model_tables import ModelTable
+from optplan.torchrec.reading.model_tables import ModelTable, nearest_kernel
 
 
 def as_option(table: ModelTable, placement: Placement) -> ShardingOption:
@@ -24,7 +23,7 @@ def as_option(table: ModelTable, placement: Placement) -> ShardingOption:
         option.compute_kernel = kernel.value
     option.sharding_type, option.partition_by = kind, get_partition_by_type(kind)
     option.shards = [TorchRecShard(row[3:], row[1:3], rank=row[0]) for row in placement.shards.array.tolist()]
-    if placement.cache_load_factor not in (None, cache_load_factor(table) or DEFAULT_CACHE_LOAD_FACTOR):
+    if placement.cache_load_factor not in (None, table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR):
         option.cache_params = replace(option.cache_params or CacheParams(), load_factor=placement.cache_load_factor)
     return option
 

@@ -1,6 +1,6 @@
 """Reads the placements in a TorchRec `ShardingPlan`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torchrec.distributed.types import ShardingPlan
@@ -14,13 +14,12 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.torchrec.convert.placements import placement_of_sharding
-from optplan.torchrec.reading.kernels import cache_load_factor
 from optplan.torchrec.reading.model_tables import ModelTable
 
 
 def current_placements(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, ModelTable]) -> list[Placement]:
     """The plan's placements, in the job's order. Raises `PlanMismatch` unless it is for these tables and ranks."""
-    found = {table.name: (table, placement) for table, placement in _placed(sharding_plan, tables)}
+    found = _placed(sharding_plan, tables)
     for table in job.tables:
         if table.name not in found:
             raise PlanMismatch(f"the sharding plan does not place table {table.name!r}")
@@ -35,8 +34,8 @@ def current_placements(sharding_plan: ShardingPlan, job: Job, tables: Mapping[st
 
 
 def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, ModelTable]) -> Plan:
-    """Where those of today's tables that the plan has are now. Their sizes and the world's may since have changed."""
-    found = {table.name: (table, placement) for table, placement in _placed(sharding_plan, tables)}
+    """Reads the plan in use, for those of today's tables that it has. Their sizes and the world's may have changed."""
+    found = _placed(sharding_plan, tables)
     if not found:
         raise PlanMismatch("the previous sharding plan has none of this model's tables")
     ranks = max(placement.shards.ranks.max() for _, placement in found.values()) + 1
@@ -46,11 +45,13 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
     return Plan(then, placements, price(cost_model_of(then), placements))
 
 
-def _placed(sharding_plan: ShardingPlan, tables: Mapping[str, ModelTable]) -> Iterator[tuple[Table, Placement]]:
-    """Each table that the plan has, at the size that its shards cover."""
+def _placed(sharding_plan: ShardingPlan, tables: Mapping[str, ModelTable]) -> dict[str, tuple[Table, Placement]]:
+    """Returns, by name, each table that the plan has, at the size that its shards cover, and its placement."""
+    found = {}
     for table in tables.values():
         sharding = sharding_plan.plan.get(table.options[0].path, {}).get(table.options[0].name)
         if sharding is not None:
-            placement = placement_of_sharding(table.table, sharding, cache_load_factor(table))
+            placement = placement_of_sharding(table.table, sharding, table.cache_load_factor)
             rows, dim = (placement.shards.array[:, 1:3] + placement.shards.array[:, 3:]).max(axis=0)
-            yield replace(table.table, rows=rows, dim=dim), placement
+            found[table.name] = replace(table.table, rows=rows, dim=dim), placement
+    return found

@@ -19,7 +19,7 @@ _BANDWIDTHS = {
 
 
 def to_torchrec_topology(topology: Topology) -> TorchRecTopology:
-    """All of the hardware. TorchRec is told `reserved_fraction` apart, as a storage reservation."""
+    """Gives TorchRec all of each memory. It learns `reserved_fraction` separately, as a storage reservation."""
     memories = [memory for memory in Memory if memory is not Memory.HBM or topology.device is Device.CUDA]
     amounts = {f"{memory}_cap": getattr(topology, memory) for memory in memories}
     unequal = {key: list(amount) for key, amount in amounts.items() if isinstance(amount, tuple)}

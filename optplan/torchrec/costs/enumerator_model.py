@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -22,11 +23,9 @@ from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement, Shard
 from optplan.models.step.perf_models import PerfModel, ShardTimes
 from optplan.torchrec.convert.placements import as_option
-from optplan.torchrec.costs.estimates import estimate, has_stock_estimators
-from optplan.torchrec.costs.figures import TIMES, shard_costs
-from optplan.torchrec.costs.option_splits import costed_choices
-from optplan.torchrec.reading.kernels import nearest_kernel
-from optplan.torchrec.reading.model_tables import ModelTable, is_standard
+from optplan.torchrec.costs.estimates import TIMES, estimate, has_stock_estimators, shard_costs
+from optplan.torchrec.costs.option_splits import costed_candidates
+from optplan.torchrec.reading.model_tables import ModelTable, is_standard, nearest_kernel
 
 
 def estimated_options(
@@ -48,11 +47,11 @@ class EnumeratorModel(CostModel):
         self._tables, self._enumerator = tables, enumerator
         ordered = [tables[table.name] for table in job.tables]
         self._absorbs = super().types_absorb and not rated_by and _are_types_alike(job, ordered, enumerator)
-        self._choices = costed_choices(job, ordered, enumerator, self._absorbs)
+        self._candidates = costed_candidates(job, ordered, enumerator, self._absorbs)
         self._known: dict[int, dict[tuple[object, ...], Floats]] = {}
         digest = hashlib.blake2b(digest_size=16)
-        for choices in self._choices:
-            digest.update(np.concatenate(choices.costs).astype("<f8").tobytes())
+        for candidate in chain.from_iterable(self._candidates):
+            digest.update(candidate.costs.astype("<f8").tobytes())
         self.job = replace(job, perf_model=_OfEstimates(job.perf_model, rated_by, digest.hexdigest()))
 
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
@@ -63,17 +62,11 @@ class EnumeratorModel(CostModel):
         return ShardMemory(used, super().memory(batch).state)
 
     def splits(self) -> list[tuple[Split, ...]]:
-        return [tuple(candidate.split for candidate in choices.candidates) for choices in self._choices]
+        return [tuple(candidate.split for candidate in candidates) for candidates in self._candidates]
 
     def table_key(self, index: int) -> Hashable:
-        table, (candidates, costs) = self.job.tables[index], self._choices[index]
-        return (
-            table.module,
-            table.rows,
-            table.dim,
-            *(each.split for each in candidates),
-            np.concatenate(costs).tobytes(),
-        )
+        table = self.job.tables[index]
+        return table.module, table.rows, table.dim, *((c.split, c.costs.tobytes()) for c in self._candidates[index])
 
     @property
     def types_absorb(self) -> bool:
@@ -86,7 +79,10 @@ class EnumeratorModel(CostModel):
     def preferring(self, sharding_type: ShardingType) -> Self:
         """The same model, in which a table that may have this sharding type has no other."""
         narrowed = copy.copy(self)
-        narrowed._choices, narrowed._known = [each.of_type(sharding_type) or each for each in self._choices], {}
+        narrowed._candidates = [
+            [c for c in each if c.split.sharding_type is sharding_type] or each for each in self._candidates
+        ]
+        narrowed._known = {}
         return narrowed
 
     def options(self, placements: Sequence[Placement]) -> list[ShardingOption]:
@@ -95,7 +91,7 @@ class EnumeratorModel(CostModel):
         return [self._listed_option(placement) for placement in placements]
 
     def _figures(self, batch: ShardBatch) -> Floats:
-        """The figures x the shards. A shard that no candidate has is estimated when it is first asked for."""
+        """Returns `shard_costs` with a column for each shard. One that no candidate has is estimated on first use."""
         shards, found = batch.shards, []
         columns = shards.table, shards.cache_load_factor, shards.first_row, shards.rows, shards.width
         for table, factor, first_row, rows, width in zip(*(column.tolist() for column in columns), strict=True):
@@ -103,26 +99,26 @@ class EnumeratorModel(CostModel):
             key = batch.sharding_type, batch.kernel, factor, first_row * self.rows_matter[table], rows, width
             if key not in known:
                 name, shard = self.job.tables[table].name, Shard(0, (first_row, 0), (rows, width))
-                options = self.options([Placement(name, batch.sharding_type, batch.kernel, [shard], factor or None)])
-                known[key] = shard_costs(self.job, self._tables[name], options)[0][0]
+                [option] = self.options([Placement(name, batch.sharding_type, batch.kernel, [shard], factor or None)])
+                known[key] = shard_costs(self.job, self._tables[name], option)[0]
             found.append(known[key])
         return np.array(found).T
 
     def _known_figures(self, table: int) -> dict[tuple[object, ...], Floats]:
-        choices = self._choices[table]
-        if id(choices) not in self._known:  # tables that cost the same share their choices
-            known = self._known[id(choices)] = {}
-            for (split, option), costs in zip(*choices, strict=True):
+        candidates = self._candidates[table]
+        if id(candidates) not in self._known:  # tables that cost the same share their candidates
+            known = self._known[id(candidates)] = {}
+            for split, option, costs in candidates:
                 for shard, figures in zip(option.shards, costs, strict=True):
                     first_row = shard.offset[0] * self.rows_matter[table]
                     key = split.sharding_type, split.kernel, split.cache_load_factor, first_row, *shard.size
                     known[key] = np.maximum(known.get(key, 0), figures)
-        return self._known[id(choices)]
+        return self._known[id(candidates)]
 
     def _listed_option(self, placement: Placement) -> ShardingOption:
         kind, sizes = placement.sharding_type, [list(shard.size) for shard in placement.shards]
         wanted = kind, placement.compute_kernel, placement.cache_load_factor or 0, sizes
-        for split, listed in self._choices[self.job.table_index[placement.table]].candidates:
+        for split, listed, _ in self._candidates[self.job.table_index[placement.table]]:
             offered = split.sharding_type, split.kernel, split.cache_load_factor, [list(s.size) for s in listed.shards]
             if offered == wanted:
                 option, ranks = copy.copy(listed), [shard.rank for shard in placement.shards]

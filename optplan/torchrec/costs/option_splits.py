@@ -16,31 +16,23 @@ from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split, splits_of_tables
 from optplan.models.sharding.splits import even_rows, span_of
-from optplan.torchrec.costs.estimates import cost_key, estimate, has_stock_estimators
-from optplan.torchrec.costs.figures import shard_costs
-from optplan.torchrec.reading.kernels import cache_load_factor, nearest_kernel
-from optplan.torchrec.reading.model_tables import ModelTable, is_standard
+from optplan.torchrec.costs.estimates import cost_key, estimate, has_stock_estimators, shard_costs
+from optplan.torchrec.reading.model_tables import ModelTable, is_standard, nearest_kernel
+
+_Offer = tuple[Split, ShardingOption]
 
 
 class Candidate(NamedTuple):
-    """A split, and an option that has at least one shard of each size that the split has."""
+    """A split, an option that has at least one shard of each size that the split has, and their `shard_costs`."""
 
     split: Split
     option: ShardingOption
+    costs: Floats
 
 
-class Choices(NamedTuple):
-    """A table's candidates, and the `shard_costs` of each."""
-
-    candidates: list[Candidate]
-    costs: list[Floats]
-
-    def of_type(self, sharding_type: ShardingType) -> "Choices | None":
-        kept = [index for index, each in enumerate(self.candidates) if each.split.sharding_type is sharding_type]
-        return Choices([self.candidates[i] for i in kept], [self.costs[i] for i in kept]) if kept else None
-
-
-def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerator, types_absorb: bool) -> list[Choices]:
+def costed_candidates(
+    job: Job, tables: Sequence[ModelTable], enumerator: Enumerator, types_absorb: bool
+) -> list[list[Candidate]]:
     """Lists and costs each table's candidates. Tables that must cost the same share one answer."""
     keys = [cost_key(enumerator, table) for table in tables]
     examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
@@ -51,22 +43,24 @@ def costed_choices(job: Job, tables: Sequence[ModelTable], enumerator: Enumerato
     else:
         found = {i: _usable(tables[i], _listed(job, tables[i])) for i in examples.values()}
     if is_standard(enumerator) or job.profile:
-        estimate(enumerator, [candidate.option for candidates in found.values() for candidate in candidates])
-    choices = {i: Choices(each, shard_costs(job, tables[i], [c.option for c in each])) for i, each in found.items()}
-    return [choices[examples[key]] for key in keys]
+        estimate(enumerator, [option for offers in found.values() for option in offers.values()])
+    costed = {
+        i: [Candidate(s, o, shard_costs(job, tables[i], o)) for s, o in each.items()] for i, each in found.items()
+    }
+    return [costed[examples[key]] for key in keys]
 
 
-def _listed(job: Job, table: ModelTable) -> Iterator[Candidate]:
+def _listed(job: Job, table: ModelTable) -> Iterator[_Offer]:
     """An enumerator with rules of its own offers just its options, as far as their pieces are equal."""
     for option in table.options:
         span, width = span_of(ShardingType(option.sharding_type), job.topology), option.shards[0].size[1]
         sizes = [list(shard.size) for shard in option.shards]
         rows = [height for height, _ in sizes[:span]]
         if len(rows) == span and sizes == [[height, width] for height in rows] * (table.table.dim // width):
-            yield Candidate(_split(table, option, width, rows), option)
+            yield _split(table, option, width, rows), option
 
 
-def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator) -> Iterator[Candidate]:
+def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: Enumerator) -> Iterator[_Offer]:
     """A standard enumerator offers its sharding types and kernels, in every width that we try."""
     shapes = dict.fromkeys((split.sharding_type, split.width) for split in splits)
     in_brief = has_stock_estimators(enumerator)
@@ -84,7 +78,7 @@ def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: E
             for width in widths:
                 split, widened = _split(table, option, width, rows), copy.copy(option)
                 widened.shards = _shards(split, heights, width if in_brief else table.table.dim)
-                yield Candidate(split, widened)
+                yield split, widened
 
 
 def _rows(job: Job, table: ModelTable, kind: ShardingType, enumerator: Enumerator) -> list[int]:
@@ -108,23 +102,23 @@ def _shards(split: Split, heights: Sequence[int], columns: int) -> list[Shard]:
 
 def _split(table: ModelTable, option: ShardingOption, width: int, rows: list[int]) -> Split:
     kind, kernel = ShardingType(option.sharding_type), nearest_kernel(option.compute_kernel)
-    cached = (option.cache_load_factor or cache_load_factor(table) or DEFAULT_CACHE_LOAD_FACTOR) * kernel.is_cached
+    cached = (option.cache_load_factor or table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR) * kernel.is_cached
     is_even = not kind.splits_rows or rows == even_rows(table.table.rows, len(rows)).tolist()
     return Split(kind, kernel, width, cached, None if is_even else tuple(rows))
 
 
-def _usable(table: ModelTable, candidates: Iterable[Candidate]) -> list[Candidate]:
-    """The first safe candidate for each split."""
-    kept: dict[Split, Candidate] = {}
-    for candidate in candidates:
-        if _is_safe(table, candidate.split):
-            kept.setdefault(candidate.split, candidate)
+def _usable(table: ModelTable, offers: Iterable[_Offer]) -> dict[Split, ShardingOption]:
+    """Keeps the first option for each split that TorchRec runs correctly."""
+    kept: dict[Split, ShardingOption] = {}
+    for split, option in offers:
+        if _is_safe(table, split):
+            kept.setdefault(split, option)
     if not kept:
         raise InvalidInput(
             f"table {table.name!r} has no option that can be used: TorchRec gives wrong numbers for uneven row shards, "
             "and optplan places neither unequal column shards nor several of the key_value kernel"
         )
-    return list(kept.values())
+    return kept
 
 
 def _is_safe(table: ModelTable, split: Split) -> bool:

@@ -15,21 +15,19 @@ from optplan.models.common.enums import ComputeKernel
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.topology import Topology
-from optplan.torchrec.reading.kernels import cache_load_factor, nearest_kernel
-from optplan.torchrec.reading.model_tables import ModelTable
-from optplan.torchrec.reading.optimizers import optimizer_of
+from optplan.torchrec.reading.model_tables import ModelTable, nearest_kernel
 
 _MODELLED_MODULES = (EmbeddingBagCollection, EmbeddingCollection, FeatureProcessedEmbeddingBagCollection)
 _MODELLED_KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
 
 
 def describe_job(tables: Sequence[ModelTable], topology: Topology, **job_options: Any) -> Job:
-    """The nearest job of ours. It is the same job only where `is_modelled`."""
+    """Returns the job of ours that is nearest to these tables. It is the same job only where `is_modelled`."""
     return Job(
         topology,
         [table.table for table in tables],
         batch_size=tables[0].options[0].batch_size,
-        optimizer=Counter(sorted(optimizer_of(table).nearest for table in tables)).most_common(1)[0][0],
+        optimizer=Counter(sorted(table.optimizer.nearest for table in tables)).most_common(1)[0][0],
         constraints={table.name: _constraints(table) for table in tables},
         inference=any(table.table.dtype.is_integer or _is_quantised(table) for table in tables),
         **job_options,
@@ -38,7 +36,7 @@ def describe_job(tables: Sequence[ModelTable], topology: Topology, **job_options
 
 def is_modelled(tables: Sequence[ModelTable], reserved: TorchRecTopology, sharders: Sequence[Any]) -> bool:
     """Whether our model gives every option the times that TorchRec's default estimators do, and no less memory."""
-    optimizers = {optimizer_of(table) for table in tables}
+    optimizers = {table.optimizer for table in tables}
     module_types = {type(table.options[0].module[1]) for table in tables}
     return (
         _is_modelled_topology(reserved)
@@ -55,7 +53,7 @@ def _constraints(table: ModelTable) -> Constraints:
         sharding_types={option.sharding_type for option in table.options},
         compute_kernels=map(nearest_kernel, table.kernels),
         min_partition=table.column_width or table.constraints.min_partition or None,
-        cache_load_factor=cache_load_factor(table),
+        cache_load_factor=table.cache_load_factor,
     )
 
 

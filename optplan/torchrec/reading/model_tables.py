@@ -4,6 +4,7 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product, repeat
 from typing import Any
 
@@ -19,6 +20,7 @@ from optplan.models.common.enums import ComputeKernel, DataType, Pooling, Shardi
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.table import DEFAULT_MODULE, Table
+from optplan.torchrec.reading.optimizers import FusedOptimizer, optimizer_of
 
 _DATA_TYPES = {torch.float32: DataType.FP32, torch.float16: DataType.FP16, torch.bfloat16: DataType.FP16}
 
@@ -45,6 +47,15 @@ class ModelTable:
     def kernels(self) -> set[str]:
         return {option.compute_kernel for option in self.options}
 
+    @cached_property
+    def optimizer(self) -> FusedOptimizer:
+        return optimizer_of(self.options[0].tensor, self.fused_params)
+
+    @property
+    def cache_load_factor(self) -> float | None:
+        """What the user asked for, in the table's constraints or its sharder's `fused_params`."""
+        return self.options[0].cache_load_factor or self.fused_params.get("cache_load_factor")
+
     @property
     def has_buckets(self) -> bool:
         """Such a table is split between its buckets, and TorchRec does handle the uneven row shards that result."""
@@ -59,6 +70,14 @@ class ModelTable:
         return pairs == {(t, k) for t, k in every if (t == ShardingType.DATA_PARALLEL) == (k == ComputeKernel.DENSE)}
 
 
+def nearest_kernel(name: str) -> ComputeKernel:
+    """Our name for a TorchRec kernel. One that we lack is named after ours that keeps rows in the same place."""
+    if name.endswith("_virtual_table"):
+        return ComputeKernel.KEY_VALUE
+    name = name.replace("quant_", "fused_")
+    return next((kernel for kernel in ComputeKernel if kernel == name), ComputeKernel.FUSED)
+
+
 def is_standard(enumerator: Enumerator) -> bool:
     """Whether the enumerator lists options by TorchRec's own rules, however it costs them."""
     return getattr(enumerator.enumerate, "__func__", None) is EmbeddingEnumerator.enumerate
@@ -71,7 +90,7 @@ def find_tables(
     constraints: Mapping[str, ParameterConstraints] | None,
     profile: Profile | None = None,
 ) -> list[ModelTable]:
-    """`constraints` count only if the enumerator does not hold its own. A profile's pooling factors replace theirs."""
+    """Lists the tables. The enumerator's constraints replace `constraints`, and a profile their pooling factors."""
     options_of: dict[str, list[ShardingOption]] = defaultdict(list)
     for option in _enumerate(model, list(sharders), enumerator):
         options_of[option.fqn].append(option)
@@ -103,11 +122,9 @@ def by_collection(tables: Iterable[ModelTable]) -> list[list[ModelTable]]:
 
 def _enumerate(model: nn.Module, sharders: list[Any], enumerator: Enumerator) -> list[ShardingOption]:
     try:
-        return (
-            _list_only(model, sharders, enumerator)
-            if is_standard(enumerator)
-            else enumerator.enumerate(model, sharders)
-        )
+        if is_standard(enumerator):
+            return _list_only(model, sharders, enumerator)
+        return enumerator.enumerate(model, sharders)
     except RuntimeError as error:
         if "No available sharding type" not in str(error):
             raise

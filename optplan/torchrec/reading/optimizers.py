@@ -1,6 +1,7 @@
 """Which fused optimizer a table gets, and the state that FBGEMM allocates for it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torchrec.distributed.planner.shard_estimators import _get_optimizer_multipler
@@ -8,11 +9,10 @@ from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
 from optplan.models.common.enums import Optimizer
 from optplan.models.costs.memory import STATE_BYTES
-from optplan.torchrec.reading.model_tables import ModelTable
 
 
 class FusedOptimizer(NamedTuple):
-    """It keeps `per_weight` and `per_row` floats in each shard. `nearest` is the same as it only if `is_ours`."""
+    """An optimizer with `per_weight` and `per_row` floats of state. It is our `nearest` one only if `is_ours`."""
 
     nearest: Optimizer
     is_ours: bool
@@ -44,9 +44,8 @@ _BY_FBGEMM_NAME = {
 }
 
 
-def optimizer_of(table: ModelTable) -> FusedOptimizer:
+def optimizer_of(weight: torch.Tensor, fused_params: Mapping[str, Any]) -> FusedOptimizer:
     """As in TorchRec, an optimizer applied in backward overrides the sharder's, and FBGEMM's default is SGD."""
-    weight = table.options[0].tensor
     applied = getattr(weight, "_optimizer_classes", [None])[0]
     kind = getattr(weight, "_optimizer_kwargs", [{}])[0].get("optimizer")
     if kind is None and applied is not None:
@@ -54,5 +53,5 @@ def optimizer_of(table: ModelTable) -> FusedOptimizer:
             kind = optimizer_type_to_emb_opt_type(applied)
         except ValueError:
             return _UNKNOWN
-    kind = kind or table.fused_params.get("optimizer")
+    kind = kind or fused_params.get("optimizer")
     return _SGD if kind is None else _BY_FBGEMM_NAME.get(getattr(kind, "name", ""), _UNKNOWN)

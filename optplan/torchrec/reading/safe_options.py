@@ -8,8 +8,7 @@ from torchrec.distributed.planner.types import ShardingOption
 from optplan.models.common.enums import ComputeKernel, Device, Pooling, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.topology import Topology
-from optplan.torchrec.reading.kernels import nearest_kernel
-from optplan.torchrec.reading.model_tables import ModelTable, by_collection
+from optplan.torchrec.reading.model_tables import ModelTable, by_collection, nearest_kernel
 from optplan.torchrec.reading.shapes import DIVIDED_LATER, ROW_WISE_MEAN, Collection
 
 
