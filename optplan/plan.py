@@ -6,7 +6,7 @@ from typing import Any
 
 from optplan.analysis.explain import Explanation, explain
 from optplan.display.summary import describe_size, format_gap, format_ms, plan_summary
-from optplan.display.text import as_html, as_text
+from optplan.display.text import Block, Printable, as_text
 from optplan.files.atomic import atomic_writer
 from optplan.files.placements import GivenPlacement, as_placements
 from optplan.files.plan_file import read_plan, write_plan
@@ -24,7 +24,7 @@ from optplan.result.priced_plan import PricedPlan, SolveReport, Status
 __all__ = ["Plan", "SolveReport", "Status"]
 
 
-class Plan(PricedPlan):
+class Plan(PricedPlan, Printable):
     """Where every table goes, what that costs in the model, and how far from the best possible plan it can be.
 
     Plans come from `optimize`, `Plan.load` and `Plan.from_placements`. `placements` is in the order of `job.tables`.
@@ -81,15 +81,12 @@ class Plan(PricedPlan):
         """What `print` shows. With `full`, it lists every rank and table, however many there are."""
         return as_text(plan_summary(self, full))
 
-    def __str__(self) -> str:
-        return self.describe()
-
     def __repr__(self) -> str:
         figures = f"{format_ms(self.critical_path_ms)} ms, gap {format_gap(self.gap)}, {self.status}"
         return f"<Plan: {describe_size(self.job)}, {figures}>"
 
-    def _repr_html_(self) -> str:
-        return as_html(plan_summary(self))
+    def _blocks(self) -> list[Block]:
+        return plan_summary(self)
 
 
 def _as_profiled(table: Table, job: Job) -> Table:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from optplan.display.summary import describe_choice, format_ms, ranks_of
-from optplan.display.text import Block, Grid, as_html, as_text, counted
+from optplan.display.summary import describe_kernel, format_ms, ranks_of
+from optplan.display.text import Block, Grid, Printable, as_text, counted
 from optplan.models.common.enums import Optimizer, ShardingType
 from optplan.models.common.units import format_bytes
 from optplan.models.costs.transfers import Transfer, moved_bytes, transfers
@@ -27,7 +27,7 @@ class TableChange:
 
 
 @dataclass(frozen=True, repr=False)
-class PlanDiff:
+class PlanDiff(Printable):
     """The result of `diff`. It is false when every table keeps its placement."""
 
     old: PricedPlan
@@ -70,14 +70,8 @@ class PlanDiff:
     def __bool__(self) -> bool:
         return bool(self.changes)
 
-    def __str__(self) -> str:
-        return self.describe()
-
     def __repr__(self) -> str:
         return f"<PlanDiff: {counted(len(self.changes), 'table')} changed, {format_bytes(self.moved_bytes)} moved>"
-
-    def _repr_html_(self) -> str:
-        return as_html(self._blocks(full=False))
 
     def _kept(self) -> list[tuple[str, Placement, Placement]]:
         return [(change.table, change.old, change.new) for change in self.changes if change.old and change.new]
@@ -96,7 +90,7 @@ class PlanDiff:
         if any(now < before for before, now in zip(_size(self.old, name), _size(self.new, name), strict=True)):
             yield "shrinks, and loses the weights that no longer fit"
 
-    def _blocks(self, full: bool) -> list[Block]:
+    def _blocks(self, full: bool = False) -> list[Block]:
         old, new, most = self.old, self.new, None if full else _MOST_LINES
         counts = {"added": self.added, "dropped": self.dropped, "resized": self.resized}
         details = ", ".join(f"{len(names):,} {kind}" for kind, names in counts.items() if names)
@@ -137,7 +131,7 @@ def _size(plan: PricedPlan, name: str) -> tuple[int, int]:
 
 
 def _where(placement: Placement | None) -> str:
-    return f"{describe_choice(placement)} on {ranks_of(placement)}" if placement else "-"
+    return f"{placement.sharding_type} {describe_kernel(placement)} on {ranks_of(placement)}" if placement else "-"
 
 
 def _cut(label: str, lines: list[str], most: int | None) -> list[str]:

@@ -48,11 +48,6 @@ def describe_job(job: Job) -> str:
     return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model})"
 
 
-def describe_choice(placement: Placement) -> str:
-    """Names the sharding type and kernel, such as "row_wise fused"."""
-    return f"{placement.sharding_type} {describe_kernel(placement)}"
-
-
 def ranks_of(placement: Placement) -> str:
     return rank_ranges(placement.shards.ranks.tolist())
 

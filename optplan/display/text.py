@@ -1,8 +1,10 @@
 """Results as headings, sentences and tables, which print as plain text or as HTML. Users' text stays text in both."""
 
 import html
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -20,6 +22,21 @@ class Grid:
 
 
 Block = str | Grid
+
+
+class Printable(ABC):
+    """A result that shows its `_blocks` as text in a terminal, and as HTML in a notebook."""
+
+    @abstractmethod
+    def _blocks(self) -> list[Block]: ...
+
+    def __str__(self) -> str:
+        return as_text(self._blocks())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return as_html(self._blocks())
 
 
 def as_text(blocks: Iterable[Block]) -> str:
@@ -53,13 +70,8 @@ def counted(count: int, noun: str) -> str:
 def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
     """Writes ranks as runs, such as "0-3, 8, 12-15", and cuts the list short after `most` of them."""
     ordered = sorted(set(ranks))
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
     return shown if len(runs) <= most else f"{shown}, ... ({len(ordered):,} ranks)"
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from optplan.display.summary import describe_job, format_gap, format_ms, peak_bytes
-from optplan.display.text import Block, Grid, as_html, as_text
+from optplan.display.text import Block, Grid, Printable
 from optplan.models.common.errors import InvalidInput, NoPlanFound
 from optplan.models.common.units import format_bytes
 from optplan.models.common.validation import choice, one_or_many
@@ -22,7 +22,7 @@ ALL_SOLVERS = tuple(solver.value for solver in sorted(Solver, key=lambda solver:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Comparison(Mapping[str, Plan]):
+class Comparison(Printable, Mapping[str, Plan]):
     """Each solver's plan, by its name. `failures` has the reason for each solver that found none."""
 
     plans: dict[str, Plan]
@@ -40,12 +40,6 @@ class Comparison(Mapping[str, Plan]):
 
     def __len__(self) -> int:
         return len(self.plans)
-
-    def __repr__(self) -> str:
-        return as_text(self._blocks())
-
-    def _repr_html_(self) -> str:
-        return as_html(self._blocks())
 
     def _blocks(self) -> list[Block]:
         best = self.best

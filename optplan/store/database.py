@@ -43,7 +43,8 @@ def prepare(path: Path) -> None:
     with _transaction(path, "rwc", "DEFERRED") as database:
         if not _is_blank(database):
             _check_identity(path, database)
-            _check_pages(path, database)
+            if (verdict := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict.splitlines()[-1])
             return
     with _transaction(path, "rw", "IMMEDIATE") as database:
         if _is_blank(database):  # another process may have got here first
@@ -52,30 +53,20 @@ def prepare(path: Path) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    with _transaction(path, "rw", "DEFERRED") as database:  # not "ro": a reader may have to undo a killed write
+def opened(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """Runs the block as one transaction, committed whole or not at all. With `write`, it waits for other writers."""
+    # The mode is never "ro", as a reader may have to undo a killed write.
+    with _transaction(path, "rw", "IMMEDIATE" if write else "DEFERRED") as database:
         _check_identity(path, database)
         yield database
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[sqlite3.Connection]:
-    """Waits for other writers. The block's changes are committed together or not at all."""
-    with _transaction(path, "rw", "IMMEDIATE") as database:
-        _check_identity(path, database)
-        yield database
-
-
-def damaged(path: Path, reason: object) -> InvalidInput:
-    return InvalidInput(f"{path}: is not a plan store, or is a damaged one ({reason}); it was left as it is")
 
 
 @contextmanager
 def _transaction(path: Path, mode: str, lock: str) -> Iterator[sqlite3.Connection]:
-    """Each has a connection of its own, so a store can be shared by threads, forks and pickles.
+    """Each transaction has a connection of its own, so a store can be shared by threads, forks and pickles.
 
-    The journal is SQLite's default one: unlike a write-ahead log, it needs no shared memory and no writable folder
-    for reading.
+    A `DatabaseError` in the block is reported as damage. The journal is SQLite's default one: unlike a write-ahead
+    log, it needs no shared memory and no writable folder for reading.
     """
     try:
         connection = sqlite3.connect(
@@ -92,7 +83,9 @@ def _transaction(path: Path, mode: str, lock: str) -> Iterator[sqlite3.Connectio
             raise InvalidInput(f"{path}: cannot use the plan store: {error}") from None
         if name.startswith(("BUSY", "LOCKED", "FULL", "IOERR")):
             raise OptplanError(f"{path}: cannot use the plan store: {error}") from None
-        raise damaged(path, error) from None
+        raise InvalidInput(
+            f"{path}: is not a plan store, or is a damaged one ({error}); it was left as it is"
+        ) from None
 
 
 def _is_blank(database: sqlite3.Connection) -> bool:
@@ -111,9 +104,3 @@ def _check_identity(path: Path, database: sqlite3.Connection) -> None:
         raise InvalidInput(
             f"{path}: is a plan store of version {version}, and this optplan reads up to {STORE_VERSION}; upgrade it"
         )
-
-
-def _check_pages(path: Path, database: sqlite3.Connection) -> None:
-    verdict = database.execute("PRAGMA integrity_check(1)").fetchone()[0]
-    if verdict != "ok":
-        raise damaged(path, verdict.splitlines()[-1])

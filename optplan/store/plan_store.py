@@ -12,7 +12,7 @@ from optplan.plan import Plan
 from optplan.result.priced_plan import require_plan
 from optplan.solvers.control.result import Termination
 from optplan.store import records
-from optplan.store.database import prepare, reading, writing
+from optplan.store.database import opened, prepare
 from optplan.store.records import Entry, Record, Request
 
 Reference = int | str
@@ -36,7 +36,7 @@ class PlanStore:
     def put(self, plan: Plan, name: str | None = None) -> int:
         """Stores a plan as the current one for its inputs, whether or not it is better. Returns its id."""
         entry, report = Entry.of(require_plan("plan", plan)), plan.report
-        with writing(self.path) as database:
+        with opened(self.path, write=True) as database:
             plan_id = records.insert(database, entry)
             if report and report.termination != Termination.INTERRUPTED:
                 # Under a work limit, the time limit says nothing of how long the search was.
@@ -48,7 +48,7 @@ class PlanStore:
 
     def get(self, reference: Reference) -> Plan:
         """A stored plan with its stored figures. `validate` says whether it fits today's inputs."""
-        with reading(self.path) as database:
+        with opened(self.path) as database:
             entry = records.select(database, self._find(database, reference))
         try:
             return plan_from(entry.header, entry.placements, Plan)
@@ -57,7 +57,7 @@ class PlanStore:
 
     def records(self, reference: Reference | None = None) -> list[Record]:
         """Every plan, oldest first. With a reference, only the history of that plan's inputs."""
-        with reading(self.path) as database:
+        with opened(self.path) as database:
             found = records.listing(database)
             if reference is None:
                 return found
@@ -67,21 +67,21 @@ class PlanStore:
 
     def name(self, reference: Reference, name: str) -> int:
         """Gives a plan a name, which any other plan loses. Returns its id."""
-        with writing(self.path) as database:
+        with opened(self.path, write=True) as database:
             plan_id = self._find(database, reference)
             _name(database, plan_id, name)
         return plan_id
 
     def rollback(self, reference: Reference) -> int:
         """Makes an earlier plan the current one for its inputs again. Later plans are kept. Returns its id."""
-        with writing(self.path) as database:
+        with opened(self.path, write=True) as database:
             plan_id = self._find(database, reference)
             records.promote(database, plan_id)
         return plan_id
 
     def remove(self, *references: Reference) -> list[int]:
         """Removes all of these plans, with their names, or none if one is not found. Returns their ids."""
-        with writing(self.path) as database:
+        with opened(self.path, write=True) as database:
             ids = sorted({self._find(database, reference) for reference in references})
             for plan_id in ids:
                 [(fingerprint,)] = database.execute("SELECT fingerprint FROM plans WHERE id = ?", (plan_id,))
@@ -92,7 +92,7 @@ class PlanStore:
 
     def lookup(self, fingerprint: str, request: Request) -> tuple[Entry | None, bool]:
         """The current entry for a fingerprint, and whether a search as thorough as `request` was already run."""
-        with reading(self.path) as database:
+        with opened(self.path) as database:
             plan_id = records.current_id(database, fingerprint)
             if plan_id is None:
                 return None, False
@@ -104,7 +104,7 @@ class PlanStore:
 
         `request` is the search that found it, or `None` if that was cut short.
         """
-        with writing(self.path) as database:
+        with opened(self.path, write=True) as database:
             plan_id = records.current_id(database, entry.fingerprint)
             current = None if plan_id is None or force else records.select(database, plan_id)
             if current is None or _is_better(entry, current):

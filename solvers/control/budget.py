@@ -1,4 +1,4 @@
-"""When to stop."""
+"""The budget of a solve, which says when to stop."""
 
 import math
 import threading
@@ -31,4 +31,5 @@ class Budget:
         return self.stop.is_set() or time.perf_counter() >= self.deadline
 
     def over(self) -> bool:
+        """Whether no further step may begin."""
         return self.stop.is_set() or self.left() <= 0

@@ -32,7 +32,7 @@ _OUTCOMES = {
 def solve(program: Program, limits: EngineLimits, report: Callable[[Solution], None]) -> Solution:
     matrix = program.matrix()
     node_work = _WORK_PER_NODE_ENTRY * (matrix.nnz + _NODE_OVERHEAD_ENTRIES)
-    solver = _Highs(
+    solver = pulp.HiGHS(
         msg=False,
         threads=1,
         gapRel=limits.gap,
@@ -41,25 +41,17 @@ def solve(program: Program, limits: EngineLimits, report: Callable[[Solution], N
         random_seed=limits.seed % 2**31,
         **(_LEAN_ROOT if program.relaxed.sum() > _MANY_COLUMNS else {}),
     )
-    solver.report = report
     model = _encode(program, matrix)
     if hasattr(solver, "createAndConfigureSolver"):  # PuLP 4 does this in the next step
         solver.createAndConfigureSolver(model)
     solver.buildSolverModel(model)
-    solver.callSolver(model)
-    return _decode(model.solverModel, node_work)
-
-
-class _Highs(pulp.HiGHS):
-    report: Callable[[Solution], None]
-
-    def callSolver(self, lp: Any) -> None:
-        highs = lp.solverModel
-        highs.cbMipInterrupt += lambda event: self.report(Solution(Outcome.STOPPED, event.data_out.mip_dual_bound))
-        highs.cbMipImprovingSolution += lambda event: self.report(
-            Solution(Outcome.STOPPED, -np.inf, np.array(event.data_out.mip_solution))
-        )
-        highs.run()
+    highs = model.solverModel
+    highs.cbMipInterrupt += lambda event: report(Solution(Outcome.STOPPED, event.data_out.mip_dual_bound))
+    highs.cbMipImprovingSolution += lambda event: report(
+        Solution(Outcome.STOPPED, -np.inf, np.array(event.data_out.mip_solution))
+    )
+    highs.run()
+    return _decode(highs, node_work)
 
 
 def _encode(program: Program, matrix: csr_array) -> Any:
@@ -83,7 +75,7 @@ def _encode(program: Program, matrix: csr_array) -> Any:
 
 
 def _decode(highs: Any, node_work: float) -> Solution:
-    """From HiGHS itself, because PuLP calls a time-out optimal and fails at a node limit."""
+    """Reads the result from HiGHS itself, because PuLP calls a time-out optimal and fails at a node limit."""
     info, outcome = highs.getInfo(), _OUTCOMES.get(highs.getModelStatus(), Outcome.STOPPED)
     if outcome is Outcome.INFEASIBLE:
         bound = np.inf

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from enum import StrEnum
 from typing import IO, TYPE_CHECKING, Any
 
@@ -48,6 +49,7 @@ class EngineProcess:
             start_new_session=True,  # Ctrl-C is for the parent to handle
         )
         self._owner = os.getpid()
+        self._requests: Any = self._process.stdin
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=[self._process.stdout], daemon=True).start()
 
@@ -84,24 +86,18 @@ class EngineProcess:
         if self._owner == os.getpid():
             self._process.kill()
             self._process.wait()
-            if self._process.stdin:
-                self._process.stdin.raw.close()  # type: ignore[attr-defined]
+            self._requests.raw.close()
 
     def _send(self, request: bytes) -> None:
-        try:
-            if pipe := self._process.stdin:
-                pipe.write(request)
-                pipe.flush()
-        except (OSError, ValueError):
-            pass  # the reader reports the death
+        with suppress(OSError, ValueError):  # the reader reports the death
+            self._requests.write(request)
+            self._requests.flush()
 
     def _read(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            try:
-                while True:
-                    self._replies.put(pickle.load(pipe))
-            except (EOFError, pickle.UnpicklingError):
-                self._replies.put(("died", None))
+        with pipe, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._replies.put(pickle.load(pipe))
+        self._replies.put(("died", None))
 
 
 _idle: list[EngineProcess] = []
@@ -109,7 +105,7 @@ _idle_lock = threading.Lock()
 
 
 def borrow(engine: Engine) -> EngineProcess:
-    """Starting a process takes longer than solving a small problem, so an idle one is kept for the next solve."""
+    """Returns an idle process, or else a new one. Starting one takes longer than solving a small problem."""
     with _idle_lock:
         while _idle:
             if (process := _idle.pop()).alive:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from optplan.analysis.explain.alternatives import Alternative, Shortfall, Vacancy
+from optplan.analysis.explain.alternatives import Alternative, RestOfPlan, Shortfall
 from optplan.analysis.explain.explanation import Explanation
 from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.models.costs.registry import cost_model_of
@@ -22,8 +22,8 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     job = plan.job if perf_model is None else replace(plan.job, perf_model=perf_model)
     if not isinstance(table, str):
         raise InvalidInput(f"table must be a table's name, not {type(table).__name__}")
-    vacancy = Vacancy(cost_model_of(job), plan.placements, table)
-    [current] = vacancy.filled_by([plan[table]])
+    rest = RestOfPlan(cost_model_of(job), plan.placements, table)
+    current = rest.priced_with(plan[table])
     if not math.isclose(current.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING):
         raise PlanMismatch(
             f"this plan's {plan.critical_path_ms:.6g} ms came from another cost model than this one, which gives "
@@ -32,8 +32,8 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     constraints = job.constraints_of(table)
     alternatives = [
         each
-        for each in vacancy.best_of(splits_of(job, job.table(table), constraints))
-        if _split_of(each.placement) != _split_of(current.placement) or _is_better(each, current)
+        for each in map(rest.best_for, splits_of(job, job.table(table), constraints))
+        if each and (_split_of(each.placement) != _split_of(current.placement) or _is_better(each, current))
     ]
     # Rounded, so that ties keep the order of the sharding types.
     alternatives.sort(key=lambda each: (not each.fits, float(f"{each.critical_path_ms:.10g}")))
@@ -41,7 +41,7 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
 
 
 def _split_of(placement: Placement) -> object:
-    """All of a placement but its ranks."""
+    """Returns a key that is equal for placements that differ only in their ranks."""
     shapes = placement.shards.array[:, 1:].tobytes()
     return placement.sharding_type, placement.compute_kernel, placement.cache_load_factor, shapes
 

@@ -1,7 +1,8 @@
 """Prices each split of one table, on its best ranks, beside other tables that stay put."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -48,8 +49,8 @@ class Alternative:
         return not self.shortfalls
 
 
-class Vacancy:
-    """A plan with one table taken out."""
+class RestOfPlan:
+    """A plan with one table taken out, beside which that table's placements can be priced."""
 
     def __init__(self, model: CostModel, placements: Sequence[Placement], name: str) -> None:
         self._model, job = model, model.job
@@ -62,33 +63,24 @@ class Vacancy:
         mates = [p for p in others if constraints.group and job.constraints_of(p.table).group == constraints.group]
         self._allowed = np.isin(ranks, [mates[0].shards[0].rank] if mates else constraints.ranks or ranks)
 
-    def filled_by(self, placements: Sequence[Placement]) -> Iterator[Alternative]:
-        """Prices the plan with each of these placements of the table in turn."""
-        for placement in placements:
-            loads = self._rest + rank_loads(self._model, [placement])
-            over = loads.used - self._capacity
-            worst = [Shortfall(m, int(row.argmax()), int(row.max())) for m, row in zip(Memory, over, strict=True)]
-            phase_ms = {phase.name: phase.ms for phase in loads.price().phases}
-            yield Alternative(placement, phase_ms, tuple(shortfall for shortfall in worst if shortfall.bytes > 0))
+    def priced_with(self, placement: Placement, best_ranks: bool = True) -> Alternative:
+        """Prices the whole plan with this placement of the table."""
+        loads = self._rest + rank_loads(self._model, [placement])
+        over = loads.used - self._capacity
+        worst = [Shortfall(m, int(row.argmax()), int(row.max())) for m, row in zip(Memory, over, strict=True)]
+        phase_ms = {phase.name: phase.ms for phase in loads.price().phases}
+        return Alternative(placement, phase_ms, tuple(each for each in worst if each.bytes > 0), best_ranks)
 
-    def best_of(self, splits: Sequence[Split]) -> list[Alternative]:
-        """Each split on its best ranks, but for any that the table's allowed ranks cannot hold."""
-        placements, proofs = [], []
-        for split in splits:
-            span, pieces = span_of(split.sharding_type, self._job.topology), self._table.dim // split.width
-            stacked = self._placed(split, np.zeros(pieces, np.int64))
-            if split.sharding_type.fills_world:
-                placements.append(stacked)
-                proofs.append(True)
-                continue
-            piece = rank_loads(self._model, [replace(stacked, shards=stacked.shards[:span])])
-            if spots := self._best_spots(split.sharding_type, piece, span, pieces):
-                placements.append(self._placed(split, spots.places * span))
-                proofs.append(spots.proved)
-        return [replace(each, best_ranks=ok) for each, ok in zip(self.filled_by(placements), proofs, strict=True)]
-
-    def _placed(self, split: Split, first_ranks: Ints) -> Placement:
-        return place_split(self._job, self._job.table_index[self._table.name], split, first_ranks)
+    def best_for(self, split: Split) -> Alternative | None:
+        """Prices the plan with this split on its best ranks, unless the table's allowed ranks cannot hold it."""
+        span, pieces = span_of(split.sharding_type, self._job.topology), self._table.dim // split.width
+        place = partial(place_split, self._job, self._job.table_index[self._table.name], split)
+        stacked = place(np.zeros(pieces, np.int64))
+        if split.sharding_type.fills_world:
+            return self.priced_with(stacked)
+        piece = rank_loads(self._model, [replace(stacked, shards=stacked.shards[:span])])
+        spots = self._best_spots(split.sharding_type, piece, span, pieces)
+        return self.priced_with(place(spots.places * span), spots.proved) if spots else None
 
     def _best_spots(self, kind: ShardingType, piece: RankLoads, span: int, pieces: int) -> Spots | None:
         """Finds the ranks with the least overflow, which is usually none, and among them those with the least time."""
@@ -111,6 +103,7 @@ class Vacancy:
         return fastest and fastest._replace(proved=fastest.proved and tightest.proved)
 
     def _search(self, kind: ShardingType, load: Floats, piece: Floats, room: Ints, pieces: int) -> Spots | None:
+        """Searches all ranks at once, or each host in turn if the pieces must share one."""
         floor = load.max(axis=(1, 2), initial=0)
         one_host = kind is ShardingType.TABLE_COLUMN_WISE and pieces > 1
         stride = self._job.topology.local_world_size if one_host else len(room)

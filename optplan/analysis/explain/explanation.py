@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from optplan.analysis.explain.alternatives import Alternative
 from optplan.display.summary import describe_kernel, describe_shards, format_ms, weight_bytes
-from optplan.display.text import Block, Grid, as_html, as_text, counted, rank_ranges
+from optplan.display.text import Block, Grid, Printable, as_text, counted, rank_ranges
 from optplan.models.common.units import format_bytes
 from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.table import Table
@@ -18,7 +18,7 @@ _MISFITS_SHOWN = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
+class Explanation(Printable):
     """A table's place in a plan, and its other choices: first those that fit, and each kind fastest first."""
 
     table: Table
@@ -30,13 +30,7 @@ class Explanation:
         """What `print` shows. With `full`, it lists every alternative."""
         return as_text(self._blocks(full))
 
-    def __repr__(self) -> str:
-        return self.describe()
-
-    def _repr_html_(self) -> str:
-        return as_html(self._blocks(full=False))
-
-    def _blocks(self, full: bool) -> list[Block]:
+    def _blocks(self, full: bool = False) -> list[Block]:
         table, shown = self.table, list(self.alternatives) if full else self._highlights()
         blocks: list[Block] = [
             f"Choices for table {table.name} ({table.rows:,} x {table.dim}, {format_bytes(weight_bytes(table))})",

@@ -52,7 +52,7 @@ class Head(nn.Module):
 
 
 def measure(plan: Plan, steps: int) -> Measurement:
-    """Run it on every rank of a process group."""
+    """Times the plan's steps, and measures this rank's memory. Every rank of the process group must call it."""
     workload = Workload(plan.job)
     before = peak_bytes(workload.device)
     embeddings = ShardedEmbeddings(plan, _LEARNING_RATE)

@@ -13,9 +13,7 @@ from scipy.optimize import nnls
 from optplan.measure.calibration.report import Prediction
 from optplan.measure.timing import Timing
 from optplan.models.common.arrays import Flags, Floats, Ints
-from optplan.models.costs.calibrated_model import (
-    CalibratedModel,
-)
+from optplan.models.costs.calibrated_model import CalibratedModel
 from optplan.models.costs.pricing import price, rank_loads
 from optplan.models.inputs.calibration import ACTIVITIES, Calibration
 from optplan.models.inputs.job import Job

@@ -56,7 +56,7 @@ def random_job(topology: Topology, options: dict[str, Any], random: np.random.Ge
 
 
 def rough_work(table: Table) -> float:
-    """Of one sample, in something like nanoseconds on a CPU."""
+    """Estimates the table's work for one sample, in something like nanoseconds on a CPU."""
     ids = table_ids(table, 1)
     return ids * (50 + table.dim) + 4 * table.dim * (ids if table.is_sequence else sum(table.num_poolings))
 

@@ -43,7 +43,7 @@ def probe_plans(topology: Topology, number: int) -> list[Plan]:
 
 
 def random_plan(job: Job, random: np.random.Generator, evenness: float = 0.3) -> Plan:
-    """As likely to balance the ranks as to leave that to chance. With less `evenness`, it favours fewer types."""
+    """Draws a plan, which balances the ranks half of the time. With less `evenness`, it favours fewer types."""
     types = _distinct_types(job.topology)
     odds = dict(zip(types, random.dirichlet([evenness] * len(types)) + 1e-6, strict=True))
     is_balanced = random.random() < 0.5

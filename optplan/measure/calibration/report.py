@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import spearmanr
 
-from optplan.display.text import Block, Grid, as_html, as_text, counted
+from optplan.display.text import Block, Grid, Printable, counted
 from optplan.files.atomic import atomic_writer
 from optplan.measure.steal import TOLERABLE_STEAL
 from optplan.measure.timing import Timing
@@ -28,7 +28,7 @@ class Prediction(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Printable):
     """`topology` is ready for `optimize`, and `held_out` says how well such a fit predicts unseen jobs.
 
     `steal` is the part of the processors' time that the host of a virtual machine gave to others meanwhile.
@@ -40,7 +40,7 @@ class Report:
 
     @property
     def median_error(self) -> float:
-        """Of the step time, as a part of what was measured."""
+        """The median error of the held-out step times, as a part of what was measured."""
         return float(np.median(relative_errors(*self._step_ms())))
 
     def save(self, path: FilePath) -> None:
@@ -49,16 +49,10 @@ class Report:
             file.write(f"# Measured by `optplan calibrate`. Median error on held-out plans: {self.median_error:.1%}.\n")
             file.writelines(f"{line}\n" for line in _topology_lines(self.topology))
 
-    def __repr__(self) -> str:
-        return as_text(self._summary())
-
-    def _repr_html_(self) -> str:
-        return as_html(self._summary())
-
     def _step_ms(self) -> np.ndarray:
         return np.array([[timing.step_ms for timing in prediction] for prediction in self.held_out]).T
 
-    def _summary(self) -> list[Block]:
+    def _blocks(self) -> list[Block]:
         topology = self.topology
         figures = ", ".join(f"{key} {value}" for key, value in _bandwidths(topology).items())
         rows = [_error_row(name, np.array(pairs).T) for name, pairs in _by_stage(self.held_out).items()]
@@ -102,7 +96,7 @@ def _error_row(name: str, pairs: np.ndarray) -> list[str]:
 
 
 def _bandwidths(topology: Topology) -> dict[str, str]:
-    """Those that were measured."""
+    """Returns the bandwidths that were measured, as text by their keys."""
     links = ["intra_host", "inter_host"] if topology.world_size > 1 else []
     keys = [f"{name}_bandwidth" for name in (*_memories(topology), *links)]
     return {key: f"{getattr(topology, key) / 1e9:g} GB/s" for key in keys}

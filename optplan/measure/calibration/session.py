@@ -99,7 +99,7 @@ def _calibrate(
 
 
 def measure_probe(topology: Topology, index: int) -> tuple[list[Sample], float]:
-    """Its seconds are by rank 0's clock, so that all ranks stop after the same probe."""
+    """Times one random job's plans. Also returns rank 0's seconds, so that all ranks stop after the same job."""
     start = time.perf_counter()
     plans = probe_plans(topology, index)
     timings = time_plans(plans, rounds=2, steps=2, phase_steps=3)
@@ -107,7 +107,7 @@ def measure_probe(topology: Topology, index: int) -> tuple[list[Sample], float]:
 
 
 def _ranks_per_host(ranks: Ranks) -> int:
-    """As `torchrun` reports it."""
+    """Returns the number of ranks on each host, as `torchrun` reports it."""
     sizes = sorted(set(ranks.gather(int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)))))
     if len(sizes) > 1:
         raise InvalidInput(f"every host must run the same number of ranks, but they run {sizes}")
