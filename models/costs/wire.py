@@ -1,11 +1,6 @@
-"""How wide the values are that travel between ranks. The runtime sends exactly these."""
+"""How wide the ids are that travel between ranks."""
 
 from optplan.models.inputs.job import Job
-
-
-def vector_bytes(job: Job) -> int:
-    """The bytes of one element of an output or a gradient, whatever the type of its table."""
-    return 4
 
 
 def id_bytes(job: Job) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.common.arrays import Floats, Ints, expand
+from optplan.models.common.arrays import Flags, Floats, Ints, expand
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.loads import batch_loads
@@ -22,7 +22,7 @@ class SplitLoads(NamedTuple):
 
     pieces: Ints
     span: Ints
-    one_host: np.ndarray
+    one_host: Flags
     cost: Floats  # what every rank pays for it, wherever its pieces go
     setups: Ints  # 2-D, padded with -1
     loads: Loads
@@ -38,7 +38,7 @@ class _Runs(NamedTuple):
     stop: Ints
     first_row: Ints
     rows: Ints
-    uneven: np.ndarray
+    uneven: Flags
 
 
 def memory_order(job: Job) -> list[Memory]:
@@ -58,13 +58,13 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
     distinct = {id(choices): choices for choices in splits}
     arrays = {key: np.array([_as_numbers(split) for split in choices]) for key, choices in distinct.items()}
     columns = np.concatenate([arrays[id(choices)] for choices in splits]).T
-    sharding_type, kernel, width, weighted = columns[:4].astype(np.int64)
+    (sharding_type, kernel, width), has_row_weights, cached = columns[:3].astype(np.int64), columns[3] > 0, columns[4]
     owner, position = expand(np.array([len(choices) for choices in splits]))
     table = np.asarray(tables)[owner]
     rows, dim = np.array([(each.rows, each.dim) for each in job.tables])[table].T
     span = np.array([span_of(kind, job.topology) for kind in SHARDING_TYPES])[sharding_type]
     by_rows = np.array([kind.splits_rows for kind in SHARDING_TYPES])[sharding_type]
-    even = by_rows > weighted
+    even = by_rows & ~has_row_weights
     skewed = model.rows_matter[table]
 
     parts = [
@@ -72,13 +72,13 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
         _even_runs(np.flatnonzero(even & ~skewed), rows, span),
         _single_runs(np.flatnonzero(even & skewed), rows, span),
     ]
-    for split in np.flatnonzero(weighted).tolist():
+    for split in np.flatnonzero(has_row_weights).tolist():
         weights = splits[owner[split]][position[split]].row_weights
         parts.append(_uneven_runs(job, split, *uneven_split(job, table[split], weights)))
     runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
     of = runs.split
     shards = ShardColumns(
-        table[of], sharding_type[of], kernel[of], runs.first_row, runs.rows, width[of], columns[4][of], runs.uneven
+        table[of], sharding_type[of], kernel[of], runs.first_row, runs.rows, width[of], cached[of], runs.uneven
     )
     loads, phases, cost, setups, setup_cost = _price_runs(model, runs, shards, len(table))
     one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
@@ -93,7 +93,7 @@ def _as_numbers(split: Split) -> tuple[float, ...]:
 
 def _whole_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
     zeros = np.zeros_like(split)
-    return _Runs(split, zeros, span[split], zeros, rows[split], zeros > 0)
+    return _Runs(split, zeros, span[split], zeros, rows[split], zeros.astype(bool))
 
 
 def _even_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
@@ -104,7 +104,14 @@ def _even_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
     edges = np.stack([0 * full, full, full + (short > 0), span])
     start, stop = edges[:-1].ravel(), edges[1:].ravel()
     first_row = np.concatenate([0 * rows, full * block, rows])
-    runs = np.tile(split, 3), start, stop, first_row, np.concatenate([block, short, 0 * rows]), start < 0
+    runs = (
+        np.tile(split, 3),
+        start,
+        stop,
+        first_row,
+        np.concatenate([block, short, 0 * rows]),
+        np.zeros(len(start), bool),
+    )
     return _Runs._make(column[stop > start] for column in runs)
 
 
@@ -113,7 +120,7 @@ def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
     owner, rank = expand(span[split])
     split = split[owner]
     first_row, next_row = np.minimum(-(-rows[split] // span[split]) * np.stack([rank, rank + 1]), rows[split])
-    return _Runs(split, rank, rank + 1, first_row, next_row - first_row, rank < 0)
+    return _Runs(split, rank, rank + 1, first_row, next_row - first_row, np.zeros(len(rank), bool))
 
 
 def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:

@@ -126,6 +126,9 @@ class Job(Checked):
         return {name: resolved[name] for name in names if resolved.get(name, UNCONSTRAINED) != UNCONSTRAINED}
 
 
+JOB_OPTIONS = tuple(field.name for field in fields(Job) if field.name not in ("topology", "tables"))
+
+
 def table_ids(table: Table, batch_size: int) -> float:
     """Counts the ids that one rank's batch has for a table."""
     features = zip(table.pooling_factors, table.num_poolings, table.feature_batch_sizes(batch_size), strict=True)

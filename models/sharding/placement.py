@@ -7,9 +7,10 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from optplan.models.common.arrays import Ints
+from optplan.models.common.checked import Checked
 from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import choice, freeze, number, text
+from optplan.models.common.validation import freeze, number
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
 
 
@@ -86,7 +87,7 @@ class Shards(Sequence[Shard]):
 
 
 @dataclass(frozen=True, init=False)
-class Placement:
+class Placement(Checked):
     """How one table is sharded. Shards are in order of their first column, and then of their first row.
 
     `cache_load_factor` is the part of each shard's rows that is cached, and `None` for a kernel without a cache.
@@ -106,16 +107,10 @@ class Placement:
         shards: Iterable[Shard] | Ints,
         cache_load_factor: float | None = None,
     ) -> None:
-        kernel = choice("compute_kernel", compute_kernel, ComputeKernel)
+        self._set({"table": table, "sharding_type": sharding_type, "compute_kernel": compute_kernel})
         factor = DEFAULT_CACHE_LOAD_FACTOR if cache_load_factor is None else cache_load_factor
-        freeze(
-            self,
-            table=text("table", table),
-            sharding_type=choice("sharding_type", sharding_type, ShardingType),
-            compute_kernel=kernel,
-            shards=Shards(shards),
-            cache_load_factor=number("cache_load_factor", factor, 0, 1) if kernel.is_cached else None,
-        )
+        cached = number("cache_load_factor", factor, 0, 1) if self.compute_kernel.is_cached else None
+        freeze(self, shards=Shards(shards), cache_load_factor=cached)
 
 
 def _as_array(shards: Iterable[Shard]) -> Ints:

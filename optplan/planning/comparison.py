@@ -1,7 +1,7 @@
 """The solvers, side by side on one job."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from optplan.display.text import Block, Grid, Printable
 from optplan.models.common.errors import InvalidInput, NoPlanFound
 from optplan.models.common.units import format_bytes
 from optplan.models.common.validation import choice, one_or_many
-from optplan.models.inputs.job import Job
+from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan
@@ -80,7 +80,7 @@ def compare(
     for key in options.keys() & {"solver", "store"}:
         raise InvalidInput(f"compare runs each of `solvers` afresh, and takes no {key}")
     names = dict.fromkeys(choice("solver", name, Solver).value for name in one_or_many("solvers", solvers))
-    job = as_job(topology, tables, **{f.name: options.pop(f.name) for f in fields(Job) if f.name in options})
+    job = as_job(topology, tables, **{key: options.pop(key) for key in JOB_OPTIONS if key in options})
     result = Comparison({}, {})
     for name in names:
         try:

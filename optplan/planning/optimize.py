@@ -9,7 +9,7 @@ from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.constraints import Constraints
-from optplan.models.inputs.job import Job
+from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
@@ -70,16 +70,8 @@ def optimize(
         NoPlanFound: The time ran out before a plan was found.
         PlanMismatch: The stored plan for these inputs can no longer be used.
     """
-    job = as_job(
-        topology,
-        tables,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        constraints=constraints,
-        inference=inference,
-        perf_model=perf_model,
-        profile=profile,
-    )
+    arguments = locals()
+    job = as_job(topology, tables, **{option: arguments[option] for option in JOB_OPTIONS})
     settings = Settings(solver, time_limit, seed, work_limit, tolerance, progress)
     if previous is not None:
         require_plan("previous", previous)
