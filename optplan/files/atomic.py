@@ -2,14 +2,21 @@
 
 import errno
 import os
+import re
 import shutil
+import socket
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath, require_path
+
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_A_DAY = 24 * 3600
 
 
 @contextmanager
@@ -52,12 +59,31 @@ def _draft(path: FilePath) -> Iterator[tuple[Path, Path]]:
         raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "it is read-only")
-    draft = target.with_name(f".optplan-{os.urandom(8).hex()}.tmp")
+    _remove_abandoned_drafts(target.parent)
+    draft = target.with_name(f".optplan-{_HOST}-{os.getpid()}-{os.urandom(8).hex()}.tmp")
     draft.touch(exist_ok=False)
     try:
         yield draft, target
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Removes what killed writers left. Whether another host's writer lives is unknown, so its draft gets a day."""
+    for draft in folder.glob(".optplan-*.tmp"):
+        with suppress(OSError):  # it is another user's, or another writer has just removed it
+            local = re.match(rf"\.optplan-{_HOST}-(\d{{1,9}})-", draft.name)
+            if time.time() - draft.stat().st_mtime > _A_DAY or (local and _has_ended(int(local[1]))):
+                draft.unlink()
+
+
+def _has_ended(process: int) -> bool:
+    try:
+        if os.name == "posix":  # elsewhere, signal 0 is not a mere question
+            os.kill(process, 0)
+    except ProcessLookupError:
+        return True
+    return False
 
 
 @contextmanager

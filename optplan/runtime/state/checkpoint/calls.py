@@ -6,10 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint import CheckpointException, FileSystemWriter
 
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.runtime.comm.ranks import Ranks
+
+
+class Writer(FileSystemWriter):
+    """Reports a full disk as such. torch hides that error behind one about an "unexpected pos" in its archive."""
+
+    def write_data(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().write_data(*arguments, **options)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 def call(function: Callable[..., Any], state: dict[str, Any], folder: Path, ranks: Ranks, **options: Any) -> None:

@@ -17,7 +17,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.state.checkpoint.calls import call, naming_failures
+from optplan.runtime.state.checkpoint.calls import Writer, call, naming_failures
 from optplan.runtime.state.checkpoint.manifest import EXTRA, SAVE_NAME, TABLES, Manifest, SavedTable, keys_of
 from optplan.runtime.state.table_state import HeldShard, read_all, state_names, weight_type
 
@@ -45,9 +45,10 @@ def save_checkpoint(
         with ranks.together():
             if not draft.is_dir():  # or the last checkpoint would give way to one that lacks this rank's shards
                 raise InvalidInput(f"{folder}: this is not the folder that rank 0 saves to; all ranks must share one")
-        call(dcp.save, {}, draft / TABLES, ranks, planner=_ChunkPlanner(plan, held, manifest, ranks.rank))
+        planner = _ChunkPlanner(plan, held, manifest, ranks.rank)
+        call(dcp.save, {}, draft / TABLES, ranks, planner=planner, storage_writer=Writer(draft / TABLES))
         if extra:
-            call(dcp.save, extra, draft / EXTRA, ranks)
+            call(dcp.save, extra, draft / EXTRA, ranks, storage_writer=Writer(draft / EXTRA))
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
