@@ -34,8 +34,11 @@ class _Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Sheet:
+    """`skipped` has the titles above the header and the comments below it, each read as if it were a row."""
+
     separator: str
     rows: list[Row]
+    skipped: Iterator[Row]
 
 
 def read_sheet(path: FilePath, columns: Mapping[str, str], required: Sequence[str], max_rows: int) -> Sheet:
@@ -44,7 +47,9 @@ def read_sheet(path: FilePath, columns: Mapping[str, str], required: Sequence[st
     header = _find_header(path, list(islice(text, _HEADER_SEARCH_LINES)), columns, required)
     names = _column_names(f"{path}, line {header.line}", header.titles, columns, required)
     text.seek(0)
-    return Sheet(header.separator, list(islice(_rows(path, islice(text, header.line, None), header, names), max_rows)))
+    rows = list(islice(_rows(path, islice(text, header.line, None), header, names), max_rows))
+    text.seek(0)
+    return Sheet(header.separator, rows, _skipped(text, header, names))
 
 
 def plain_key(title: str) -> str:
@@ -66,7 +71,7 @@ def _find_header(path: FilePath, lines: list[str], columns: Mapping[str, str], r
         _Header(number, separator, titles)
         for number, line in enumerate(lines, 1)
         for separator in _SEPARATORS
-        if (titles := next(csv.reader([line[:10_000].rstrip()], delimiter=separator, skipinitialspace=True)))
+        if (titles := _split(line, separator))
     ]
     best = max(headers, key=likeness, default=None)
     if best is None or not likeness(best)[0]:
@@ -97,7 +102,7 @@ def _column_names(
 
 def _rows(path: FilePath, lines: Iterator[str], header: _Header, names: list[str | None]) -> Iterator[Row]:
     titles = [title.strip() for title in header.titles]
-    without_comments = ("\n" if line.lstrip().startswith("#") else line for line in lines)
+    without_comments = ("\n" if _is_comment(line) else line for line in lines)
     reader = csv.reader(without_comments, delimiter=header.separator, skipinitialspace=True)
     width = len(titles) - next(index for index, title in enumerate(reversed(titles)) if title)
     while True:
@@ -117,4 +122,22 @@ def _rows(path: FilePath, lines: Iterator[str], header: _Header, names: list[str
                 f"{path}, line {line}: has {len(cells)} cells, but the header has {width}; "
                 f"put quotes around a value that holds {header.separator!r}"
             )
-        yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name and cell})
+        yield _row(line, names, cells)
+
+
+def _skipped(lines: Iterator[str], header: _Header, names: list[str | None]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if number < header.line or _is_comment(line):
+            yield _row(number, names, [cell.strip() for cell in _split(line, header.separator)])
+
+
+def _row(line: int, names: list[str | None], cells: list[str]) -> Row:
+    return Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name and cell})
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[:10_000].rstrip()], delimiter=separator, skipinitialspace=True))
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")

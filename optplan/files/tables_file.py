@@ -6,9 +6,10 @@ import warnings
 from dataclasses import fields
 from typing import Any
 
+from optplan.files.lookalikes import check_lists, check_summaries, warn_of_skipped_tables
 from optplan.files.numbers import NumberStyle
 from optplan.files.sheet import Row, read_sheet
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.limits import MAX_TABLES
 from optplan.models.common.text_files import FilePath
 from optplan.models.inputs.table import Table
@@ -41,6 +42,7 @@ def read_tables(path: FilePath) -> list[Table]:
     Per-feature values are separated by `|`, and an empty cell means the default.
     """
     sheet = read_sheet(path, _COLUMNS, REQUIRED, max_rows=MAX_TABLES + 2)
+    warn_of_skipped_tables(path, sheet)
     if not sheet.rows:
         raise InvalidInput(f"{path}: has a header but no tables")
     if len(sheet.rows) - _is_named_total(sheet.rows[-1]) > MAX_TABLES:
@@ -52,15 +54,15 @@ def read_tables(path: FilePath) -> list[Table]:
     modules: dict[str, str] = {}
     first_lines: dict[str, int] = {}
     for row in sheet.rows:
-        try:
+        with about(f"{path}, line {row.line}"):
             if row is sheet.rows[-1] and _is_total(row, tables, style):
                 break
             tables.append(_table(row, style))
             if (first := first_lines.setdefault(tables[-1].name, row.line)) != row.line:
                 raise InvalidInput(f"the name {tables[-1].name!r} is already on line {first}")
             _check_spelling(tables[-1].module, modules)
-        except InvalidInput as error:
-            raise InvalidInput(f"{path}, line {row.line}: {error}") from None
+    check_summaries(path, sheet.rows, tables)
+    check_lists(path, sheet, (*_FRACTIONAL, "batch_sizes"), _numbers(sheet.rows, ("rows",)))
     return tables
 
 

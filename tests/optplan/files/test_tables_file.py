@@ -64,6 +64,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
         (CLEAN.encode("cp1252"), "Windows-1252"),
         (CLEAN.replace("factors", "factors,owner"), "ignored the unknown columns.*owner"),
         (CLEAN.replace("20.5", '"20,5"'), "read as a decimal mark"),
+        (f"{CLEAN}#clicks,1000,64,1\n", "line 4: skipped what looks like the table '#clicks'; .* in quotes"),
+        (f"a,10,4\n{CLEAN}# b,10,4\n", "line 1: skipped what looks like the table 'a', and 1 more"),
     ],
 )
 def test_a_guess_comes_with_a_warning(read, content, warning):
@@ -71,12 +73,40 @@ def test_a_guess_comes_with_a_warning(read, content, warning):
         assert read(content) == EXPECTED
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("row", "table"),
+    [
+        ('"#clicks",10,4,1', Table("#clicks", 10, 4)),
+        ("a,10,4,1 000", Table("a", 10, 4, pooling_factors=1000)),
+        ("a,10,4,1\u202f200", Table("a", 10, 4, pooling_factors=1200)),
+        ("a,10 000,4,1 200", Table("a", 10_000, 4, pooling_factors=1200)),
+        ("click_count,10,4,1", Table("click_count", 10, 4)),
+    ],
+)
+def test_a_lookalike_that_leaves_no_doubt_is_read(read, row, table):
+    assert read(CLEAN + row) == [*EXPECTED, table]
+
+
+@pytest.mark.parametrize(
+    ("row", "table", "warning"),
+    [
+        ("Average,10,4,1", Table("Average", 10, 4), "'Average' was read as a table"),
+        ("ebc Total,10,4,1", Table("ebc Total", 10, 4), "'ebc Total' was read as a table"),
+        ('a,10,4,"1,200"', Table("a", 10, 4, pooling_factors=1200), r"pooling_factors '1,200' could be 1200 or 1\|200"),
+    ],
+)
+def test_a_lookalike_in_doubt_is_read_with_a_warning(read, row, table, warning):
+    with pytest.warns(UserWarning, match=f"line 4: {warning}"):
+        assert read(CLEAN + row) == [*EXPECTED, table]
+
+
 def test_every_field_of_a_table_is_a_column_and_an_empty_cell_is_the_default(read):
     options = {"num_poolings": 2, "batch_sizes": [8, 4096], "feature_names": ["x", "y"], "module": "ebc"}
     assert read(
         "name,rows,dim,num_poolings,batch_sizes,feature_names,pooling,dtype,weighted,module\n"
-        "a,10,4,2,8|4096,x | y,MEAN,FP16,TRUE,ebc\ntotal,20,8,,,,,,,\n"
-    ) == [Table("a", 10, 4, pooling="mean", dtype="fp16", weighted=True, **options), Table("total", 20, 8)]
+        "a,10,4,2,8|4096,x | y,MEAN,FP16,TRUE,ebc\nb,20,8,,,,,,,\n"
+    ) == [Table("a", 10, 4, pooling="mean", dtype="fp16", weighted=True, **options), Table("b", 20, 8)]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +126,11 @@ def test_every_field_of_a_table_is_a_column_and_an_empty_cell_is_the_default(rea
         (f"{CLEAN}c,10,", "line 4: dim is empty"),
         (f"{CLEAN}c,10,4,nan", "line 4: pooling_factors must be a number"),
         (f"{CLEAN}c,10,4,1|", "line 4: pooling_factors must be a number"),
+        (f"{CLEAN}c,10,4,1 200", r"line 4: pooling_factors '1 200' could be 1200 or 1\|200"),
+        ("name,rows,dim,batch_sizes\na,10,4,128 256 512", r"line 2: batch_sizes .* or 128\|256\|512"),
+        (f"{CLEAN}Average,15019530,96,17", "line 4: 'Average' sums up the rows above"),
+        (f"{CLEAN}Total,30039060,192,\nMax,30000000,128,", "line 4: 'Total' sums up the rows above"),
+        (f"{CLEAN}Subtotal:,30039060,192,\nc,10,4", "line 4: 'Subtotal:' sums up the rows above"),
         (f"{CLEAN}item,10,4", "line 4: the name 'item' is already on line 3"),
         (f"{CLEAN}c,30,000,000,128,1", "line 4: has 6 cells, but the header has 4; put quotes"),
         (f"{CLEAN}c,39,060,128", "line 4: dim '060' looks like the end of a longer number"),
