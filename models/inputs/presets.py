@@ -24,3 +24,13 @@ PRESETS = {
     "gb200": Preset(186, 8000, 900, 50, 450, ranks_per_host=4, hosts_per_pod=18),  # the host link is unofficial
     "mi300x": Preset(192, 5300, 448, 50, 63),
 }
+
+# In GB/s for one rank. Each range is generous, yet a usual figure that is a thousand times off falls outside it.
+PLAUSIBLE_BANDWIDTHS = {
+    "hbm_bandwidth": (30, 100_000),
+    "ddr_bandwidth": (1, 2_000),
+    "ssd_bandwidth": (0.02, 100),
+    "host_link_bandwidth": (1, 4_000),
+    "intra_host_bandwidth": (1, 10_000),
+    "inter_host_bandwidth": (0.11, 2_000),
+}

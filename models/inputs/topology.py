@@ -1,6 +1,7 @@
 """The cluster: its ranks, their memories, and the links between them."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from optplan.models.common.text_files import FilePath, read_toml
 from optplan.models.common.units import Amount, parse_bandwidth, parse_bytes
 from optplan.models.common.validation import check_keys, freeze, is_list, number, suggestion, whole_number
 from optplan.models.inputs.calibration import Calibration
-from optplan.models.inputs.presets import PRESETS
+from optplan.models.inputs.presets import PLAUSIBLE_BANDWIDTHS, PRESETS
 
 Bandwidth = Annotated[float, parse_bandwidth]
 
@@ -36,6 +37,7 @@ class Topology(Checked):
         reserved_fraction: The part of `hbm` that is kept for the rest of the model.
         host_link_bandwidth: Between a GPU and its host's memory.
         calibration: Costs that `optplan calibrate` measured, which replace TorchRec's formulas for time.
+        warn: Whether to warn of a bandwidth that no hardware has, and of a doubtful guess at a host's or a pod's size.
     """
 
     world_size: Annotated[int, whole_number, 1, MAX_RANKS]
@@ -67,6 +69,7 @@ class Topology(Checked):
         ssd: Amount | Iterable[Amount] = 0,
         reserved_fraction: float = 0.15,
         calibration: Calibration | Mapping[str, Any] | None = None,
+        warn: bool = True,
         **bandwidths: Amount,
     ) -> None:
         hardware = PRESETS.get(str(preset).lower())
@@ -84,14 +87,18 @@ class Topology(Checked):
             reserved_fraction=reserved_fraction,
             calibration=calibration,
         )
-        local = _divisor("local_world_size", local_world_size, hardware.ranks_per_host, self.world_size, "ranks")
-        hosts = self.world_size // local
-        if pod_size is not None:  # a job may use only part of one pod
-            pod_size = min(whole_number("pod_size", pod_size, 1, MAX_RANKS), hosts)
         amounts = {"hbm": hardware.hbm * 10**9 if hbm is None else hbm, "ddr": ddr, "ssd": ssd}
         freeze(self, **{memory: _per_rank(memory, amount, self.world_size) for memory, amount in amounts.items()})
-        pod_size = _divisor("pod_size", pod_size, hardware.hosts_per_pod, hosts, "hosts")
+        doubts = [] if self.calibration else list(self._implausible_bandwidths())  # a calibration measured its own
+        ranks = self.world_size
+        local = _divisor("local_world_size", local_world_size, hardware.ranks_per_host, ranks, "ranks", doubts)
+        hosts = ranks // local
+        if pod_size is not None:  # a job may use only part of one pod
+            pod_size = min(whole_number("pod_size", pod_size, 1, MAX_RANKS), hosts)
+        pod_size = _divisor("pod_size", pod_size, hardware.hosts_per_pod, hosts, "hosts", doubts)
         freeze(self, local_world_size=local, pod_size=pod_size)
+        for doubt in doubts if warn else ():
+            warnings.warn(doubt, stacklevel=2)
 
     @classmethod
     def preset(cls, name: str, world_size: int, **overrides: Any) -> "Topology":
@@ -125,10 +132,22 @@ class Topology(Checked):
         usable = 1 - self.reserved_fraction if self.device is Device.CUDA else 0
         return (usable * amounts).astype(np.int64)
 
+    def _implausible_bandwidths(self) -> Iterator[str]:
+        for field, (low, high) in PLAUSIBLE_BANDWIDTHS.items():
+            if not low <= (given := getattr(self, field) / 1e9) <= high:
+                yield (
+                    f"{field} is {given:,.4g} GB/s, but real hardware has {low:g} to {high:,g}; "
+                    'a bare number is bytes per second, so give a unit, as in "25 GB/s"'
+                )
 
-def _divisor(field: str, given: int | None, default_limit: int, total: int, noun: str) -> int:
+
+def _divisor(field: str, given: int | None, usual: int, total: int, noun: str, doubts: list[str]) -> int:
+    """Checks the size of a host or a pod, or guesses it. A guess that departs from the preset adds to `doubts`."""
     if given is None:
-        return max(size for size in range(1, default_limit + 1) if total % size == 0)
+        guess = max(size for size in range(1, usual + 1) if total % size == 0)
+        if guess < min(usual, total):
+            doubts.append(f"{field} is guessed to be {guess}, as the preset's {usual} does not divide {total} {noun}")
+        return guess
     size = whole_number(field, given, 1, MAX_RANKS)
     if total % size:
         raise InvalidInput(f"{field} {size} does not divide the {total} {noun}")

@@ -56,7 +56,7 @@ def fitted_topology(job: Job, logged: Sequence[tuple[LoggedTable, Placement]], n
     defaults = np.log([getattr(job.topology, key) for key in _BANDWIDTHS])
 
     def with_bandwidths(logarithms: Floats) -> Topology:
-        return replace(job.topology, **dict(zip(_BANDWIDTHS, np.exp(logarithms), strict=True)))
+        return Topology(**vars(job.topology) | dict(zip(_BANDWIDTHS, np.exp(logarithms), strict=True)), warn=False)
 
     def residuals(logarithms: Floats) -> Floats:
         trial = Job(with_bandwidths(logarithms), sampled, batch_size=job.batch_size, inference=job.inference)
@@ -77,7 +77,7 @@ def _with_hosts(log: PlannerLog, notes: list[str]) -> Topology:
         if table.sharding_type.fills_host:
             return Topology(world_size, local_world_size=len(table.ranks) // max(table.dim // table.width, 1))
     within_host = [table.ranks for table in log.tables if table.sharding_type is ShardingType.TABLE_COLUMN_WISE]
-    sizes = (n for n in range(Topology(world_size).local_world_size, world_size) if world_size % n == 0)
+    sizes = (n for n in range(Topology(world_size, warn=False).local_world_size, world_size) if world_size % n == 0)
     size = next((n for n in sizes if all(min(ranks) // n == max(ranks) // n for ranks in within_host)), world_size)
     notes.append(f"No table is split by rows within a host, so a host is taken to have {size} ranks.")
     return Topology(world_size, local_world_size=size)

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
 def _topology(args: argparse.Namespace) -> Topology:
     if args.topology is None:
         world_size = _DEFAULT_WORLD_SIZE if args.world_size is None else args.world_size
-        return Topology(world_size, device=args.device or Device.CPU)
+        return Topology(world_size, device=args.device or Device.CPU, warn=False)
     topology = Topology.load(args.topology)
     if args.world_size not in (None, topology.world_size) or args.device not in (None, topology.device):
         raise InvalidInput(

@@ -23,7 +23,7 @@ from optplan.models.inputs.topology import Topology
 Made = TypeVar("Made")
 
 _KEYS: dict[type, list[str]] = {k: [field.name for field in fields(k)] for k in (Job, Topology, Table, Constraints)}
-_KEYS[Topology].insert(0, "preset")
+_KEYS[Topology] += ["preset", "warn"]
 _COMMAND_LINE_KEYS = ("solver", "time_limit", "seed", "store", "previous", "max_moved")
 
 

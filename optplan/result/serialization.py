@@ -13,6 +13,7 @@ from cattrs.v import format_exception
 
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import choice, mapping, suggestion
+from optplan.models.inputs.topology import Topology
 from optplan.models.step.perf_models import BUILT_IN, PerfModel, ShardTimes
 
 
@@ -89,7 +90,7 @@ def _decoder() -> Converter:
 
     converter.register_structure_hook_factory(is_dataclass, by_field)
     converter.register_structure_hook(PerfModel, lambda data, _: decode_perf_model(data))
-    converter.register_structure_hook(int | tuple[int, ...], lambda data, _: data)  # `Topology` checks its amounts
+    converter.register_structure_hook(Topology, lambda data, _: Topology(**mapping("topology", data), warn=False))
     converter.register_structure_hook(StrEnum, lambda data, kind: choice(kind.__name__, data, kind))
     for kind in (bool, int, float, str):
         converter.register_structure_hook(kind, _exactly)

@@ -1,13 +1,16 @@
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
 
-from optplan import Constraints, InvalidInput, PerfModel, Table, Topology, optimize
+from optplan import Constraints, InvalidInput, PerfModel, Plan, Table, Topology, optimize
 from optplan.models.common.enums import Memory
 from optplan.models.common.units import parse_bytes
 from optplan.models.inputs.job import Job
+from optplan.models.inputs.presets import PLAUSIBLE_BANDWIDTHS, PRESETS
 from optplan.models.sharding.candidates import splits_of
+from tests.optplan.sample_plans import plan_of
 
 TABLE = Table("user", 1000, 64)
 
@@ -86,10 +89,37 @@ def test_inputs_are_frozen_and_canonical():
 
 
 def test_topology_defaults():
-    assert [Topology(size).local_world_size for size in (4, 12, 16)] == [4, 6, 8]
+    assert [Topology(size, warn=False).local_world_size for size in (4, 12, 16)] == [4, 6, 8]
     assert Topology(1).capacity(Memory.HBM)[0] == 68 * 10**9
     assert Topology(1, device="cpu").capacity(Memory.HBM)[0] == 0
     assert [Topology.preset("gb200", size).ranks_per_pod for size in (16, 144)] == [16, 72]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.filterwarnings("error")
+def test_each_bandwidth_warns_when_it_is_a_thousand_times_off(preset):
+    for size in (1, 3, 4, 64):
+        usual = Topology(size, preset=preset)
+    for field in PLAUSIBLE_BANDWIDTHS:
+        for factor in (1e-3, 1e3):
+            with pytest.warns(UserWarning, match=f"{field} is .* GB/s, but real hardware has"):
+                dataclasses.replace(usual, **{field: factor * getattr(usual, field)})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_size_that_is_neither_given_nor_the_presets_warns():
+    with pytest.warns(UserWarning, match="local_world_size is guessed to be 6, as the preset's 8"):
+        assert Topology(12) == Topology(12, local_world_size=6)
+    with pytest.warns(UserWarning, match="pod_size is guessed to be 16, as the preset's 18"):
+        Topology.preset("gb200", 128)
+    dataclasses.replace(Topology(12, local_world_size=6), hbm="1 GiB")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stored_plan_does_not_warn_again(tmp_path):
+    plan = plan_of(topology=Topology(12, hbm_bandwidth=2039, warn=False))
+    plan.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json") == pickle.loads(pickle.dumps(plan)) == plan
 
 
 def test_a_name_overrides_globs_field_by_field():

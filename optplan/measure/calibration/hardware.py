@@ -36,7 +36,7 @@ def measure_topology(local_world_size: int, device: Device) -> Topology:
         figures["hbm_bandwidth"] = _memory_bandwidth(torch.device("cuda"))
     if peers:
         figures |= {"intra_host_bandwidth": within or across, "inter_host_bandwidth": across or within}
-    return Topology(ranks.size, local_world_size=local_world_size, device=device, **figures)
+    return Topology(ranks.size, local_world_size=local_world_size, device=device, warn=False, **figures)
 
 
 def _memory_bandwidth(device: torch.device) -> float:

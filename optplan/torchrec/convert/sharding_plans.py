@@ -39,7 +39,7 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
     if not found:
         raise PlanMismatch("the previous sharding plan has none of this model's tables")
     ranks = max(placement.shards.ranks.max() for _, placement in found.values()) + 1
-    topology = job.topology if ranks <= job.topology.world_size else Topology(ranks)
+    topology = job.topology if ranks <= job.topology.world_size else Topology(ranks, warn=False)
     then = Job(topology, [table for table, _ in found.values()], optimizer=job.optimizer, inference=job.inference)
     placements = tuple(found[table.name][1] for table in then.tables)
     return Plan(then, placements, price(cost_model_of(then), placements))
