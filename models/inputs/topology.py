@@ -133,7 +133,10 @@ class Topology(Checked):
         return (usable * amounts).astype(np.int64)
 
     def _implausible_bandwidths(self) -> Iterator[str]:
-        for field, (low, high) in PLAUSIBLE_BANDWIDTHS.items():
+        ranges = dict(PLAUSIBLE_BANDWIDTHS)
+        if self.device is Device.CPU:  # its ranks talk through sockets, even within a host
+            ranges["intra_host_bandwidth"] = ranges["inter_host_bandwidth"][0], ranges["intra_host_bandwidth"][1]
+        for field, (low, high) in ranges.items():
             if not low <= (given := getattr(self, field) / 1e9) <= high:
                 yield (
                     f"{field} is {given:,.4g} GB/s, but real hardware has {low:g} to {high:,g}; "

@@ -52,7 +52,8 @@ def random_topology(rng, device):
     local, pod_size, pods = rng.choice([1, 2, 4, 8]), rng.choice([1, 1, 2]), rng.choice([1, 2, 3])
     links = ("hbm", "ddr", "ssd", "host_link", "intra_host", "inter_host")
     bandwidths = {f"{link}_bandwidth": 10 ** rng.uniform(9, 12.5) for link in links}
-    return Topology(local * pod_size * pods, local_world_size=local, pod_size=pod_size, device=device, **bandwidths)
+    size = local * pod_size * pods
+    return Topology(size, local_world_size=local, pod_size=pod_size, device=device, warn=False, **bandwidths)
 
 
 def random_table(rng, name, sharding_type, inference):

@@ -100,6 +100,7 @@ def test_topology_defaults():
 def test_each_bandwidth_warns_when_it_is_a_thousand_times_off(preset):
     for size in (1, 3, 4, 64):
         usual = Topology(size, preset=preset)
+    Topology(2, preset=preset, device="cpu", intra_host_bandwidth="0.5 GB/s")
     for field in PLAUSIBLE_BANDWIDTHS:
         for factor in (1e-3, 1e3):
             with pytest.warns(UserWarning, match=f"{field} is .* GB/s, but real hardware has"):
