@@ -8,8 +8,8 @@ from itertools import groupby
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.table import Table
-from rich.text import Text
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,14 @@ def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
 
 
 def _grid_text(grid: Grid) -> str:
-    """Gives rich each column as one cell of many lines, which it lays out several times as fast as many rows."""
+    """Gives rich each column as one cell of raw lines. It neither parses nor wraps those, which takes far longer."""
     table, cells = Table.grid(padding=(0, 2, 0, 0)), []
     for side, column in zip(grid.align, zip(grid.titles, *grid.rows, strict=True), strict=True):
         title, *values = map(printable, column)
         width = max(map(cell_len, (title, *values)))
-        table.add_column(justify="left" if side == "<" else "right", width=width, no_wrap=True)
-        cells.append(Text("\n".join([title, "-" * width, *values])))  # as `Text`, a name is not read as markup
+        lines = (" " * (width - cell_len(line)) * (side == ">") + line for line in (title, "-" * width, *values))
+        table.add_column(width=width)
+        cells.append(Segments(map(Segment, lines), new_lines=True))
     table.add_row(*cells)
     text = "".join(segment.text for segment in Console(width=2**31, height=1).render(table))
     return "\n".join(line.rstrip() for line in text.splitlines())
