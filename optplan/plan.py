@@ -13,10 +13,12 @@ from optplan.files.plan_file import read_plan, write_plan
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.costs.checker import check
+from optplan.models.costs.pricing import price
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job, sorted_tables
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import PerfModel
 from optplan.result.fingerprint import require_same_inputs
 from optplan.result.priced_plan import PricedPlan, SolveReport, Status
@@ -43,10 +45,9 @@ class Plan(PricedPlan, Printable):
 
         A placement is a `Placement`, or a dict as in a plan file. They come in a list, or in a mapping by table name.
         """
-        job = Job(topology, tables, **job_options)
-        placements = as_placements(placements)
-        price = check(cost_model_of(job), placements)
-        return cls(job, tuple(sorted(placements, key=lambda placement: job.table_index[placement.table])), price)
+        model, placements = cost_model_of(Job(topology, tables, **job_options)), as_placements(placements)
+        job, cost = model.job, check(model, placements)
+        return cls(job, tuple(sorted(placements, key=lambda placement: job.table_index[placement.table])), cost)
 
     @classmethod
     def load(cls, path: FilePath) -> "Plan":
@@ -87,6 +88,12 @@ class Plan(PricedPlan, Printable):
 
     def _blocks(self) -> list[Block]:
         return plan_summary(self)
+
+
+def priced_plan(job: Job, placements: tuple[Placement, ...], report: SolveReport | None = None) -> Plan:
+    """A plan whose placements have a legal shape and are in the job's order, but need not fit."""
+    model = cost_model_of(job)
+    return Plan(model.job, placements, price(model, placements), report=report)
 
 
 def _as_profiled(table: Table, job: Job) -> Table:

@@ -26,9 +26,19 @@ def warm_up(solver: Solver | str) -> None:
 @cache
 def _compile() -> None:
     zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
-    candidates = Candidates(zero, one, one, zero > 0, zero, np.zeros(1), zero[:, None])
+    candidates = Candidates(zero, one, one, zero > 0, zero, np.zeros(1), np.zeros(1), zero[:, None])
     loads = Loads(zero, zero, zero, one, np.ones(1))
     problem = Problem(
-        1, np.ones(1), np.ones((1, 1)), zero, np.arange(2), candidates, loads, one[:, None] > 0, np.zeros(1)
+        1,
+        np.ones(1),
+        np.ones((1, 1)),
+        zero,
+        np.arange(2),
+        candidates,
+        loads,
+        one[:, None] > 0,
+        np.zeros(1),
+        zero > 0,
+        zero > 0,
     )
     anneal(SearchSpace(problem), Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())

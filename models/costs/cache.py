@@ -44,6 +44,12 @@ def distinct_rows(batch: ShardBatch) -> Floats:
     return np.minimum(traffic.distinct_rows(shards.table, shards.first_row, shards.rows), batch.ids)
 
 
+def expected_distinct_rows(batch: ShardBatch) -> Floats:
+    """The distinct rows of a step: as profiled, or else as if ids were uniform."""
+    rows, profiled = np.maximum(batch.shards.rows, 1), distinct_rows(batch)
+    return np.where(profiled > 0, profiled, -rows * np.expm1(-batch.ids / rows))
+
+
 def missed_rows(batch: ShardBatch) -> Floats:
     """The rows that each shard's cache fetches in a step, or zero without a miss curve."""
     shards, traffic = batch.shards, batch.job.traffic

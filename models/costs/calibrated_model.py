@@ -11,9 +11,11 @@ import numpy as np
 
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import ComputeKernel, Pooling, ShardingType
-from optplan.models.costs.cache import distinct_rows
+from optplan.models.common.errors import InvalidInput
+from optplan.models.costs import wire
+from optplan.models.costs.cache import expected_distinct_rows
 from optplan.models.costs.cost_model import CostModel, Setup
-from optplan.models.costs.memory import padded_width
+from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.costs.torchrec_model import TorchRecModel
 from optplan.models.inputs.calibration import ACTIVITIES
@@ -23,14 +25,14 @@ from optplan.models.step.perf_models import ShardTimes
 Units = Mapping[str, Floats]
 
 COLLECTIVE_UNITS = {"collectives": np.ones(1)}  # what every rank does once for each collective in use
-_WIRE_BYTES = 4  # the runtime sends FP32 vectors, and 32-bit ids and lengths
 _CACHE_LINE_BYTES = 64
 
 
 class CalibratedModel(CostModel):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        assert job.topology.calibration
+        if job.topology.calibration is None:
+            raise InvalidInput("cost_model 'calibrated' needs a topology from `optplan calibrate`")
         self._calibration = job.topology.calibration
 
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
@@ -53,6 +55,9 @@ class CalibratedModel(CostModel):
     def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
         return {batch.collective: self._times(batch, COLLECTIVE_UNITS)}
 
+    def memory(self, batch: ShardBatch) -> ShardMemory:
+        return TorchRecModel(self.job).memory(batch)
+
     def milliseconds(self, activity: str, unit: str, amounts: Floats) -> Floats:
         """What these amounts of one unit of work take."""
         return self._calibration.costs[activity][unit] / 1e6 * amounts
@@ -69,17 +74,16 @@ class CalibratedModel(CostModel):
 def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:
     """What the rank that holds each shard does for it. An empty shard is left out of the step."""
     tables, shards = batch.tables, batch.shards
-    width, ids = padded_width(batch), batch.ids
-    bags = tables.bags * batch.senders
-    vectors = np.where(tables.pooled, bags, ids)
+    width, ids = batch.padded_width, batch.ids
+    bags, vectors = tables.bags * batch.senders, batch.vectors
     row_bytes = np.ceil(width * tables.element_bytes / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
     size = shards.rows * tables.dim * tables.element_bytes
-    cold, rows = size / (size + cache), _rows_used(batch)
+    cold, rows = size / (size + cache), expected_distinct_rows(batch)
     is_half = tables.element_bytes < 4
     # A grid is priced on the path of its whole width, so that it is never cheaper than row-wise on one host.
     is_wide = (tables.dim if batch.sharding_type.splits_rows else shards.width) > widest_in_loop
     has_kernel = is_wide & ~is_half & ((tables.features == 1) | ~tables.pooled)
-    link = _link_nanoseconds_per_byte(batch) * _WIRE_BYTES
+    link = _link_nanoseconds_per_byte(batch)
     update = {
         "id_values": ids * width,
         "rows": rows,
@@ -108,9 +112,9 @@ def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:
         "table_rows": shards.rows,
         "table_values": shards.rows * width,
         "half_table_values": shards.rows * width * is_half,
-        "id_link": (ids * (1 + tables.weighted) + bags) * link,
-        "link": vectors * width * link,
-        "table_link": shards.rows * width * link,
+        "id_link": (ids * (1 + tables.weighted) + bags) * (link * wire.id_bytes(batch.job)),
+        "link": vectors * width * (link * wire.vector_bytes(batch.job)),
+        "table_link": shards.rows * width * (link * wire.FP32_BYTES),
     }
     return {unit: amount * (shards.rows > 0) for unit, amount in units.items()}
 
@@ -153,12 +157,6 @@ def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
         return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{job.optimizer}"]}
     update = ["group_gradients", "fused_fp16", f"fused_{job.optimizer}"]
     return forward | {"bwd_comms": ["spread_gradients" if by_rows else "send_gradients"], "bwd_compute": update}
-
-
-def _rows_used(batch: ShardBatch) -> Floats:
-    """The distinct rows of a step: as profiled, or else as if ids were uniform."""
-    rows, profiled = np.maximum(batch.shards.rows, 1), distinct_rows(batch)
-    return np.where(profiled > 0, profiled, -rows * np.expm1(-batch.ids / rows))
 
 
 def _link_nanoseconds_per_byte(batch: ShardBatch) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags
 from optplan.models.costs.memory import ShardMemory, shard_memory
 from optplan.models.costs.shard_batch import ShardBatch, TableColumns
+from optplan.models.costs.wire import FP32_BYTES
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split, splits_of_tables
 from optplan.models.step.perf_models import BUILT_IN, ShardTimes
@@ -38,11 +39,12 @@ class CostModel(ABC):
         return None
 
     def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
-        """The setups that these shards need, each with its time."""
+        """The setups that these shards need, each with its time. A setup has one time, whoever needs it."""
         return {batch.collective: batch.times(shape=1)}
 
     def memory(self, batch: ShardBatch) -> ShardMemory:
-        return shard_memory(batch)
+        """A kernel writes its outputs in FP32, however narrow they are on the wire."""
+        return shard_memory(batch, batch.vectors * batch.padded_width * FP32_BYTES)
 
     def splits(self) -> list[tuple[Split, ...]]:
         """The candidates of each table."""

@@ -1,14 +1,16 @@
 """The one loop that prices shards. Candidates, plans, `explain` and the calibration's fit all go through it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.shard_batch import ShardBatch, ShardColumns, batches
-from optplan.models.step.perf_models import phase_times
-from optplan.models.step.phases import PhaseKey
+from optplan.models.inputs.job import Job
+from optplan.models.step.perf_models import CriticalPath, ShardTimes, phase_times
+from optplan.models.step.phases import OVERLAPPED, PhaseKey
 
 PhaseTimes = dict[PhaseKey, Floats]
 
@@ -32,14 +34,27 @@ class BatchLoads(NamedTuple):
 
 
 def batch_loads(model: CostModel, shards: ShardColumns) -> Iterator[BatchLoads]:
-    perf_model = model.job.perf_model
+    job = model.job
     for index, batch in batches(model.job, shards, model.table_columns):
         shared = model.shared_times(batch)
         yield BatchLoads(
             index,
             batch,
-            held=phase_times(perf_model, model.shard_times(batch)),
-            shared=phase_times(perf_model, shared) if shared else {},
-            fixed={setup: phase_times(perf_model, times) for setup, times in model.fixed_times(batch).items()},
+            held=_phases(job, model.shard_times(batch)),
+            shared=_phases(job, shared) if shared else {},
+            fixed={setup: _phases(job, times) for setup, times in model.fixed_times(batch).items()},
             memory=model.memory(batch),
         )
+
+
+def is_overlapped(job: Job, phase: PhaseKey) -> bool:
+    return job.pipelined and phase.stage in OVERLAPPED
+
+
+def _phases(job: Job, times: ShardTimes) -> PhaseTimes:
+    """Applies the job's perf model. What a pipelined job overlaps keeps phases of its own, under any perf model."""
+    if not job.pipelined:
+        return phase_times(job.perf_model, times)
+    overlapped = {key: ms for key, ms in phase_times(CriticalPath(), times).items() if is_overlapped(job, key)}
+    exposed = replace(times, input_dist=0 * times.input_dist, prefetch=0 * times.prefetch)
+    return phase_times(job.perf_model, exposed) | overlapped

@@ -30,7 +30,8 @@ class ShardMemory(NamedTuple):
     state: Floats
 
 
-def shard_memory(batch: ShardBatch) -> ShardMemory:
+def shard_memory(batch: ShardBatch, output_bytes: Floats) -> ShardMemory:
+    """`output_bytes` is the size of the vectors that each shard writes in a step."""
     fast = batch.job.topology.fast_memory
     if batch.kernel is ComputeKernel.QUANT:
         # Only integer rows have a scale and a bias, but TorchRec counts them for all.
@@ -38,11 +39,11 @@ def shard_memory(batch: ShardBatch) -> ShardMemory:
         return ShardMemory({fast: _quantised_bytes(batch, has_scale=True)}, state)
     rows = batch.shards.rows.astype(np.float64)
     state = rows * (weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch))
-    buffers = _buffer_bytes(batch)
+    buffers = (np.ceil(batch.ids * ID_BYTES) + np.ceil(output_bytes)) * (rows > 0)
     match batch.kernel:
         case ComputeKernel.DENSE:
             copies = np.where(batch.tables.element_bytes < 4, 2, 1)  # FP16 rows are looked up through an FP32 copy
-            gradient = np.minimum(rows * padded_width(batch) * STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
+            gradient = np.minimum(rows * batch.padded_width * STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
             used = {fast: state + gradient + buffers}
         case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
             # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
@@ -55,16 +56,12 @@ def shard_memory(batch: ShardBatch) -> ShardMemory:
     return ShardMemory(used, state)
 
 
-def padded_width(batch: ShardBatch) -> Floats:
-    return _round_up(batch.shards.width.astype(np.float64), batch.tables.width_multiple)
-
-
 def weight_bytes_per_row(batch: ShardBatch) -> Floats:
-    return padded_width(batch) * batch.tables.element_bytes
+    return batch.padded_width * batch.tables.element_bytes
 
 
 def optimizer_bytes_per_row(batch: ShardBatch) -> Floats:
-    return padded_width(batch) * STATES_PER_WEIGHT[batch.job.optimizer] * STATE_BYTES + _row_state_bytes(batch)
+    return batch.padded_width * STATES_PER_WEIGHT[batch.job.optimizer] * STATE_BYTES + _row_state_bytes(batch)
 
 
 def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
@@ -76,12 +73,6 @@ def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
 def _row_state_bytes(batch: ShardBatch) -> int:
     """Row-wise Adagrad keeps one float for a row in each of its column shards."""
     return STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
-
-
-def _buffer_bytes(batch: ShardBatch) -> Floats:
-    """The room for the ids that arrive and the vectors that leave."""
-    outputs = batch.outputs * padded_width(batch) * batch.output_element_bytes
-    return (np.ceil(batch.ids * ID_BYTES) + np.ceil(outputs)) * (batch.shards.rows > 0)
 
 
 def _managed_cache_bytes(batch: ShardBatch) -> Floats:

@@ -1,4 +1,4 @@
-"""How long it takes to bring a step's rows into a cache, where a profile says how many miss."""
+"""How long it takes to bring a step's rows into a cache."""
 
 import numpy as np
 
@@ -17,6 +17,11 @@ def prefetch_seconds(batch: ShardBatch) -> Floats:
     profiled = has_miss_curve(batch)
     if not profiled.any():
         return np.zeros(len(profiled))
+    return fetch_seconds(batch, distinct_rows(batch), missed_rows(batch) * fetched_bytes_per_row(batch)) * profiled
+
+
+def fetch_seconds(batch: ShardBatch, distinct: Floats, missed_bytes: Floats) -> Floats:
+    """The time to look for the distinct rows in the cache, and to swap these bytes."""
     topology = batch.job.topology
     on_gpu = topology.device is Device.CUDA
     if batch.kernel is ComputeKernel.KEY_VALUE:  # its index is on the host
@@ -24,8 +29,8 @@ def prefetch_seconds(batch: ShardBatch) -> Floats:
         link = min(link, topology.host_link_bandwidth) if on_gpu else link
     else:
         search, link = topology.hbm_bandwidth, topology.host_link_bandwidth
-    searched = batch.ids * ID_BYTES * _PASSES_OVER_IDS + distinct_rows(batch) * WAYS[batch.kernel] * CACHE_TAG_BYTES
-    return (searched / search + moved_bytes(batch) / link) * profiled
+    searched = batch.ids * ID_BYTES * _PASSES_OVER_IDS + distinct * WAYS[batch.kernel] * CACHE_TAG_BYTES
+    return searched / search + missed_bytes * _TRANSFERS_PER_MISS / link
 
 
 def moved_bytes(batch: ShardBatch) -> Floats:

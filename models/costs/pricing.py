@@ -9,16 +9,20 @@ import numpy as np
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import Memory
 from optplan.models.costs.cost_model import CostModel, Setup
-from optplan.models.costs.loads import PhaseTimes, batch_loads
+from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped
 from optplan.models.costs.shard_batch import shard_runs
+from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.phases import Phase
-from optplan.models.step.step_time import step_ms
+from optplan.models.step.step_time import outlasting, step_ms
 
 
 @dataclass(frozen=True)
 class Price:
-    """`used` has the bytes of each memory on each rank, and `state_bytes` the weights and optimizer state in them."""
+    """The phases of a step, and the bytes of each memory on each rank. `state_bytes` are the weights and their state.
+
+    A phase that a pipelined job overlaps is listed only as far as it outlasts the step before.
+    """
 
     phases: tuple[Phase, ...]
     used: dict[Memory, tuple[int, ...]]
@@ -54,9 +58,11 @@ class RankLoads:
         fixed = ({key: ms.repeat(ranks, axis=0) for key, ms in times.items()} for times in self.setups.values())
         return dict(sorted(_sum_by_phase([self.times, *fixed]).items(), key=lambda item: item[0].place_in_step))
 
-    def price(self) -> Price:
+    def price(self, job: Job) -> Price:
+        phases = {key: Phase(key, tuple(ms.tolist())) for key, ms in self.with_setups().items()}
+        overlapped = [phases.pop(key) for key in list(phases) if is_overlapped(job, key)]
         return Price(
-            tuple(Phase(key, tuple(ms.tolist())) for key, ms in self.with_setups().items()),
+            (*outlasting(overlapped, list(phases.values()), job.dense_ms), *phases.values()),
             {memory: tuple(map(int, amounts)) for memory, amounts in zip(Memory, self.used, strict=True)},
             tuple(map(int, self.state)),
         )
@@ -64,7 +70,7 @@ class RankLoads:
 
 def price(model: CostModel, placements: Sequence[Placement]) -> Price:
     """Prices placements of a legal shape, whether or not they fit."""
-    return rank_loads(model, placements).price()
+    return rank_loads(model, placements).price(model.job)
 
 
 def rank_loads(model: CostModel, placements: Sequence[Placement]) -> RankLoads:

@@ -67,7 +67,7 @@ class ShardColumns(Columns):
 
 @dataclass(frozen=True)
 class ShardBatch:
-    """Shards of one module, sharding type and kernel. `tables` has each shard's table, in the order of `shards`."""
+    """Shards of one module, sharding type and kernel, all pooled or all not. `tables` has each shard's table."""
 
     job: Job
     module: str
@@ -106,20 +106,25 @@ class ShardBatch:
         return ids * self.senders
 
     @property
-    def outputs(self) -> Floats:
-        """The vectors that each shard writes in a step."""
-        return np.where(self.tables.pooled, self.tables.outputs * self.senders, self.ids)
+    def vectors(self) -> Floats:
+        """The vectors that each shard writes in a step: one for each bag, or for each id of a sequence table."""
+        return np.where(self.tables.pooled, self.tables.bags * self.senders, self.ids)
 
     @property
-    def output_element_bytes(self) -> Floats:
-        """Outputs travel in the table's own type, as in TorchRec, whose quantised tensors are all of bytes."""
-        return np.maximum(self.tables.element_bytes, 1.0)
+    def sends_sums(self) -> bool:
+        """Whether the shards' outputs are partial sums, which are added up on the way."""
+        return self.sharding_type.splits_rows and bool(self.tables.pooled[0])
+
+    @cached_property
+    def padded_width(self) -> Floats:
+        return np.ceil(self.shards.width / self.tables.width_multiple) * self.tables.width_multiple
 
 
 def batches(job: Job, shards: ShardColumns, tables: TableColumns | None = None) -> Iterator[tuple[Ints, ShardBatch]]:
     """Splits shards into batches, each with the positions that its shards had."""
     tables = tables or TableColumns.of(job)
     key = (tables.module[shards.table] * len(SHARDING_TYPES) + shards.sharding_type) * len(KERNELS) + shards.kernel
+    key = 2 * key + tables.pooled[shards.table]
     order = np.argsort(key, kind="stable")
     for index in np.split(order, np.flatnonzero(np.diff(key[order])) + 1):
         some = shards.take(index)

@@ -3,17 +3,18 @@
 import numpy as np
 
 from optplan.models.common.arrays import Floats
-from optplan.models.common.enums import ComputeKernel, Device, ShardingType
+from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.costs.cache import has_miss_curve
 from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.memory import ShardMemory, shard_memory
 from optplan.models.costs.prefetch import prefetch_seconds
 from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
 from optplan.models.step.perf_models import ShardTimes
 
 _BACKWARD_OVER_FORWARD = 2.0
 _WEIGHT_GRADIENT_OVER_FORWARD = 1.1
-_GRADIENT_COPY_PASSES = 2.455
-_DENSE_OPTIMIZER_PASSES = 9.22
+GRADIENT_COPY_PASSES = 2.455
+DENSE_OPTIMIZER_PASSES = 9.22
 _MANAGED_MEMORY_SLOWDOWN = 10
 _NARROWEST_READ = 32
 
@@ -28,11 +29,14 @@ class TorchRecModel(CostModel):
             seconds |= {"bwd_comms": backward_comms, "bwd_compute": forward * passes}
         return batch.times(None, **{component: 1000 * each for component, each in seconds.items()})
 
+    def memory(self, batch: ShardBatch) -> ShardMemory:
+        return shard_memory(batch, _column_bytes(batch) * batch.padded_width)
+
 
 def _kernel_bandwidth(batch: ShardBatch) -> float | Floats:
     """The bytes that a kernel reads in a second. Where `prefetch` pays for the misses, it finds every row cached."""
     topology = batch.job.topology
-    fast = topology.hbm_bandwidth if topology.device is Device.CUDA else topology.ddr_bandwidth
+    fast = topology.fast_bandwidth
     match batch.kernel:
         case ComputeKernel.DENSE:
             return fast / 2
@@ -48,7 +52,13 @@ def _kernel_bandwidth(batch: ShardBatch) -> float | Floats:
 
 
 def _output_bytes(batch: ShardBatch) -> Floats:
-    return batch.outputs * batch.shards.width * batch.output_element_bytes
+    return _column_bytes(batch) * batch.shards.width
+
+
+def _column_bytes(batch: ShardBatch) -> Floats:
+    """The bytes of one column of a shard's outputs. TorchRec counts no empty bag, and uses the table's own type."""
+    vectors = np.where(batch.tables.pooled, batch.tables.outputs * batch.senders, batch.ids)
+    return vectors * np.maximum(batch.tables.element_bytes, 1.0)
 
 
 def _forward_bytes(batch: ShardBatch) -> Floats:
@@ -73,7 +83,7 @@ def _comms_seconds(batch: ShardBatch) -> tuple[Floats, Floats]:
         return exchange, exchange
     if (pods := topology.world_size // peers) > 1:
         exchange = exchange + payload * pods / topology.world_size / topology.inter_host_bandwidth
-    return exchange, exchange + payload * _GRADIENT_COPY_PASSES / _kernel_bandwidth(batch)
+    return exchange, exchange + payload * GRADIENT_COPY_PASSES / _kernel_bandwidth(batch)
 
 
 def _all_reduce_seconds(batch: ShardBatch) -> Floats:
@@ -83,4 +93,4 @@ def _all_reduce_seconds(batch: ShardBatch) -> Floats:
     passes = {1: 1.0, 2: 1.5}.get(hosts, 3.0)
     size = batch.shards.rows * batch.tables.element_bytes * batch.shards.width
     exchange = size * passes / (topology.inter_host_bandwidth * topology.local_world_size)
-    return exchange + size * _DENSE_OPTIMIZER_PASSES / _kernel_bandwidth(batch)
+    return exchange + size * DENSE_OPTIMIZER_PASSES / _kernel_bandwidth(batch)

@@ -11,6 +11,7 @@ from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_SHARDS
 from optplan.models.costs.cost_model import CostModel, Setup
+from optplan.models.costs.loads import is_overlapped
 from optplan.models.encoding import groups
 from optplan.models.encoding.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.inputs.job import Job
@@ -88,7 +89,9 @@ def encode(model: CostModel, *, merge_identical: bool = True) -> Encoding:
             unlisted[kind] = [numbers[table] for table in example]
     problem = _assemble(job, item_kind, examples, parts, priced)
     relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
-    return Encoding(model, problem, priced.phases, list(priced.setup_cost), items, splits, picks, relaxation)
+    return Encoding(
+        model, problem, priced.phases, [setup for setup, _ in priced.setup_cost], items, splits, picks, relaxation
+    )
 
 
 def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] | Ints) -> Placement:
@@ -123,8 +126,8 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
 
     span = priced.span[lead]
     masks, mask = _masks(job, examples, kind, span)
-    cost = np.bincount(part_candidate, priced.cost[part_split]).astype(np.float64)
-    candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, setups)
+    cost, overlapped_cost = (np.bincount(part_candidate, each[part_split]).astype(np.float64) for each in priced.cost)
+    candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, overlapped_cost, setups)
     return Problem(
         ranks_per_host=job.topology.local_world_size,
         weight=np.ones(len(priced.phases)),
@@ -135,6 +138,9 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
         loads=loads,
         masks=masks,
         setup_cost=np.array(list(priced.setup_cost.values()), dtype=np.float64),
+        overlapped=np.array([is_overlapped(job, phase) for phase in priced.phases], bool),
+        overlapped_setups=np.array([overlapped for _, overlapped in priced.setup_cost]),
+        dense_ms=job.dense_ms,
     )
 
 

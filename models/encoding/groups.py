@@ -48,7 +48,11 @@ def below_every_mix(problem: Problem, priced: SplitLoads, groups: dict[int, list
             amounts = np.zeros((len(splits), problem.resources))
             amounts[own.candidate - splits.start, own.resource] = own.amount
             least += amounts.min(axis=0)
-            cost[candidate] += priced.cost[splits].min()
+            cost[candidate] += priced.cost[0, splits].min()
         loads = loads.joined(Loads(0 * resources + candidate, resources, 0 * resources, 0 * resources + 1, least))
     setups = np.where(listed[:, None], relaxed.candidates.setups, -1)
-    return replace(relaxed, candidates=replace(relaxed.candidates, cost=cost, setups=setups), loads=tidy_loads(loads))
+    return replace(
+        relaxed,
+        candidates=replace(relaxed.candidates, cost=cost, overlapped_cost=0 * cost, setups=setups),
+        loads=tidy_loads(loads),
+    )

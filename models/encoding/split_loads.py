@@ -8,7 +8,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Floats, Ints, expand
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.costs.cost_model import CostModel, Setup
-from optplan.models.costs.loads import batch_loads
+from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped
 from optplan.models.costs.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Loads
@@ -23,11 +23,11 @@ class SplitLoads(NamedTuple):
     pieces: Ints
     span: Ints
     one_host: Flags
-    cost: Floats  # what every rank pays for it, wherever its pieces go
+    cost: Floats  # what every rank pays for it, wherever its pieces go: one row exposed, and one overlapped
     setups: Ints  # 2-D, padded with -1
     loads: Loads
     phases: list[PhaseKey]
-    setup_cost: dict[Setup, float]
+    setup_cost: dict[tuple[Setup, bool], float]  # by setup, and by whether this is its overlapped part
 
 
 class _Runs(NamedTuple):
@@ -132,25 +132,37 @@ def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
 
 def _price_runs(
     model: CostModel, runs: _Runs, shards: ShardColumns, splits: int
-) -> tuple[Loads, list[PhaseKey], Floats, Ints, dict[Setup, float]]:
+) -> tuple[Loads, list[PhaseKey], Floats, Ints, dict[tuple[Setup, bool], float]]:
     phases: dict[PhaseKey, int] = {}
-    setup_cost: dict[Setup, float] = {}
-    number: dict[Setup, int] = {}
-    cost, setups = np.zeros(splits), np.full((splits, 1), -1)
+    setup_cost: dict[tuple[Setup, bool], float] = {}
+    number: dict[tuple[Setup, bool], int] = {}
+    cost, setups = np.zeros((2, splits)), np.full((splits, 1), -1)
     timed: list[tuple[Ints, int, Floats]] = []
     stored: list[tuple[Ints, int, Floats]] = []
     for index, _, held, shared, fixed, memory in batch_loads(model, shards):
         timed += [(index, phases.setdefault(key, len(phases)), times) for key, times in held.items()]
         stored += [(index, memory_order(model.job).index(kind), amounts) for kind, amounts in memory.used.items()]
-        for times in shared.values():
-            cost += np.bincount(runs.split[index], times * (runs.stop - runs.start)[index], splits)
-        setup_cost |= {setup: sum(ms[0] for ms in times.values()) for setup, times in fixed.items()}
-        if len(fixed) > setups.shape[1]:
-            setups = np.pad(setups, ((0, 0), (0, len(fixed) - setups.shape[1])), constant_values=-1)
-        setups[runs.split[index], : len(fixed)] = [number.setdefault(setup, len(number)) for setup in fixed]
+        for key, times in shared.items():
+            on_every_rank = np.bincount(runs.split[index], times * (runs.stop - runs.start)[index], splits)
+            cost[int(is_overlapped(model.job, key))] += on_every_rank
+        needed = _setup_costs(model.job, fixed)
+        setup_cost |= needed
+        if len(needed) > setups.shape[1]:
+            setups = np.pad(setups, ((0, 0), (0, len(needed) - setups.shape[1])), constant_values=-1)
+        setups[runs.split[index], : len(needed)] = [number.setdefault(setup, len(number)) for setup in needed]
     parts = timed + [(index, len(phases) + memory, amounts) for index, memory, amounts in stored]
     run = np.concatenate([index for index, _, _ in parts])
     resource = np.repeat([resource for _, resource, _ in parts], [len(index) for index, _, _ in parts])
     amount = np.concatenate([amounts for _, _, amounts in parts])
     loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
     return loads, list(phases), cost, setups, setup_cost
+
+
+def _setup_costs(job: Job, fixed: dict[Setup, PhaseTimes]) -> dict[tuple[Setup, bool], float]:
+    """A setup that takes no time is listed too, since a plan with fewer of them wins a tie."""
+    costs = {(setup, False): 0.0 for setup, times in fixed.items() if not times}
+    for setup, times in fixed.items():
+        for key, ms in times.items():
+            part = setup, is_overlapped(job, key)
+            costs[part] = costs.get(part, 0.0) + ms[0]
+    return costs

@@ -1,5 +1,6 @@
 """Everything that a plan depends on, checked and in canonical order."""
 
+import copy
 import os
 import re
 from collections import Counter
@@ -7,13 +8,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Annotated
 
 from optplan.models.common.checked import Checked
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_TABLES
 from optplan.models.common.text_files import FilePath
-from optplan.models.common.validation import freeze, instance, listed, mapping, suggestion
+from optplan.models.common.validation import freeze, instance, listed, mapping, number, suggestion
 from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.profile import Profile, TableProfile
 from optplan.models.inputs.table import BatchSize, Table
@@ -42,6 +44,9 @@ class Job(Checked):
     inference: bool
     perf_model: PerfModel
     profile: Profile | None
+    cost_model: str | None
+    pipelined: bool
+    dense_ms: Annotated[float, number, 0, 1e9]
 
     def __init__(
         self,
@@ -54,6 +59,9 @@ class Job(Checked):
         inference: bool = False,
         perf_model: PerfModel | str | None = None,
         profile: Profile | FilePath | None = None,
+        cost_model: str | None = None,
+        pipelined: bool = False,
+        dense_ms: float = 0.0,
     ) -> None:
         if isinstance(profile, str | os.PathLike):
             profile = Profile.load(profile)
@@ -80,6 +88,26 @@ class Job(Checked):
         return Traffic(
             profiles, [table_ids(table, self.batch_size) * self.topology.world_size for table in self.tables]
         )
+
+    @cached_property
+    def most_rows(self) -> int:
+        return max(table.rows for table in self.tables)
+
+    @property
+    def unnamed_cost_model(self) -> str:
+        """The model of a plan whose job names none. Version 0.1 named none, and had TorchRec's as its default."""
+        return "torchrec" if self.topology.calibration is None else "calibrated"
+
+    @property
+    def priced_by(self) -> str:
+        """The name of the cost model, if this is the job of a plan."""
+        return self.cost_model or self.unnamed_cost_model
+
+    def naming(self, cost_model: str | None) -> "Job":
+        """The same job with this `cost_model`. Unlike `replace`, it does not check every table again."""
+        job = copy.copy(self)
+        freeze(job, cost_model=cost_model)
+        return job
 
     def table(self, name: str) -> Table:
         if name not in self.table_index:

@@ -36,7 +36,7 @@ class Topology(Checked):
         device: "cuda", or "cpu", where tables live in `ddr`.
         reserved_fraction: The part of `hbm` that is kept for the rest of the model.
         host_link_bandwidth: Between a GPU and its host's memory.
-        calibration: Costs that `optplan calibrate` measured, which replace TorchRec's formulas for time.
+            calibration: Costs that `optplan calibrate` measured, which replace the default cost model.
         warn: Whether to warn of a bandwidth that no hardware has, and of a doubtful guess at a host's or a pod's size.
     """
 
@@ -123,6 +123,10 @@ class Topology(Checked):
     def fast_memory(self) -> Memory:
         """The memory that the kernels read their rows from."""
         return Memory.HBM if self.device is Device.CUDA else Memory.DDR
+
+    @property
+    def fast_bandwidth(self) -> float:
+        return self.hbm_bandwidth if self.device is Device.CUDA else self.ddr_bandwidth
 
     def capacity(self, memory: Memory) -> Ints:
         """Returns the bytes that tables may take on each rank."""

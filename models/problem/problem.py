@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints, expand
-from optplan.models.step.step_time import step_ms
+from optplan.models.step.step_time import pipelined_ms, step_ms
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Candidates(Columns):
     one_host: Flags  # its pieces must share a host
     mask: Ints  # the row of `Problem.masks` that says where a piece may start
     cost: Floats  # added to the objective wherever the pieces go
+    overlapped_cost: Floats  # likewise added to the overlapped phases
     setups: Ints  # 2-D, padded with -1: the entries of `Problem.setup_cost` that it incurs
 
 
@@ -54,6 +55,9 @@ class Problem:
     The objective is the sum of each phase's `weight` times its greatest load on any rank, plus the `cost` of the
     chosen candidates, plus the cost of each setup that any of them incurs. Resources are numbered phases first, and
     then memories. Items of one kind are interchangeable.
+
+    In a pipelined job, the `overlapped` phases, costs and setups make a second such sum, which counts only as far as
+    it outlasts the first and `dense_ms` together.
     """
 
     ranks_per_host: int
@@ -65,6 +69,9 @@ class Problem:
     loads: Loads
     masks: Flags  # masks x ranks; the first allows every rank
     setup_cost: Floats
+    overlapped: Flags  # for each phase
+    overlapped_setups: Flags
+    dense_ms: float = 0.0
 
     @property
     def ranks(self) -> int:
@@ -130,9 +137,32 @@ class Problem:
         load = self.load_of(assignment)
         if (load[self.phases :] > self.capacity).any():
             return np.inf
-        setups = np.unique(self.candidates.setups[assignment.choice])
-        fixed = self.candidates.cost[assignment.choice].sum() + self.setup_cost[setups[setups >= 0]].sum()
-        return step_ms(load[: self.phases], self.weight) + float(fixed)
+        return pipelined_ms(*self.sums(assignment.choice, load[: self.phases]), self.dense_ms)
+
+    def sums(self, choice: Ints, load: Floats) -> tuple[float, float]:
+        """The exposed and the overlapped milliseconds of these candidates, whose phases have these loads."""
+        setups = np.setdiff1d(self.candidates.setups[choice], -1)
+
+        def chain(cost: Floats, is_overlapped: bool) -> float:
+            paid = self.setup_cost[setups[self.overlapped_setups[setups] == is_overlapped]]
+            return step_ms(load, self.weight * (self.overlapped == is_overlapped)) + float(
+                cost[choice].sum() + paid.sum()
+            )
+
+        return chain(self.candidates.cost, False), chain(self.candidates.overlapped_cost, True)
+
+    @property
+    def overlaps(self) -> bool:
+        return bool(self.overlapped.any() or self.overlapped_setups.any() or self.candidates.overlapped_cost.any())
+
+    def swapped(self) -> "Problem":
+        """The problem in which the overlapped sum is the exposed one, for code that reads only that."""
+        candidates = replace(
+            self.candidates, cost=self.candidates.overlapped_cost, overlapped_cost=self.candidates.cost
+        )
+        return replace(
+            self, candidates=candidates, overlapped=~self.overlapped, overlapped_setups=~self.overlapped_setups
+        )
 
 
 def slots_for(item_kind: Ints, candidates: Candidates) -> Ints:

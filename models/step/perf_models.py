@@ -20,7 +20,8 @@ COMPONENTS = ("input_dist", "prefetch", "fwd_compute", "fwd_comms", "bwd_comms",
 class ShardTimes:
     """Milliseconds per step for some shards of one module and sharding type, with one array element for each shard.
 
-    `input_dist` (sending ids) is zero without a calibration, and `prefetch` (cache misses) without a profile.
+    `input_dist` is for sending ids, and `prefetch` for cache misses. In a pipelined job a perf model sees both as zero,
+    because they run during the step before.
     """
 
     module: str

@@ -18,6 +18,10 @@ class Stage(StrEnum):
     BACKWARD_COMPUTE = "backward compute"
 
 
+OVERLAPPED = (Stage.INPUT_DIST, Stage.PREFETCH)
+"""The stages that a pipelined job runs during the step before."""
+
+
 class PhaseKey(str):
     """Identifies a phase by its stage and, for a collective, by its module and sharding type.
 

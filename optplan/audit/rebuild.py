@@ -9,12 +9,10 @@ from optplan.models.common.enums import ComputeKernel, Memory, Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import format_bytes
-from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import DEFAULT_OPTIMIZER, Job
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.legality import check_legal
-from optplan.plan import Plan
+from optplan.plan import Plan, priced_plan
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,7 @@ def _rebuild(log: PlannerLog, given: Topology | None, optimizer: Optimizer | str
         [table for _, table in pairs],
         batch_size=log.batch_size,
         optimizer=optimizer,
+        cost_model="torchrec",
         constraints={table.name: default_constraints(logged, topology.device) for logged, table in pairs},
         inference=any(logged.kernel is ComputeKernel.QUANT for logged in log.tables),
     )
@@ -66,7 +65,7 @@ def _rebuild(log: PlannerLog, given: Topology | None, optimizer: Optimizer | str
     check_legal(job, placements)
     if not given:
         job = replace(job, topology=fitted_topology(job, placed, notes))
-    return Plan(job, placements, price(cost_model_of(job), placements))
+    return priced_plan(job, placements)
 
 
 def _optimizer(log: PlannerLog, notes: list[str]) -> Optimizer:

@@ -16,17 +16,24 @@ from optplan.plan import Plan
 from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.settings import Settings, Solver
 
+_JOB_OPTIONS = ("profile", "cost_model", "pipelined", "dense_ms")
+
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", nargs="?", metavar="JOB.toml", help="a job file")
     parser.add_argument("--example", metavar="NAME", help=f"in place of a job file: {', '.join(examples.NAMES)}")
     parser.add_argument("--profile", metavar="FILE", help="measured traffic, from `optplan profile`")
+    parser.add_argument("--cost-model", metavar="NAME", help="hardware (the default, unless calibrated) or torchrec")
+    parser.add_argument(
+        "--pipelined", action=argparse.BooleanOptionalAction, help="ids and cache misses travel during the step before"
+    )
+    parser.add_argument("--dense-ms", type=float, metavar="MS", help="what the rest of the model takes in a step")
 
 
 def job_from(args: argparse.Namespace) -> Job:
     if (args.job is None) == (args.example is None):
         raise InvalidInput("give either a job file or an example, such as --example mlperf-dlrm")
-    overrides = {} if args.profile is None else {"profile": args.profile}
+    overrides = {key: value for key in _JOB_OPTIONS if (value := getattr(args, key)) is not None}
     return as_job(examples.load(args.example), **overrides) if args.job is None else read_job(args.job, **overrides)
 
 

@@ -45,7 +45,7 @@ def describe_size(job: Job) -> str:
 def describe_job(job: Job) -> str:
     work = "inference" if job.inference else job.optimizer
     model = "" if type(job.perf_model) is CriticalPath else f", perf model {job.perf_model.name}"
-    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model})"
+    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{', pipelined' * job.pipelined})"
 
 
 def ranks_of(placement: Placement) -> str:
@@ -53,13 +53,17 @@ def ranks_of(placement: Placement) -> str:
 
 
 def summary_lines(plan: PricedPlan) -> list[str]:
-    report = plan.report
+    report, dense_ms = plan.report, plan.job.dense_ms
+    scope = f"with {format_ms(dense_ms)} ms of dense layers" if dense_ms else "for the embeddings alone"
     bound = f"lower bound {format_ms(plan.lower_bound_ms)} ms, gap {format_gap(plan.gap)} ({plan.status})"
     lines = [
         f"Plan for {describe_job(plan.job)}",
         f"Critical path {format_ms(plan.critical_path_ms)} ms (modelled), "
         + (bound if math.isfinite(plan.gap) else "no lower bound"),
+        f"By the {plan.cost_model} model, {plan.samples_per_second:,.0f} samples a second {scope}",
     ]
+    if sent := max(plan.network_bytes):
+        lines.append(f"The busiest rank sends {format_bytes(sent)} a step to other hosts")
     if report:
         ending = _ENDINGS.get(report.termination)
         lines.append(f"Solver {report.solver} ran for {report.seconds:.1f} s{f', {ending}' if ending else ''}")

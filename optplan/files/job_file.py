@@ -15,6 +15,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_TABLES
 from optplan.models.common.text_files import MAX_TOML_BYTES, FilePath, parse_toml, read_text
 from optplan.models.common.validation import suggestion
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
@@ -46,7 +47,9 @@ def read_job(path: FilePath, **overrides: Any) -> Job:
     if isinstance(options.get("profile"), str) and "profile" not in overrides:
         options["profile"] = top.file("profile", options["profile"])
     try:
-        return Job(**options | overrides)
+        job = Job(**options | overrides)
+        cost_model_of(job)  # so that an unknown one is reported with its line
+        return job
     except InvalidInput as error:
         named = (each for name, each in sections.items() if str(error).startswith(f"constraints for {name!r}"))
         raise next(named, top).blamed(error) from None

@@ -1,1 +1,3 @@
 """Times plans on real ranks."""
+
+import optplan.runtime  # noqa: F401  (says what to install if torch is missing)

@@ -7,7 +7,6 @@ from typing import Any
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
-from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.models.inputs.profile import Profile
@@ -19,7 +18,7 @@ from optplan.plan import Plan
 from optplan.result.priced_plan import require_plan
 from optplan.solvers.control.settings import Progress, Settings
 from optplan.store import PlanStore, Request
-from optplan.store.replay import replay_or_solve
+from optplan.store.replay import cost_model_for, replay_or_solve
 
 
 def optimize(
@@ -32,6 +31,9 @@ def optimize(
     inference: bool | None = None,
     perf_model: PerfModel | str | None = None,
     profile: Profile | FilePath | None = None,
+    cost_model: str | None = None,
+    pipelined: bool | None = None,
+    dense_ms: float | None = None,
     solver: str = "auto",
     time_limit: float = 10.0,
     seed: int = 0,
@@ -54,6 +56,9 @@ def optimize(
         inference: Plans quantised kernels and no backward phases.
         perf_model: "critical_path" (the default), "busiest_rank" or a `PerfModel`.
         profile: Measured traffic, which replaces the tables' pooling factors.
+        cost_model: "hardware" or "torchrec". The default is the topology's calibration, or else "hardware".
+        pipelined: Ids and cache misses travel during the step before, and count only as far as they outlast it.
+        dense_ms: What the rest of the model takes in a step. `critical_path_ms` leaves it out.
         solver: "auto", "greedy", "lp" or "cpsat".
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, so that the plan does not depend on the machine's
@@ -77,7 +82,8 @@ def optimize(
         require_plan("previous", previous)
     budget = move_budget(previous, max_moved)
 
-    model = cost_model_of(job)
+    store = store if isinstance(store, PlanStore | None) else PlanStore(store)
+    model = cost_model_for(store, job)
 
     def solve(start: Plan | None) -> Plan:
         from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
@@ -86,7 +92,6 @@ def optimize(
 
     if store is None:
         return solve(None)
-    store = store if isinstance(store, PlanStore) else PlanStore(store)
     return replay_or_solve(store, model, Request.of(settings, previous, budget), solve)
 
 

@@ -19,6 +19,8 @@ def fingerprint(inputs: Any) -> str:
 
     A field is left out while it has its default, so that adding one keeps earlier fingerprints.
     """
+    if isinstance(inputs, Job) and inputs.cost_model == inputs.unnamed_cost_model:
+        inputs = inputs.naming(None)
     return _digest(encode(inputs, keep_defaults=False), size=16).hex()
 
 
@@ -43,6 +45,8 @@ def differences(old: Job, new: Job, keys: Collection[str] | None = None) -> list
     for key in (field.name for field in fields(Job) if keys is None or field.name in keys):
         if key == "tables":
             found += _table_differences(old, new)
+        elif key == "cost_model":  # a job that names none goes with a plan of any
+            found += _changes(key, old.priced_by, new.cost_model or old.priced_by)
         elif key == "constraints":
             for name in sorted((old.constraints.keys() | new.constraints.keys()) & old.table_index.keys()):
                 if name in new.table_index:

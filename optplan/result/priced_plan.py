@@ -1,6 +1,7 @@
 """The data of a plan, and the figures that follow from it."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from optplan.models.common.enums import Memory
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import freeze, suggestion
+from optplan.models.costs.network import network_bytes
 from optplan.models.costs.pricing import Price
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
@@ -60,6 +62,22 @@ class PricedPlan:
     def critical_path_ms(self) -> float:
         """The modelled time of a step: the sum of the phases."""
         return self.price.critical_path_ms
+
+    @property
+    def cost_model(self) -> str:
+        """The name of the model that priced the plan."""
+        return self.job.priced_by
+
+    @property
+    def samples_per_second(self) -> float:
+        """The modelled throughput of all ranks together, with the job's `dense_ms` counted."""
+        milliseconds = self.critical_path_ms + self.job.dense_ms
+        return 1000 * self.job.batch_size * self.job.topology.world_size / milliseconds if milliseconds else math.inf
+
+    @cached_property
+    def network_bytes(self) -> tuple[int, ...]:
+        """What each rank sends to other hosts in a step of optplan's runtime: ids, outputs and all gradients."""
+        return tuple(map(round, network_bytes(self.job, self.placements)))
 
     @property
     def gap(self) -> float:

@@ -99,6 +99,12 @@ class PlanStore:
             query = "SELECT 1 FROM searches WHERE fingerprint = ? AND solver = ? AND effort >= ? AND move = ?"
             return records.select(database, plan_id), bool(database.execute(query, (fingerprint, *request)).fetchone())
 
+    def has_unnamed_plan(self, fingerprint: str) -> bool:
+        """Whether a plan with this fingerprint names no cost model."""
+        with opened(self.path) as database:
+            ids = database.execute("SELECT id FROM plans WHERE fingerprint = ?", (fingerprint,)).fetchall()
+            return any("cost_model" not in records.select(database, id_).header["inputs"] for (id_,) in ids)
+
     def offer(self, entry: Entry, request: Request | None, force: bool = False) -> Entry:
         """Stores an entry if it is better than the current one, or with `force`. Returns the one that is then current.
 

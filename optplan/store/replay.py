@@ -8,12 +8,22 @@ from dataclasses import replace
 from optplan.models.common.errors import InvalidInput, OptplanError, PlanMismatch
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.registry import cost_model_of, stored_cost_model
+from optplan.models.inputs.job import Job
 from optplan.plan import Plan, SolveReport, Status
 from optplan.result.fingerprint import fingerprint
 from optplan.result.serialization import decode
 from optplan.solvers.control.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
+
+
+def cost_model_for(store: PlanStore | None, job: Job) -> CostModel:
+    """A job that names no cost model keeps the one of version 0.1 if the store has a plan that it got from there."""
+    model = cost_model_of(job)
+    if store and model.job is not job and store.has_unnamed_plan(fingerprint(job)):
+        return stored_cost_model(job)
+    return model
 
 
 def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:

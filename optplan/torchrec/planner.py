@@ -25,7 +25,6 @@ from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.profile import Profile
 from optplan.models.problem.moves import move_budget
 from optplan.models.sharding.placement import Placement
@@ -33,7 +32,7 @@ from optplan.models.step.perf_models import BusiestRank, PerfModel, as_perf_mode
 from optplan.plan import Plan
 from optplan.solvers.control.settings import Settings, Solver
 from optplan.store import PlanStore, Request
-from optplan.store.replay import replay_or_solve
+from optplan.store.replay import cost_model_for, replay_or_solve
 from optplan.torchrec.collective import on_first_rank
 from optplan.torchrec.convert.sharding_plans import current_placements, earlier_plan
 from optplan.torchrec.convert.topologies import from_torchrec_topology
@@ -85,6 +84,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             those within 2% of the best.
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
         profile: Measured traffic, or the path of its file. It replaces the constraints' pooling factors.
+        cost_model, pipelined, dense_ms: As for `optplan.optimize`.
     """
 
     def __init__(
@@ -111,6 +111,9 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         previous: Plan | ShardingPlan | FilePath | None = None,
         max_moved: Amount | None = None,
         profile: Profile | FilePath | None = None,
+        cost_model: str | None = None,
+        pipelined: bool = False,
+        dense_ms: float = 0.0,
     ) -> None:
         super().__init__(
             topology=topology,
@@ -136,6 +139,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             self._max_moved = move_budget(previous, max_moved)
         # Files are opened when planning starts, so that only rank 0 needs them.
         self._store, self._previous, self._profile = store, previous, profile
+        self._job_options = {"cost_model": cost_model, "pipelined": pipelined, "dense_ms": dense_ms}
         self._has_own_enumerator = enumerator is not None
         self._guessed_batch_size = None if batch_size or self._has_own_enumerator else self._batch_size
         self.last_plan: Plan | None = None
@@ -204,12 +208,16 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             return None
         topology = from_torchrec_topology(reserved)
         tables = with_safe_options(tables, topology)
-        job = describe_job(tables, topology, perf_model=self._objective, profile=profile)
+        job = describe_job(tables, topology, perf_model=self._objective, profile=profile, **self._job_options)
         by_name = {table.name: table for table in tables}
         if not (self._black_box or self._has_own_enumerator) and is_modelled(tables, reserved, sharders):
-            return _Costs(cost_model_of(job), by_name, partial(estimated_options, by_name, self._enumerator))
+            return _Costs(
+                cost_model_for(self._opened_store(), job),
+                by_name,
+                partial(estimated_options, by_name, self._enumerator),
+            )
         rated_by = type(self._black_box).__qualname__ if self._black_box else ""
-        model = EnumeratorModel(job, by_name, self._enumerator, rated_by)
+        model = EnumeratorModel(job.naming(None), by_name, self._enumerator, rated_by)
         return _Costs(model, by_name, model.options)
 
     def _solve(self, costs: _Costs, seconds_spent: float) -> Plan:
@@ -226,11 +234,13 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
                 return best_rated(self._black_box, costs.model, settings, **options)
             return plan_job(costs.model, settings, **options)
 
-        if self._store is None:
+        if (store := self._opened_store()) is None:
             return solve(None)
-        store = self._store if isinstance(self._store, PlanStore) else PlanStore(self._store)
         request = Request.of(self._settings, previous, self._max_moved)
         return replay_or_solve(store, costs.model, request, solve)
+
+    def _opened_store(self) -> PlanStore | None:
+        return self._store if isinstance(self._store, PlanStore | None) else PlanStore(self._store)
 
     def _previous_plan(self, costs: _Costs) -> Plan | None:
         if isinstance(self._previous, ShardingPlan):

@@ -9,11 +9,9 @@ from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.types import PlannerError
 
 from optplan.models.common.errors import InvalidInput, NoPlanFound
-from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.legality import check_legal
-from optplan.plan import Plan, SolveReport
+from optplan.plan import Plan, SolveReport, priced_plan
 from optplan.solvers.control.result import Termination
 from optplan.torchrec.convert.job_model import JobModel, torchrec_names
 from optplan.torchrec.convert.placements import placement_of_sharding
@@ -47,7 +45,7 @@ def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan
         raise InvalidInput(f"TorchRec's planner cannot honour this job's constraints: {error}") from None
     termination = Termination.FINISHED if seconds < time_limit else Termination.TIME_LIMIT
     report = SolveReport("torchrec", time_limit, 0, seconds, termination.value)
-    return Plan(job, placements, price(cost_model_of(job), placements), report=report)
+    return priced_plan(job, placements, report)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -63,11 +63,11 @@ def _with_background(problem: Problem, current: Assignment, items: Ints, options
     background = problem.load_of_pieces(current.choice[item[stays[item]]], starts[stays[item]])
     resource, rank = np.indices(background.shape).reshape(2, -1)
     paid = np.setdiff1d(problem.candidates.setups[current.choice[stays]], -1)
-    fixed_cost = problem.candidates.cost[current.choice[stays]].sum() + problem.setup_cost[paid].sum()
+    fixed_costs = problem.sums(current.choice[stays], np.zeros((problem.phases, 1)))
 
     chosen = np.concatenate(options)
     own = replace(problem.candidates.take(chosen), kind=expand(np.array([len(each) for each in options]))[0])
-    rest = len(items), 1, problem.ranks, False, 0, fixed_cost, np.full(own.setups.shape[1], -1)
+    rest = len(items), 1, problem.ranks, False, 0, *fixed_costs, np.full(own.setups.shape[1], -1)
     candidates = own.joined(Candidates(*(np.array([value]) for value in rest)))
     owner, index = expand(np.diff(problem.first_load)[chosen])
     loads = replace(problem.loads.take(problem.first_load[chosen[owner]] + index), candidate=owner)

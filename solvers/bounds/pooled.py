@@ -91,8 +91,9 @@ def _beaten_in_total(footprint: Footprint) -> Flags:
     """Marks each candidate for which another of its kind has the same setups, and no greater total of anything."""
     problem = footprint.problem
     candidates = problem.candidates
-    totals = np.zeros((len(candidates.kind), problem.resources + 1))
-    totals[footprint.candidate, footprint.resource], totals[:, -1] = footprint.total, candidates.cost
+    totals = np.zeros((len(candidates.kind), problem.resources + 2))
+    totals[footprint.candidate, footprint.resource] = footprint.total
+    totals[:, -2], totals[:, -1] = candidates.cost, candidates.overlapped_cost
     setups = candidates.setups * problem.setup_cost.any()
     order = np.lexsort((footprint.mean_cost, candidates.kind))
     beaten = np.zeros(len(order), bool)

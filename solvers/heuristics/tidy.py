@@ -17,7 +17,10 @@ _OFFLOAD_COST, _FULL_MEMORY_COST = 0.6, 0.3  # against 1 for a shard
 def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) -> Assignment:
     """Searches a second problem, in which each phase's length is a capacity and the preferences are the objective."""
     load, candidates, loads = problem.load_of(assignment), problem.candidates, problem.loads
-    lengths = np.broadcast_to(load[: problem.phases].max(axis=1, keepdims=True), (problem.phases, problem.ranks))
+    lengths = load[: problem.phases].max(axis=1, keepdims=True)
+    exposed, overlapped = problem.sums(assignment.choice, lengths)
+    slack = max(exposed + problem.dense_ms - overlapped, 0) / max(problem.overlapped.sum(), 1)
+    lengths = np.broadcast_to(lengths + slack * problem.overlapped[:, None], (problem.phases, problem.ranks))
     first_memory = loads.take(loads.resource == problem.phases)
     peak = replace(first_memory, resource=0 * first_memory.resource)
     shards = (candidates.pieces * candidates.span).astype(np.float64)
@@ -26,9 +29,11 @@ def tidy(problem: Problem, assignment: Assignment, work: float, budget: Budget) 
         problem,
         weight=np.array([_FULL_MEMORY_COST / max(problem.capacity[0].max(), 1)]),
         capacity=np.vstack([lengths.clip(0) * (1 + _ROUNDING), problem.capacity]),
-        candidates=replace(candidates, cost=shards + _OFFLOAD_COST * offloads),
+        candidates=replace(candidates, cost=shards + _OFFLOAD_COST * offloads, overlapped_cost=0 * shards),
         loads=tidy_loads(peak.joined(replace(loads, resource=loads.resource + 1))),
         setup_cost=np.full(len(problem.setup_cost), len(assignment.choice) * shards.max()),
+        overlapped=np.zeros(1, bool),
+        overlapped_setups=np.zeros(len(problem.setup_cost), bool),
     )
     in_use = np.append(candidates.setups[assignment.choice], -1)
     keep = fitting(second) & np.isin(candidates.setups, in_use).all(axis=1)

@@ -40,8 +40,10 @@ class Footprint:
 
     @cached_property
     def weight(self) -> Floats:
-        """The weight of each entry's phase, or zero for a memory."""
-        return np.append(self.problem.weight, np.zeros(len(self.problem.capacity)))[self.resource]
+        """The weight of each entry's phase. It is zero for a memory and for an overlapped phase."""
+        return np.append(self.problem.weight * ~self.problem.overlapped, np.zeros(len(self.problem.capacity)))[
+            self.resource
+        ]
 
     def by_candidate(self, values: Floats) -> Floats:
         return np.bincount(self.candidate, values, len(self.problem.candidates.kind)).astype(np.float64)
@@ -54,8 +56,8 @@ class Footprint:
     @cached_property
     def solo_cost(self) -> Floats:
         """What each candidate would cost on an empty cluster. No assignment that uses it costs less."""
-        setups = np.append(self.problem.setup_cost, 0)[self.problem.candidates.setups].sum(axis=1)
-        return self.by_candidate(self.weight * self.peak) + self.problem.candidates.cost + setups
+        setups = np.append(self.problem.setup_cost * ~self.problem.overlapped_setups, 0)[self.problem.candidates.setups]
+        return self.by_candidate(self.weight * self.peak) + self.problem.candidates.cost + setups.sum(axis=1)
 
     @cached_property
     def memory_share(self) -> Floats:

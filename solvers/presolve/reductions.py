@@ -41,6 +41,11 @@ def fitting(problem: Problem) -> Flags:
 
 def candidate_bounds(problem: Problem) -> Floats:
     """For each candidate, a lower bound on any assignment that uses it. It is infinite if the candidate cannot fit."""
+    bound = _exposed_bounds(problem)
+    return np.maximum(bound, _exposed_bounds(problem.swapped()) - problem.dense_ms) if problem.overlaps else bound
+
+
+def _exposed_bounds(problem: Problem) -> Floats:
     fits = fitting(problem)
     candidate_bound = np.full(len(fits), np.inf)
     if np.logical_or.reduceat(fits, problem.first_candidate[:-1]).all():
@@ -62,7 +67,9 @@ def promising(candidate_bound: Floats, cutoff: float = np.inf) -> Flags:
 
 def reduce(problem: Problem, keep: Flags) -> Reduced:
     """Presolves the problem with only these candidates, of which every kind must keep one."""
-    return Reduced(_merge_phases(_drop_roomy_memories(_flatten_shared_loads(problem.only(keep)))), keep)
+    flat = _flatten_shared_loads(problem.only(keep))
+    flat = _flatten_shared_loads(flat.swapped()).swapped() if flat.overlapped.any() else flat
+    return Reduced(_merge_phases(_drop_roomy_memories(flat)), keep)
 
 
 def without_memory(reduced: Reduced) -> Reduced:
@@ -85,7 +92,9 @@ def _dominated(problem: Problem) -> Flags:
     for index in np.argsort(Footprint.of(problem).mean_cost, kind="stable").tolist():
         own = slice(first[index], first[index + 1])
         leader = leaders.setdefault(shapes[index].tobytes() + places[own].tobytes(), index)
-        if leader != index and candidates.cost[leader] <= candidates.cost[index]:
+        if leader != index and all(
+            cost[leader] <= cost[index] for cost in (candidates.cost, candidates.overlapped_cost)
+        ):
             dominated[index] = (loads.amount[first[leader] : first[leader + 1]] <= loads.amount[own]).all()
     return dominated
 
@@ -120,7 +129,9 @@ def _merge_phases(problem: Problem) -> Problem:
     weight = np.zeros(problem.phases)
     for phase in np.flatnonzero(np.diff(edges)).tolist():
         own = loads.take(order[edges[phase] : edges[phase + 1]])
-        alike = leaders.setdefault(np.stack([own.candidate, own.start, own.stop]).tobytes(), [])
+        alike = leaders.setdefault(
+            np.stack([own.candidate, own.start, own.stop]).tobytes() + problem.overlapped[phase].tobytes(), []
+        )
         for leader, amounts in alike:
             ratio = own.amount / amounts
             if np.ptp(ratio) <= 1e-11 * ratio.min():
@@ -129,8 +140,9 @@ def _merge_phases(problem: Problem) -> Problem:
         else:
             alike.append((phase, own.amount))
             weight[phase] = problem.weight[phase]
+    merged = replace(problem, weight=weight[weight > 0], overlapped=problem.overlapped[weight > 0])
     kept = np.append(weight > 0, np.ones(len(problem.capacity), bool))
-    return _renumbered(replace(problem, weight=weight[weight > 0]), np.flatnonzero(kept), problem.resources)
+    return _renumbered(merged, np.flatnonzero(kept), problem.resources)
 
 
 def _renumbered(problem: Problem, kept_resources: Ints, resources: int) -> Problem:

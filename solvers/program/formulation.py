@@ -31,6 +31,7 @@ class Formulation:
     Attributes:
         uses: For each candidate, the variable for how many items use it.
         length: For each phase, the variable for the load of its busiest rank.
+        paid: For each setup, the variable for whether any item needs it.
         first_placed: For each candidate, the first of the variables for how many of its pieces sit in each cell. It is
             -1 until `place_pieces` adds them, and for a piece that fills every rank.
     """
@@ -44,10 +45,13 @@ class Formulation:
         self._most_pieces = self._items * problem.candidates.pieces
         on_one_rank = footprint.piece * self._most_pieces[footprint.candidate]
         worst = np.bincount(footprint.resource, on_one_rank, problem.resources)
-        self._longest = np.minimum(worst / self.unit, cutoff / scale)[: problem.phases] * (1 + 1e-9)
+        longest = (cutoff + problem.dense_ms * problem.overlapped) / scale
+        self._longest = np.minimum((worst / self.unit)[: problem.phases], longest) * (1 + 1e-9)
 
         self.uses = self.program.add_variables(self._items, cost=problem.candidates.cost / scale, relaxed=aggregated)
-        self.length = self.program.add_variables(self._longest, cost=1, whole=False)
+        self.length = self.program.add_variables(self._longest, cost=~problem.overlapped, whole=False)
+        exposed_setups = problem.setup_cost * ~problem.overlapped_setups
+        self.paid = self.program.add_variables(np.ones(len(exposed_setups)), cost=exposed_setups / scale)
         self.first_placed = np.full(len(self.uses), -1)
         self._cell_size = np.full(len(self.uses), problem.ranks)  # the ranks that each `placed` variable stands for
 
@@ -55,6 +59,8 @@ class Formulation:
         self._setups_in_use_are_paid()
         self._phases_last_as_long_as_their_busiest_rank(problem.ranks)
         self._memories_fit(problem.ranks)
+        if problem.overlaps:
+            self._overlapped_phases_count_as_far_as_they_outlast_the_step()
 
     def place_pieces(self, cell: int, divisible: Flags | bool = False) -> None:
         """Refines the program to cells of this many ranks. The pieces of `divisible` candidates may be split."""
@@ -97,12 +103,22 @@ class Formulation:
     def _setups_in_use_are_paid(self) -> None:
         """There is one row for each kind and setup, which is tighter than one for each candidate."""
         problem = self.problem
-        paid = self.program.add_variables(np.ones(len(problem.setup_cost)), cost=problem.setup_cost / self.scale)
         candidate, column = np.nonzero(np.append(problem.setup_cost, 0)[problem.candidates.setups] > 0)
         setup = problem.candidates.setups[candidate, column]
-        first, row = _rows_by(problem.candidates.kind[candidate] * len(paid) + setup)
+        first, row = _rows_by(problem.candidates.kind[candidate] * len(self.paid) + setup)
         users = total(self.uses[candidate], by=row)
-        self.program.add(users <= each(paid[setup[first]], times=self._items[candidate[first]]))
+        self.program.add(users <= each(self.paid[setup[first]], times=self._items[candidate[first]]))
+
+    def _overlapped_phases_count_as_far_as_they_outlast_the_step(self) -> None:
+        problem, exposed_cost = self.problem, self.program.cost
+        exposed = total(np.arange(len(exposed_cost)), times=exposed_cost)
+        overlapped = (
+            total(self.length, times=problem.overlapped)
+            + total(self.paid, times=problem.setup_cost * problem.overlapped_setups / self.scale)
+            + total(self.uses, times=problem.candidates.overlapped_cost / self.scale)
+        )
+        overrun = self.program.add_variables(self.program.most(overlapped), cost=1, whole=False)
+        self.program.add(overlapped <= exposed + total(overrun) + problem.dense_ms / self.scale)
 
     def _pieces_share_a_host(self, chosen: Ints) -> None:
         """Each host has all the pieces of a whole number of items."""

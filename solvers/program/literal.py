@@ -29,6 +29,7 @@ class LiteralProgram:
         placed: By candidate and rank, how many of its pieces start there.
         length: For each phase, the milliseconds of its busiest rank.
         paid: 1 if any table needs a setup, such as a collective.
+        overrun: In a pipelined job, how long the overlapped phases go on after the step before has ended.
     """
 
     def __init__(self, problem: Problem, names: Names) -> None:
@@ -42,6 +43,7 @@ class LiteralProgram:
         ]
         self.length = [self.model.add_variable(f"length.{phase}", 0, None, LpContinuous) for phase in names.phases]
         self.paid = {s: self._integer(f"paid.{name}") for s, name in enumerate(names.setups) if problem.setup_cost[s]}
+        self.overrun = self.model.add_variable("overrun", 0, None, LpContinuous) if problem.overlaps else 0
         self.load = self._loads()
 
         self.minimise_the_critical_path()
@@ -51,13 +53,11 @@ class LiteralProgram:
         self.memories_fit()
         self.setups_in_use_are_paid()
         self.pieces_share_a_host()
+        if problem.overlaps:
+            self.overlapped_phases_count_as_far_as_they_outlast_the_step()
 
     def minimise_the_critical_path(self) -> None:
-        problem = self.problem
-        phases = lpSum(float(weight) * length for weight, length in zip(problem.weight, self.length, strict=True))
-        setups = lpSum(float(problem.setup_cost[setup]) * paid for setup, paid in self.paid.items())
-        shared = lpSum(float(cost) * uses for cost, uses in zip(problem.candidates.cost, self.uses, strict=True))
-        self.model += phases + setups + shared, "critical_path_ms"
+        self.model += self._milliseconds(overlapped=False) + self.overrun, "critical_path_ms"
 
     def one_candidate_for_each_table(self) -> None:
         for table, name in enumerate(self.names.tables):
@@ -91,6 +91,21 @@ class LiteralProgram:
                 name = f"{self.labels[c]}.host{host}"
                 here = lpSum(placed for rank, placed in self.placed[c].items() if rank // size == host)
                 self.model += here == int(candidates.pieces[c]) * self._integer(f"sits.{name}"), f"together.{name}"
+
+    def overlapped_phases_count_as_far_as_they_outlast_the_step(self) -> None:
+        step_before = self._milliseconds(overlapped=False) + self.problem.dense_ms
+        self.model += self._milliseconds(overlapped=True) <= step_before + self.overrun, "overlap"
+
+    def _milliseconds(self, overlapped: bool) -> Any:
+        """Sums the phases, the setups and what every rank pays for a table: the overlapped ones, or the others."""
+        problem = self.problem.swapped() if overlapped else self.problem
+        return (
+            lpSum(length for length, skip in zip(self.length, problem.overlapped, strict=True) if not skip)
+            + lpSum(
+                float(problem.setup_cost[s]) * paid for s, paid in self.paid.items() if not problem.overlapped_setups[s]
+            )
+            + lpSum(float(cost) * uses for cost, uses in zip(problem.candidates.cost, self.uses, strict=True))
+        )
 
     def _loads(self) -> list[dict[int, Any]]:
         """By resource and rank, the sum of what each placed piece adds there."""

@@ -91,6 +91,10 @@ class Program:
         self.limit = np.append(self.limit, np.zeros(count) - constant)
         self.is_equality = np.append(self.is_equality, np.full(count, rows.is_equality))
 
+    def most(self, sums: Sums) -> float:
+        """The greatest value of a sum whose coefficients are not negative."""
+        return float(sum(term.coefficient @ self.upper[term.variable] for term in sums.terms))
+
     def matrix(self) -> csr_array:
         rows, variables, coefficients = map(np.concatenate, zip(*self._terms, strict=True))
         matrix = csr_array((coefficients, (rows, variables)), shape=(len(self.limit), len(self.upper)))

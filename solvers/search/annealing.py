@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from optplan.models.problem.problem import Assignment, Problem
+from optplan.models.step.step_time import pipelined_ms
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.search import kernel
-from optplan.solvers.search.arrays import COST, MOVED, Best, Parameters
+from optplan.solvers.search.arrays import COST, MOVED, OVERLAPPED_COST, Best, Parameters
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _FEWEST_STAGES = 50
@@ -72,13 +73,14 @@ def anneal(
     steps = max(1, round(work / work_per_step(problem) / stages))
     memory_price = (1e12 if schedule.rigid else _FIRST_MEMORY_PRICE) * space.scale / space.rank_capacity
     move_price, pace = limits.move_price, _FEWEST_STAGES / stages
+    overlap_price = 0.3  # how much a piece minds the overlapped phases when it picks its rank
     # Short phases sharpen sooner, as their pieces are smaller.
     shares = np.sqrt(np.clip(space.expected_loads(state.choice) / space.scale, 0.01, 1))
     for stage in range(stages):
         progress = stage / (stages - 1)
         band = space.scale * schedule.first * (schedule.last / schedule.first) ** progress
         softness = np.append(band * problem.ranks * shares, space.memory_softness)
-        slope = np.append(np.ones(problem.phases), memory_price)
+        slope = np.append(np.where(problem.overlapped, overlap_price, 1.0), memory_price)
         parameters = Parameters(softness, slope, schedule.heat * band / problem.ranks, move_price, _CHANGE_ODDS)
         fitted = kernel.anneal(space.model, state, parameters, scratch, best, steps) / steps
         if budget.halted() or best.score[0] <= limits.good_enough:
@@ -87,7 +89,12 @@ def anneal(
         if not schedule.rigid:  # aim to spend about half of the time over the limit, where the short cuts are
             factor = np.where(overflows, 1.5 if fitted < 0.3 else 1.0, 0.85 if fitted > 0.7 else 1.0)
             memory_price *= factor**pace
-        too_slow = state.totals[COST] + state.top[: problem.phases].sum() > limits.objective
+        lengths = state.top[: problem.phases]
+        exposed = state.totals[COST] + lengths[~problem.overlapped].sum()
+        overlapped = state.totals[OVERLAPPED_COST] + lengths[problem.overlapped].sum()
+        is_outlasting = overlapped - problem.dense_ms > 0.98 * exposed
+        overlap_price = float(np.clip(overlap_price * (1.5 if is_outlasting else 0.7) ** pace, 0.01, 10))
+        too_slow = pipelined_ms(exposed, overlapped, problem.dense_ms) > limits.objective
         needs_moves = (
             too_slow
             or (overflows.any() and not fitted)

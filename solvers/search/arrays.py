@@ -18,7 +18,7 @@ _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "fastmath": {"
 inlined = njit(forceinline=True, **_OPTIONS)
 compiled = njit(cache=True, **_OPTIONS)
 
-COST, MOVED, MEAN_COST = range(3)  # the entries of `State.totals`
+COST, OVERLAPPED_COST, MOVED, MEAN_COST = TOTALS = range(4)  # the entries of `State.totals`
 MOST_REMOVED = 6
 RESIDENTS = 32
 
@@ -38,6 +38,7 @@ class Model(NamedTuple):
     one_host: Flags
     mask: Ints
     cost: Floats
+    overlapped_cost: Floats
     mean_cost: Floats
     size: Floats  # of one piece: the larger goes in first
     odds: Floats  # cumulative within a kind: how often to try a candidate
@@ -49,6 +50,9 @@ class Model(NamedTuple):
     amount: Floats
     masks: Flags
     setup_cost: Floats
+    setup_total: Ints  # the entry of `State.totals` that each setup adds to
+    overlapped: Flags  # for each phase
+    dense_ms: float
     moved: Floats
     first_stay: Ints
     stay_piece: Ints

@@ -1,16 +1,17 @@
 """The compiled loops: place items in a given order, and ruin and recreate under simulated annealing.
 
-Compiled code cannot call `step_ms`, so `_keep_if_best` has its own copy of that rule.
+Compiled code cannot call `step_ms`, so `_step_ms` is its own copy of that rule.
 """
 
 import numpy as np
 
-from optplan.models.common.arrays import Ints
+from optplan.models.common.arrays import Floats, Ints
 from optplan.solvers.search.arrays import (
     COST,
     MEAN_COST,
     MOST_REMOVED,
     MOVED,
+    OVERLAPPED_COST,
     RESIDENTS,
     Best,
     Model,
@@ -61,7 +62,7 @@ def anneal(model: Model, state: State, parameters: Parameters, scratch: Scratch,
     for resource in range(len(state.level)):
         measure(model, state, parameters, resource)
         scratch.touched[resource] = False
-    energy = _energy(state, parameters)
+    energy = _energy(model, state, parameters)
     fits = _keep_if_best(model, state, best)
     check_every = 1 + len(state.starts) // 8192  # copying a large state takes as long as many steps
     fitted = 0
@@ -71,7 +72,7 @@ def anneal(model: Model, state: State, parameters: Parameters, scratch: Scratch,
         allowed = energy - parameters.temperature * np.log(1.0 - uniform(state))
         items, loose, avoid = _ruin(model, state, parameters, scratch, allowed)
         _recreate(model, state, parameters, scratch, loose, avoid)
-        trial = _energy(state, parameters)
+        trial = _energy(model, state, parameters)
         if trial <= allowed:
             energy = trial
             for index in range(loose):
@@ -87,22 +88,31 @@ def anneal(model: Model, state: State, parameters: Parameters, scratch: Scratch,
 
 
 @inlined
-def _energy(state: State, parameters: Parameters) -> float:
-    energy = state.totals[COST] + parameters.move_price * state.totals[MOVED]
-    for resource in range(len(state.energy)):
-        energy += state.energy[resource]
+def _step_ms(model: Model, state: State, lengths: Floats) -> float:
+    exposed, overlapped = state.totals[COST], state.totals[OVERLAPPED_COST]
+    for phase in range(model.phases):
+        if model.overlapped[phase]:
+            overlapped += lengths[phase]
+        else:
+            exposed += lengths[phase]
+    return max(exposed, overlapped - model.dense_ms)
+
+
+@inlined
+def _energy(model: Model, state: State, parameters: Parameters) -> float:
+    energy = _step_ms(model, state, state.energy) + parameters.move_price * state.totals[MOVED]
+    for memory in range(model.phases, len(state.energy)):
+        energy += state.energy[memory]
     return energy
 
 
 @inlined
 def _keep_if_best(model: Model, state: State, best: Best) -> bool:
     """Returns whether the state fits in memory. With a limit on the objective, moving less counts most."""
-    objective, moved = state.totals[COST], state.totals[MOVED]
-    for resource in range(len(state.top)):
-        if resource < model.phases:
-            objective += state.top[resource]
-        elif state.top[resource] > 0:
+    for memory in range(model.phases, len(state.top)):
+        if state.top[memory] > 0:
             return False
+    objective, moved = _step_ms(model, state, state.top), state.totals[MOVED]
     if objective > best.limit[0] or moved > best.limit[1]:
         return True
     faster = objective < best.score[0] * (1 - 1e-11)

@@ -2,7 +2,18 @@
 
 import numpy as np
 
-from optplan.solvers.search.arrays import COST, MEAN_COST, MOVED, Model, Parameters, Scratch, State, below, inlined
+from optplan.solvers.search.arrays import (
+    COST,
+    MEAN_COST,
+    MOVED,
+    OVERLAPPED_COST,
+    Model,
+    Parameters,
+    Scratch,
+    State,
+    below,
+    inlined,
+)
 
 _FORBIDDEN = 1e300
 
@@ -11,6 +22,7 @@ _FORBIDDEN = 1e300
 def choose(model: Model, state: State, candidate: int, sign: int) -> None:
     """Counts a candidate in (+1) or out (-1) of the totals. Its pieces are separate."""
     state.totals[COST] += sign * model.cost[candidate]
+    state.totals[OVERLAPPED_COST] += sign * model.overlapped_cost[candidate]
     state.totals[MEAN_COST] += sign * model.mean_cost[candidate]
     state.totals[MOVED] += sign * model.moved[candidate]
     for column in range(model.setups.shape[1]):
@@ -19,7 +31,7 @@ def choose(model: Model, state: State, candidate: int, sign: int) -> None:
             was_used = state.setup_uses[setup] > 0
             state.setup_uses[setup] += sign
             if was_used != (state.setup_uses[setup] > 0):
-                state.totals[COST] += sign * model.setup_cost[setup]
+                state.totals[model.setup_total[setup]] += sign * model.setup_cost[setup]
 
 
 @inlined

@@ -5,9 +5,20 @@ import numpy as np
 from optplan.models.common.arrays import Floats, Ints, expand
 from optplan.models.problem.moves import Moves, Stays
 from optplan.models.problem.problem import Assignment, Problem
+from optplan.models.step.step_time import pipelined_ms
 from optplan.solvers.presolve.prices import Footprint, price_memory
 from optplan.solvers.search import kernel
-from optplan.solvers.search.arrays import MOST_REMOVED, RESIDENTS, Model, Parameters, Scratch, State
+from optplan.solvers.search.arrays import (
+    COST,
+    MOST_REMOVED,
+    OVERLAPPED_COST,
+    RESIDENTS,
+    TOTALS,
+    Model,
+    Parameters,
+    Scratch,
+    State,
+)
 
 _DRAWS_PER_ITEM = 8
 _OVERFLOW_SLOPE = 1e3  # while placing, overflowing by a whole rank's memory outweighs the objective this many times
@@ -21,6 +32,9 @@ class SearchSpace:
         self.footprint = footprint = Footprint.of(problem)
         self.prices = price_memory(footprint, footprint.mean_cost)
         self.scale = float(footprint.mean_cost[self.prices.cheapest] @ problem.kind_count) or 1.0
+        if problem.overlaps:
+            overlapped = Footprint.of(problem.swapped()).mean_cost[self.prices.cheapest] @ problem.kind_count
+            self.scale = pipelined_ms(self.scale, float(overlapped), problem.dense_ms)
         self.rank_capacity = np.maximum(problem.capacity.mean(axis=1), 1e-9)
         self.memory_softness = 1e-12 * self.rank_capacity
         self.model = self._model(moves)
@@ -50,6 +64,9 @@ class SearchSpace:
             amount=loads.amount * weight[loads.resource],
             masks=problem.masks,
             setup_cost=problem.setup_cost,
+            setup_total=np.where(problem.overlapped_setups, OVERLAPPED_COST, COST),
+            overlapped=problem.overlapped,
+            dense_ms=float(problem.dense_ms),
             moved=moves.total,
             first_stay=np.searchsorted(moves.stays.candidate, np.arange(len(candidates.kind) + 1)),
             stay_piece=moves.stays.piece,
@@ -91,7 +108,7 @@ class SearchSpace:
             touched=np.zeros(resources, bool),
             saved_load=np.zeros((resources, ranks)),
             saved_stats=np.zeros((resources, 3)),
-            saved_totals=np.zeros(3),
+            saved_totals=np.zeros(len(TOTALS)),
             items=np.zeros(MOST_REMOVED, np.int64),
             saved_choice=np.zeros(MOST_REMOVED, np.int64),
             saved_slots=np.zeros((MOST_REMOVED, most_pieces), np.int64),
@@ -110,7 +127,7 @@ class SearchSpace:
             energy=np.zeros(problem.resources),
             top=np.full(problem.resources, np.inf),
             setup_uses=np.zeros(len(problem.setup_cost), np.int64),
-            totals=np.zeros(3),
+            totals=np.zeros(len(TOTALS)),
             random=np.array([seed], np.uint64),
         )
 

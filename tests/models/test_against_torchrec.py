@@ -139,7 +139,7 @@ def test_times_agree_and_memory_is_never_lower(sharding_type, kernel, device):
     for _ in range(25):
         topology, table = random_topology(rng, device), random_table(rng, "t", sharding_type, inference)
         settings = {"batch_size": rng.randint(1, 8192), "optimizer": rng.choice(list(Optimizer))}
-        job = Job(topology, [table], inference=inference, perf_model=EachComponent(), **settings)
+        job = Job(topology, [table], inference=inference, perf_model=EachComponent(), cost_model="torchrec", **settings)
         placement = random_placement(rng, table, sharding_type, kernel, topology)
         ours, theirs = price(cost_model_of(job), [placement]), their_estimate(job, placement)
 
@@ -160,7 +160,7 @@ def test_the_critical_path_of_a_mixed_plan_is_the_one_torchrec_prints(seed):
     shapes = rng.choices([case[:2] for case in COMBINATIONS if case[1] is not ComputeKernel.QUANT], k=20)
     tables = [random_table(rng, f"t{index}", shape[0], inference=False) for index, shape in enumerate(shapes)]
     placements = [random_placement(rng, table, *shape, topology) for table, shape in zip(tables, shapes, strict=True)]
-    job = Job(topology, tables)
+    job = Job(topology, tables, cost_model="torchrec")
 
     theirs = stats._calculate_critical_path([their_estimate(job, placement) for placement in placements])
 

@@ -87,7 +87,7 @@ def test_the_types_that_the_planner_drops_are_never_cheaper(seed):
 
 @pytest.mark.parametrize("kernel", ["fused_uvm", "fused_uvm_caching", "key_value"])
 def test_offloading_adds_what_it_adds_without_a_calibration(kernel):
-    jobs = job_of(None), job_of(random_calibration(0))
+    jobs = job_of(None).naming("torchrec"), job_of(random_calibration(0))
     stock, measured = (ms(job, "table_wise", kernel=kernel) - ms(job, "table_wise") for job in jobs)
     assert measured == pytest.approx(stock) and stock > 0
 
@@ -106,8 +106,7 @@ def assert_solved(job, solver, best):
 
 @pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 6, 7])  # no plan fits job 1
 def test_bound_and_plan_enclose_the_optimum_of_a_calibrated_job(seed):
-    # `optimum` adds up the prices of single tables, which would count a collective once for each.
-    job = calibrated(tiny_job(seed), random_calibration(seed, leave_out=["collectives"]))
+    job = calibrated(tiny_job(seed).naming(None), random_calibration(seed))
     assert_solved(job, ["greedy", "lp", "cpsat", "auto"][seed % 4], optimum(job))
 
 

@@ -25,7 +25,7 @@ CACHED_KERNELS = ["fused_uvm_caching", "key_value"]
 def priced(table, sharding_type, kernel, load_factor=None, profile=PROFILE):
     shards = make_shards(table, ShardingType(sharding_type), GPUS)
     placement = Placement(table.name, sharding_type, kernel, shards, load_factor)
-    return Plan.from_placements(GPUS, [table], [placement], profile=profile)
+    return Plan.from_placements(GPUS, [table], [placement], profile=profile, cost_model="torchrec")
 
 
 def times(plan, name):

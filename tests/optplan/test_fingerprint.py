@@ -17,7 +17,8 @@ from tests.optplan.sample_plans import TABLES, TOPOLOGY, ComputeOnly, Doubled, m
 
 def test_hashes_never_change():
     """Users' stores are keyed by these. A new field must have a default, and leave them as they are."""
-    assert mixed_plan().fingerprint == "d806fe1b11906d2ca817dc47060e3d73"
+    assert mixed_plan(cost_model="torchrec").fingerprint == "d806fe1b11906d2ca817dc47060e3d73"
+    assert mixed_plan().fingerprint == "6b7c214a190a268cbc8892819a7ce9d2"
     assert placement_hash(mixed_plan()["user"]) == -4670708734752810463
 
 
@@ -49,6 +50,9 @@ def test_every_input_matters_and_is_named_when_it_differs():
         "inference": [True],
         "perf_model": ["busiest_rank", ComputeOnly(), Revised(), Doubled()],
         "profile": [Profile([TableProfile("user", 1000)])],
+        "cost_model": ["hardware"],
+        "pipelined": [True],
+        "dense_ms": [3],
     }
     assert changes.keys() == {field.name for field in fields(Job)}
     base = Job(TOPOLOGY, TABLES)

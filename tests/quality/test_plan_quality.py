@@ -5,18 +5,18 @@ import json
 import pytest
 
 from optplan import examples
-from optplan.planning.comparison import ALL_SOLVERS
-from tests.quality.update import PATH, solve
+from tests.quality.update import PATH, SOLVERS, solve
 
 KNOWN = json.loads(PATH.read_text())
 # Another processor or engine release rounds differently, and the search then takes another path.
 PLAN_SLACK, BOUND_SLACK = 0.01, 0.02
 
 
-@pytest.mark.parametrize("solver", ALL_SOLVERS)
+@pytest.mark.parametrize(("cost_model", "solver"), [(model, each) for model in SOLVERS for each in SOLVERS[model]])
 @pytest.mark.parametrize("example", examples.NAMES)
-def test_plans_and_bounds_are_as_good_as_recorded(example, solver):
-    plan, best, recorded = solve(example, solver), KNOWN[example]["best_ms"], KNOWN[example][solver]
+def test_plans_and_bounds_are_as_good_as_recorded(example, cost_model, solver):
+    known = KNOWN[cost_model][example]
+    plan, best, recorded = solve(example, cost_model, solver), known["best_ms"], known[solver]
     assert plan.critical_path_ms <= recorded["ms"] * (1 + PLAN_SLACK)
     assert recorded["bound_ms"] * (1 - BOUND_SLACK) <= plan.lower_bound_ms <= best * (1 + 1e-9)
     assert plan.critical_path_ms <= best * (1.25 if solver == "greedy" else 1.03)

@@ -50,6 +50,7 @@ def test_an_engine_that_dies_leaves_a_plan_and_a_warning(job, on_request):
 
 @pytest.mark.parametrize(("solver", "other", "package"), [("lp", "cpsat", "pulp"), ("cpsat", "lp", "ortools")])
 def test_each_solver_needs_its_own_engine_and_no_other(job, solver, other, package, tmp_path, monkeypatch):
+    job = job.naming("torchrec")  # whose relaxation an engine finishes in so little work
     (tmp_path / f"{package}.py").write_text("raise ImportError('not today')")
     monkeypatch.syspath_prepend(tmp_path)
     processes._close_idle()

@@ -53,7 +53,7 @@ def test_both_programs_have_the_optimum_of_brute_force(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 6])
 def test_both_programs_pay_for_each_collective_once(seed, tmp_path):
-    job = calibrated(tiny_job(seed), random_calibration(seed))
+    job = calibrated(tiny_job(seed).naming(None), random_calibration(seed))
     assert encode(cost_model_of(job)).problem.setup_cost.all()
     best = literal_optimum(job, tmp_path)
     assert fast_optimum(job, best) == pytest.approx(best, rel=1e-5)
@@ -63,7 +63,12 @@ def test_both_programs_pay_for_each_collective_once(seed, tmp_path):
 def test_both_programs_keep_a_table_column_wise_table_on_one_host(tmp_path):
     def job_with(sharding_type):
         allowed = {"t": Constraints(sharding_types=[sharding_type], compute_kernels=["fused"], max_partition=128)}
-        return Job(Topology(4, local_world_size=2), [Table("t", 1000, 512, pooling_factors=50)], constraints=allowed)
+        return Job(
+            Topology(4, local_world_size=2),
+            [Table("t", 1000, 512, pooling_factors=50)],
+            constraints=allowed,
+            cost_model="torchrec",
+        )
 
     on_one_host, anywhere = (literal_optimum(job_with(kind), tmp_path) for kind in ("table_column_wise", "column_wise"))
     assert on_one_host == pytest.approx(2 * anywhere)

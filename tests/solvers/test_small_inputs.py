@@ -92,7 +92,7 @@ def test_max_partition_splits_a_wide_table(solver):
     )
     widths = [shard.size[1] for shard in plan["t"].shards]
     assert max(widths) <= 512
-    assert sum(widths) == 1280
+    assert sum(shard.size[0] * shard.size[1] for shard in plan["t"].shards) == 40_960 * 1280
 
 
 def test_thousands_of_tables_on_a_thousand_ranks():
@@ -144,9 +144,18 @@ def test_a_group_shares_one_rank(solver):
 
 def test_a_large_group_offloads_what_it_must(solver):
     tables, group = [gib_table(f"t{size}", size) for size in range(1, 13)], {"*": Constraints(group="all")}
-    plan = plan_for(cluster(2, "72 GiB", ddr="64 GiB"), tables, constraints=group, solver=solver, work_limit=0.3)
+    plan = plan_for(
+        cluster(2, "72 GiB", ddr="64 GiB"),
+        tables,
+        constraints=group,
+        solver=solver,
+        work_limit=0.3,
+        cost_model="torchrec",
+    )
     assert [p.table for p in plan.placements if p.compute_kernel != "fused"] == ["t12"]
-    roomy = plan_for(cluster(2, ddr="64 GiB"), tables, constraints=group, solver=solver, work_limit=0.3)
+    roomy = plan_for(
+        cluster(2, ddr="64 GiB"), tables, constraints=group, solver=solver, work_limit=0.3, cost_model="torchrec"
+    )
     assert roomy.status == "optimal"
     assert 0 < plan.lower_bound_ms <= roomy.critical_path_ms < plan.critical_path_ms
     with pytest.raises(Infeasible, match=r"group 'all'.* 6\.00 GiB"):

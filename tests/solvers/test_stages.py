@@ -82,7 +82,7 @@ def test_ordering_the_hosts_cuts_off_no_optimum(subsolver_for, seed, monkeypatch
 
 
 def test_rounding_cuts_see_that_three_tables_do_not_halve(subsolver_for, monkeypatch):
-    job = Job(Topology(2), [Table(name, 1000, 64) for name in "abc"], constraints=WHOLE)
+    job = Job(Topology(2), [Table(name, 1000, 64) for name in "abc"], constraints=WHOLE, cost_model="torchrec")
     subsolver = subsolver_for(problem := encode(cost_model_of(job)).problem)
     incumbent = without_search(subsolver, monkeypatch)
     incumbent.offer(all_on_rank_zero(problem))
@@ -92,7 +92,9 @@ def test_rounding_cuts_see_that_three_tables_do_not_halve(subsolver_for, monkeyp
 
 def test_neighbourhoods_alone_balance_a_bad_plan(subsolver_for):
     tables = [Table(f"t{index}", 1000, 64, pooling_factors=1 + index % 3) for index in range(24)]
-    subsolver = subsolver_for(problem := encode(cost_model_of(Job(Topology(4), tables, constraints=WHOLE))).problem)
+    subsolver = subsolver_for(
+        problem := encode(cost_model_of(Job(Topology(4), tables, constraints=WHOLE, cost_model="torchrec"))).problem
+    )
     incumbent = subsolver.searcher.incumbent
     incumbent.offer(all_on_rank_zero(problem))
     worst = incumbent.objective

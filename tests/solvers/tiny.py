@@ -3,12 +3,13 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 
 from optplan import Constraints, InvalidInput, PerfModel, Placement, ShardingType, Table, Topology
 from optplan.models.common.enums import Memory
-from optplan.models.costs.pricing import price
+from optplan.models.costs.pricing import rank_loads
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.split_loads import uneven_split
 from optplan.models.inputs.job import Job
@@ -60,7 +61,13 @@ def tiny_job(seed):
         inter_host_bandwidth=rng.choice(["25 GB/s", "200 GB/s"]),
     )
     perf_model = rng.choice([None, None, "busiest_rank", Overlapped()])
-    return Job(topology, tables, batch_size=64, constraints=constraints, perf_model=perf_model)
+    job = Job(topology, tables, batch_size=64, constraints=constraints, perf_model=perf_model)
+    if seed % 3 == 0:
+        return replace(job, cost_model="torchrec")
+    # Slower memory and links, or the hardware model's fixed costs would decide everything.
+    slow = {key: value / 100 for key, value in vars(topology).items() if key.endswith("bandwidth")}
+    slow["inter_host_bandwidth"] /= rng.choice([1, 8])
+    return replace(job, topology=replace(topology, **slow), pipelined=seed % 3 == 2, dense_ms=rng.choice([0, 0.2]))
 
 
 def placements_of(job, table):
@@ -84,27 +91,30 @@ def placements_of(job, table):
 
 def every_plan(job, moved=lambda placement: 0):
     """The critical path and the moved bytes of every plan that fits, as two arrays."""
+    model, world = cost_model_of(job), job.topology.world_size
     options = [list(placements_of(job, table)) for table in job.tables]
-    prices = [[price(cost_model_of(job), [placement]) for placement in placements] for placements in options]
-    names = sorted({phase.name for row in prices for each in row for phase in each.phases})
-    world = job.topology.world_size
+    loads = [[rank_loads(model, [placement]) for placement in placements] for placements in options]
+    setups = {setup: times for row in loads for each in row for setup, times in each.setups.items()}
+    names = sorted({name for row in loads for each in row for name in each.with_setups()})
     capacity = np.array([job.topology.capacity(memory) for memory in Memory])
     times, used = np.zeros((1, len(names), world)), np.zeros((1, len(Memory), world))
-    total_moved, group_rank = np.zeros(1), np.full(1, -1)
-    for table, placements, row in zip(job.tables, options, prices, strict=True):
-        by_name = [{phase.name: phase.rank_ms for phase in each.phases} for each in row]
-        more_time = np.array([[each.get(name, [0] * world) for name in names] for each in by_name])
-        more_used = np.array([[each.used[memory] for memory in Memory] for each in row])
+    paid, total_moved, group_rank = np.zeros((1, len(setups)), bool), np.zeros(1), np.full(1, -1)
+    for table, placements, row in zip(job.tables, options, loads, strict=True):
+        more_time = np.array([[each.times.get(name, [0] * world) for name in names] for each in row])
+        more_used = np.array([each.used for each in row])
+        more_paid = np.array([[setup in each.setups for setup in setups] for each in row])
         ranks = np.array([placement.shards[0].rank for placement in placements])
         allowed = (used[:, None] + more_used <= capacity).all(axis=(2, 3))
         grouped = job.constraints_of(table.name).group
         if grouped:
             allowed &= (group_rank[:, None] < 0) | (group_rank[:, None] == ranks)
         old, new = np.nonzero(allowed)
-        times, used = times[old] + more_time[new], used[old] + more_used[new]
+        times, used, paid = times[old] + more_time[new], used[old] + more_used[new], paid[old] | more_paid[new]
         total_moved = total_moved[old] + np.array([moved(placement) for placement in placements])[new]
         group_rank = ranks[new] if grouped else group_rank[old]
-    return times.max(axis=2).sum(axis=1), total_moved
+    lengths = times.max(axis=2) + paid @ np.array([[each.get(n, [0])[0] for n in names] for each in setups.values()])
+    is_ahead = np.array([job.pipelined and name in ("input dist", "prefetch") for name in names])
+    return np.maximum(lengths @ ~is_ahead, lengths @ is_ahead - job.dense_ms), total_moved
 
 
 def optimum(job):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from optplan.analysis.explain.alternatives import Alternative, RestOfPlan, Shortfall
 from optplan.analysis.explain.explanation import Explanation
 from optplan.models.common.errors import InvalidInput, PlanMismatch
-from optplan.models.costs.registry import cost_model_of
+from optplan.models.costs.registry import stored_cost_model
 from optplan.models.sharding.candidates import splits_of
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import PerfModel
@@ -22,8 +22,8 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     job = plan.job if perf_model is None else replace(plan.job, perf_model=perf_model)
     if not isinstance(table, str):
         raise InvalidInput(f"table must be a table's name, not {type(table).__name__}")
-    rest = RestOfPlan(cost_model_of(job), plan.placements, table)
-    current = rest.priced_with(plan[table])
+    rest = RestOfPlan(stored_cost_model(job), plan.placements, table)
+    current = replace(rest.priced_with(plan[table]), best_ranks=True)
     if not math.isclose(current.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING):
         raise PlanMismatch(
             f"this plan's {plan.critical_path_ms:.6g} ms came from another cost model than this one, which gives "

@@ -11,11 +11,13 @@ from optplan.analysis.explain.best_ranks import Spots, best_spots
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.loads import is_overlapped
 from optplan.models.costs.pricing import RankLoads, rank_loads
 from optplan.models.encoding.encoding import place_split
 from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import span_of
+from optplan.models.step.phases import PhaseKey
 from optplan.models.step.step_time import step_ms
 
 
@@ -68,7 +70,9 @@ class RestOfPlan:
         loads = self._rest + rank_loads(self._model, [placement])
         over = loads.used - self._capacity
         worst = [Shortfall(m, int(row.argmax()), int(row.max())) for m, row in zip(Memory, over, strict=True)]
-        phase_ms = {phase.name: phase.ms for phase in loads.price().phases}
+        phase_ms = {phase.name: phase.ms for phase in loads.price(self._job).phases}
+        if any(is_overlapped(self._job, PhaseKey.of(name)) for name in phase_ms):  # the search for ranks ignores these
+            best_ranks = placement.sharding_type.fills_world
         return Alternative(placement, phase_ms, tuple(each for each in worst if each.bytes > 0), best_ranks)
 
     def best_for(self, split: Split) -> Alternative | None:
@@ -95,10 +99,11 @@ class RestOfPlan:
         spare = excess[:, None, None] - over
         fitting = np.where(size[:, None] > 0, spare // np.maximum(size[:, None], 1), pieces).min(axis=(0, 2))
 
+        exposed = {key: ms for key, ms in piece.times.items() if not is_overlapped(self._job, key)}
         base, idle = self._rest.times, np.zeros(len(self._allowed))
-        load = np.reshape([base.get(name, idle) for name in piece.times], (-1, len(room), span))
+        load = np.reshape([base.get(name, idle) for name in exposed], (-1, len(room), span))
         # What a piece adds to every rank, wherever it is, has no bearing on where it is best.
-        times = np.reshape([ms[:span] - ms.min() for ms in piece.times.values()], (-1, span))
+        times = np.reshape([ms[:span] - ms.min() for ms in exposed.values()], (-1, span))
         fastest = self._search(kind, load, times, np.minimum(room, fitting).astype(np.int64), pieces)
         return fastest and fastest._replace(proved=fastest.proved and tightest.proved)
 

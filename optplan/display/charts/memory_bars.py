@@ -11,7 +11,7 @@ from optplan.display.charts.style import DASHED, INK, MUTED, TYPE_COLOURS, Targe
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.common.units import format_bytes
-from optplan.models.costs.memory import shard_memory
+from optplan.models.costs.registry import stored_cost_model
 from optplan.models.costs.shard_batch import batches, shard_columns
 from optplan.result.priced_plan import PricedPlan
 
@@ -55,7 +55,7 @@ def _parts(plan: PricedPlan, memory: Memory) -> list[tuple[str, str, Floats]]:
     by_type: dict[ShardingType, Floats] = defaultdict(lambda: np.zeros(len(used)))
     ranks, shards = shard_columns(plan.job, plan.placements)
     for index, batch in batches(plan.job, shards):
-        if (amounts := shard_memory(batch).used.get(memory)) is not None:
+        if (amounts := stored_cost_model(plan.job).memory(batch).used.get(memory)) is not None:
             by_type[batch.sharding_type] += np.bincount(ranks[index], amounts, len(used))
     if not np.allclose(sum(by_type.values()), used, rtol=1e-9, atol=1):  # priced by TorchRec, or by another release
         return [("used", MUTED, used)]

@@ -8,8 +8,6 @@ import numpy as np
 from optplan.measure.calibration.probe_jobs import WORK_SCALE, log_uniform, random_job, rough_work
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Optimizer, ShardingType
-from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.constraints import UNCONSTRAINED
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
@@ -17,7 +15,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.candidates import Split, splits_of
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import make_shards, span_of
-from optplan.plan import Plan
+from optplan.plan import Plan, priced_plan
 
 _OTHER_JOBS: tuple[dict[str, Any], ...] = (
     {"optimizer": Optimizer.SGD},
@@ -89,7 +87,7 @@ def _placed(job: Job, choose: Callable[[Table, list[Split]], Split], choose_bloc
         shards = make_shards(table, split.sharding_type, topology, starts)
         placements[table.name] = Placement(table.name, split.sharding_type, split.kernel, shards)
     ordered = tuple(placements[table.name] for table in job.tables)
-    return Plan(job, ordered, price(cost_model_of(job), ordered))
+    return priced_plan(job, ordered)
 
 
 def _distinct_types(topology: Topology) -> list[ShardingType]:

@@ -6,13 +6,11 @@ from dataclasses import replace
 from torchrec.distributed.types import ShardingPlan
 
 from optplan.models.common.errors import PlanMismatch
-from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
-from optplan.plan import Plan
+from optplan.plan import Plan, priced_plan
 from optplan.torchrec.convert.placements import placement_of_sharding
 from optplan.torchrec.reading.model_tables import ModelTable
 
@@ -42,7 +40,7 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
     topology = job.topology if ranks <= job.topology.world_size else Topology(ranks, warn=False)
     then = Job(topology, [table for table, _ in found.values()], optimizer=job.optimizer, inference=job.inference)
     placements = tuple(found[table.name][1] for table in then.tables)
-    return Plan(then, placements, price(cost_model_of(then), placements))
+    return priced_plan(then, placements)
 
 
 def _placed(sharding_plan: ShardingPlan, tables: Mapping[str, ModelTable]) -> dict[str, tuple[Table, Placement]]:

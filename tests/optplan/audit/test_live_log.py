@@ -43,7 +43,7 @@ def test_the_audit_recovers_the_job_that_torchrec_planned(tmp_path, caplog, mach
         for index, name in enumerate(GPU_CHOICES)
     ]
     tables.append(Table("clicks", 5_000_000, 64, pooling_factors=9, num_poolings=3, weighted=True, module="scored"))
-    job = Job(topology, tables, batch_size=4096, optimizer=optimizer, constraints=constraints)
+    job = Job(topology, tables, batch_size=4096, optimizer=optimizer, constraints=constraints, cost_model="torchrec")
     with caplog.at_level(logging.INFO, "torchrec.distributed.planner.stats"):
         planned = stock_plan(job, stats=EmbeddingStats(), proposer=GreedyProposer())
     (tmp_path / "job.log").write_text(caplog.text)

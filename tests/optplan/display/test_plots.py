@@ -71,7 +71,7 @@ def test_labels_stay_apart_and_on_the_figure_at_2000_tables_on_128_ranks(plot, l
 
 
 def test_the_timeline_shows_each_phase_after_the_one_before():
-    plan = mixed_plan()
+    plan = mixed_plan(cost_model="torchrec")
     ax = plots.critical_path(plan)
     left, top, right, bottom = boxes(ax, "backward compute").T
     assert ((top + bottom) / 2).tolist() == pytest.approx([0, 1, 2, 3])

@@ -62,8 +62,8 @@ def test_a_bad_name_stores_nothing(store, name):
 
 def test_version_1_still_opens(tmp_path):
     store = PlanStore(shutil.copyfile(FIXTURES / "store_v1.db", tmp_path / "plans.db"))
-    assert store.get("prod") == mixed_plan()
-    assert store.lookup(mixed_plan().fingerprint, Request("auto", 10))[1]
+    assert store.get("prod") == mixed_plan(cost_model="torchrec")
+    assert store.lookup(store.get("prod").fingerprint, Request("auto", 10))[1]
     assert store.put(plan_of()) == 2
 
 

@@ -39,13 +39,13 @@ def test_it_beats_the_stock_planner_by_torchrecs_own_measure(own_enumerator):
         arguments["enumerator"] = EmbeddingEnumerator(
             arguments["topology"], job.batch_size, arguments.pop("constraints")
         )
-    ours = OptimalShardingPlanner(**arguments, solver="greedy", work_limit=0.2)
+    ours = OptimalShardingPlanner(**arguments, cost_model="torchrec", solver="greedy", work_limit=0.2)
 
     ours.plan(model, model.sharders())
 
     measured = _calculate_critical_path(ours._best_plan).total()
     assert measured == pytest.approx(ours.last_plan.critical_path_ms, rel=1e-6)
-    assert measured < stock_plan(examples.load("hugectr-7")).critical_path_ms / 3
+    assert measured < stock_plan(examples.load("hugectr-7").naming("torchrec")).critical_path_ms / 3
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -60,7 +60,12 @@ def test_both_kinds_of_costs_give_the_same_phases(seed):
     every_type = [kind.value for kind in types.ShardingType]
     given = {name: ParameterConstraints(every_type, pooling_factors=[rng.uniform(0, 30)]) for name in shapes}
     made = OptimalShardingPlanner(
-        Topology(8, "cuda", 4 * GIB, local_world_size=4), 512, constraints=given, solver="greedy", work_limit=0.05
+        Topology(8, "cuda", 4 * GIB, local_world_size=4),
+        512,
+        constraints=given,
+        cost_model="torchrec",
+        solver="greedy",
+        work_limit=0.05,
     )
 
     made.plan(model)

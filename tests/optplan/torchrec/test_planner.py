@@ -201,7 +201,7 @@ def test_greedy_rates_plans_with_a_torchrec_perf_model(planner, solver, sharding
 
 def test_exact_solvers_take_only_the_perf_models_that_they_can_see_into(planner):
     topology = Topology(4, "cuda")
-    made = planner(topology, performance_model=NoopPerfModel(topology), solver="lp")
+    made = planner(topology, performance_model=NoopPerfModel(topology), solver="lp", cost_model="torchrec")
     made.plan(bags())
 
     assert made.last_plan.critical_path_ms == pytest.approx(NoopPerfModel(topology).rate(made._best_plan))

@@ -161,14 +161,14 @@ def sharded_run(case, planner_class, **options):
 
 
 def against_unsharded(case):
-    ours, planner = sharded_run(case, OptimalShardingPlanner, **QUICK)
+    ours, planner = sharded_run(case, OptimalShardingPlanner, cost_model="torchrec", **QUICK)
     expected, before = train(unsharded(case), batches_of(case), case.loss), unsharded(case).state_dict()
     change = largest_difference({name: ours[name] for name in before}, before)
     return largest_difference(ours, expected), change, planner.last_plan
 
 
 def against_stock(case):
-    ours, planner = sharded_run(case, OptimalShardingPlanner, **QUICK)
+    ours, planner = sharded_run(case, OptimalShardingPlanner, cost_model="torchrec", **QUICK)
     return largest_difference(ours, sharded_run(case, EmbeddingShardingPlanner)[0]), planner.last_plan
 
 

@@ -1,0 +1,49 @@
+"""The bytes that each rank sends to other hosts in a step. Hosts that share an NVLink domain count as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.enums import ShardingType
+from optplan.models.costs import wire
+from optplan.models.costs.shard_batch import ShardBatch, batches, shard_columns
+from optplan.models.inputs.job import Job
+from optplan.models.sharding.placement import Placement
+
+
+def network_bytes(job: Job, placements: Sequence[Placement]) -> Floats:
+    world_size, near = job.topology.world_size, job.topology.ranks_per_pod
+    sent = np.zeros(world_size)
+    if near == world_size:
+        return sent
+    one_copy = [
+        replace(each, shards=each.shards[:1]) if each.sharding_type is ShardingType.DATA_PARALLEL else each
+        for each in placements
+    ]
+    ranks, shards = shard_columns(job, one_copy)
+    for positions, batch in batches(job, shards):
+        sent += all_reduce_share(world_size, near) * wire.all_reduced_bytes(batch).sum()
+        sent += _exchanged(batch, ranks[positions])
+    return sent
+
+
+def all_reduce_share(ranks: int, near: int) -> float:
+    """The part of an all-reduce's buffer that each rank sends out of its pod, which has `near` of the ranks."""
+    return 2 * max(1 - near / ranks, 0) / near
+
+
+def _exchanged(batch: ShardBatch, holders: Ints) -> Floats:
+    """The ids, outputs and gradients of these shards, by the rank that sends them. An empty shard takes no part."""
+    world_size, near = batch.job.topology.world_size, batch.job.topology.ranks_per_pod
+    pods, filled = world_size // near, batch.shards.rows > 0
+    holders, pod = holders[filled], holders[filled] // near
+    inputs, outputs = (amounts(batch)[filled] / world_size for amounts in (wire.input_bytes, wire.output_bytes))
+    if batch.sends_sums:  # one sum leaves each pod for each block of columns, and all of the pod's ranks share that
+        outputs *= (batch.shards.first_row[filled] == 0) | (np.diff(pod, prepend=-1) != 0)
+        forward = np.bincount(pod, outputs, pods).repeat(near) * (pods - 1)
+    else:
+        forward = np.bincount(holders, outputs, world_size) * (world_size - near)
+    to_pod = np.bincount(pod, inputs + outputs * (not batch.job.inference), pods)
+    return forward + (to_pod.sum() - to_pod).repeat(near)
