@@ -1,6 +1,7 @@
 """`optplan profile` measures sample files, and writes their profile."""
 
 import argparse
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from optplan.models.inputs.profile import Profile, TableProfile
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.traffic import miss_rates
 from optplan.profiling import Profiler, save_profile
+from optplan.profiling.layout import FORMATS
 
 _SHOWN_LOAD_FACTORS = (0.01, 0.1, 0.5)
 _SHOWN_SHARDS = 8
@@ -29,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", default="profile.json", metavar="FILE", help="default: %(default)s")
     parser.add_argument("--modulo", action="store_true", help="take each id modulo its table's rows")
+    parser.add_argument("--format", choices=FORMATS, help="Criteo's click logs; implies --hex and --modulo")
+    parser.add_argument("--columns", metavar="NAME,...", help="name all the columns, in place of a header")
+    parser.add_argument("--hex", action="store_true", help="the ids in text are hexadecimal")
+    parser.add_argument(
+        "--bag-separator", type=_unescaped, metavar="CHAR", help=r"what separates the ids in a cell, such as : or \x03"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,10 +44,18 @@ def run(args: argparse.Namespace) -> None:
     if Path(args.output).suffix.lower() in (".parquet", ".pq", ".npy", ".npz", ".gz"):
         raise InvalidInput(f"{args.output}: looks like a sample file; choose a name such as profile.json")
     profiler = Profiler(_tables(args.job), modulo=args.modulo)
-    profiler.read(*args.samples)
+    profiler.read(
+        *args.samples, format=args.format, columns=args.columns, hex=args.hex, bag_separator=args.bag_separator
+    )
     profile = profiler.profile()
     save_profile(profile, args.output)
     print(_describe(profile, args.output))
+
+
+def _unescaped(text: str) -> str:
+    """Reads Python's escapes, since a control character is hard to type in a shell."""
+    escapes = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-3][0-7]{0,2}|[t\\])"
+    return re.sub(escapes, lambda escape: escape[0].encode().decode("unicode_escape"), text)
 
 
 def _tables(path: str) -> list[Table]:

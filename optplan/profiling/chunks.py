@@ -1,5 +1,6 @@
 """Defines the chunks of ids that every reader of sample files yields, and the checks that the readers share."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from optplan.models.common.errors import InvalidInput
 
 CHUNK_IDS = 2**19  # about as many as are held at once
 
+_TYPE = re.compile(r":\s*(?:(?:token|float)(?:_seq)?|u?int[0-9]*|integer|long|str|string)$")
 _EXACT_FLOATS = {2: 2**11, 4: 2**24, 8: 2**53}
 
 
@@ -24,19 +26,27 @@ class Jagged(NamedTuple):
 Chunk = dict[str, Jagged]
 
 
+def bare_title(title: str) -> str:
+    """Returns a column's title without its case, its outer spaces, and a type as in RecBole's `user:token`."""
+    return _TYPE.sub("", title.strip().casefold()).rstrip()
+
+
 def match_columns(titles: Sequence[str], features: Collection[str]) -> dict[str, int]:
-    """Finds the index of each feature's column. Case and outer spaces matter only where they tell features apart."""
+    """Finds the index of each feature's column. Case, spaces and types matter only where they tell features apart."""
     alike = defaultdict(list)
     for feature in features:
-        alike[feature.strip().casefold()].append(feature)
+        alike[bare_title(feature)].append(feature)
     columns: dict[str, int] = {}
     for index, title in enumerate(titles):
-        matches = [title] if title in features else alike.get(title.strip().casefold(), [])
+        matches = [title] if title in features else alike.get(bare_title(title), [])
         if len(matches) == 1 and columns.setdefault(matches[0], index) != index:
             raise InvalidInput(f"has two columns for feature {matches[0]!r}; keep one")
     if not columns:
         found = [title[:40] for title in titles[:8]]
-        raise InvalidInput(f"has no column that is named after a feature, such as {list(features)[:8]}; it has {found}")
+        raise InvalidInput(
+            f"has no column that is named after a feature, such as {list(features)[:8]}; it has {found}. "
+            f"Name its {len(titles):,} columns with --columns"
+        )
     return columns
 
 

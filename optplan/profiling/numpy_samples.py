@@ -1,6 +1,7 @@
 """Streams NumPy arrays that are named after features, from an `.npz` archive or from `.npy` files.
 
 A feature is an array with a row for each bag, or its ids in a flat array beside `NAME.lengths` or `NAME.offsets`.
+A single array may also have a row for each sample and a column for each feature, as MLPerf's DLRM keeps Criteo.
 """
 
 import math
@@ -16,28 +17,33 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from optplan.models.common.errors import InvalidInput
-from optplan.profiling.chunks import CHUNK_IDS, Chunk, Jagged, from_padded, match_columns, whole_numbers
+from optplan.profiling.chunks import CHUNK_IDS, Chunk, Jagged, bare_title, from_padded, match_columns, whole_numbers
+from optplan.profiling.layout import CRITEO_FEATURES, Layout, criteo_names
 
 _PART = re.compile(r"(.+)[._/](values|ids|indices|lengths|offsets)", re.IGNORECASE)
 
 
-def read_npz(path: Path, features: Collection[str]) -> Iterator[Chunk]:
+def read_npz(path: Path, features: Collection[str], layout: Layout) -> Iterator[Chunk]:
     with zipfile.ZipFile(path) as archive, ExitStack() as stack:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
         if not names:
             raise InvalidInput("is a workbook or a zip archive, not NumPy's; save the samples as CSV")
-        yield from _chunks({name[:-4]: stack.enter_context(archive.open(name)) for name in names}, features)
+        yield from _chunks({name[:-4]: stack.enter_context(archive.open(name)) for name in names}, features, layout)
 
 
-def read_npy_files(paths: Sequence[Path], features: Collection[str]) -> Iterator[Chunk]:
-    """Reads `.npy` files that are named after features. If there is just one feature, they may have any names."""
-    if len(features) == 1 and not any(_feature_and_part(path.stem, features)[0] in features for path in paths):
+def read_npy_files(paths: Sequence[Path], features: Collection[str], layout: Layout) -> Iterator[Chunk]:
+    """Reads `.npy` files that are named after features, or else files of any names that each hold all the features."""
+    named = {bare_title(_feature_and_part(path.stem, features)[0]) for path in paths} & set(map(bare_title, features))
+    if named or {path.stem for path in paths} == set(map(str, range(CRITEO_FEATURES))):
+        sources = [{path.stem: path for path in paths}]
+    elif len(features) == 1 and not (layout.columns or layout.is_criteo):
         sources = [dict.fromkeys(features, path) for path in paths]
     else:
-        sources = [{path.stem: path for path in paths}]
+        sources = [{path.stem: path} for path in paths]
     for source in sources:
         with ExitStack() as stack:
-            yield from _chunks({name: stack.enter_context(path.open("rb")) for name, path in source.items()}, features)
+            files = {name: stack.enter_context(path.open("rb")) for name, path in source.items()}
+            yield from _chunks(files, features, layout)
 
 
 class _Array:
@@ -96,7 +102,29 @@ def _feature_and_part(name: str, features: Collection[str]) -> tuple[str, str]:
     return match[1], match[2].lower() if match[2].lower() in ("lengths", "offsets") else "ids"
 
 
-def _chunks(files: Mapping[str, IO[bytes]], features: Collection[str]) -> Iterator[Chunk]:
+def _chunks(files: Mapping[str, IO[bytes]], features: Collection[str], layout: Layout) -> Iterator[Chunk]:
+    [(name, file), *others] = files.items()
+    if others or bare_title(_feature_and_part(name, features)[0]) in map(bare_title, features):
+        return _chunks_of_arrays(files, features, layout)
+    return _chunks_of_columns(_Array(name, file), features, layout)
+
+
+def _chunks_of_columns(array: _Array, features: Collection[str], layout: Layout) -> Iterator[Chunk]:
+    """Yields the chunks of an array that has a column for each feature."""
+    width = math.prod(array.shape[1:])
+    titles = layout.titles([str(column) for column in range(width)], features)
+    if not (layout.columns or (width == CRITEO_FEATURES and criteo_names(features))):
+        raise InvalidInput(
+            f"has no column that is named after a feature, such as {list(features)[:8]}; it has the array "
+            f"{array.name!r} of shape {array.shape}. Name it after its feature, or its columns with --columns"
+        )
+    places = match_columns(titles, features)
+    while array.unread:
+        block = array.take(min(array.unread, CHUNK_IDS // width + 1)).reshape(-1, width)
+        yield {name: from_padded(f"the ids of feature {name!r}", block[:, index]) for name, index in places.items()}
+
+
+def _chunks_of_arrays(files: Mapping[str, IO[bytes]], features: Collection[str], layout: Layout) -> Iterator[Chunk]:
     """Yields chunks that each hold the same fraction of every feature's bags, so that the features keep in step."""
     names: dict[str, dict[str, str]] = {}
     for name in files:
@@ -106,7 +134,7 @@ def _chunks(files: Mapping[str, IO[bytes]], features: Collection[str]) -> Iterat
     parts = list(names.values())
     streams = {
         feature: _Feature(feature, {part: _Array(name, files[name]) for part, name in parts[index].items()})
-        for feature, index in match_columns(list(names), features).items()
+        for feature, index in match_columns(layout.titles(list(names), features), features).items()
     }
     count = sum(stream.ids.size + stream.bags for stream in streams.values()) // CHUNK_IDS + 1
     for index in range(count):

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 
 from optplan.models.common.errors import InvalidInput
+from optplan.profiling.bag_parser import BagParser, warn_of_other_bases
 from optplan.profiling.chunks import CHUNK_IDS, Chunk, Jagged, match_columns
-from optplan.profiling.csv_samples import BagParser
+from optplan.profiling.layout import Layout
 
 _BUFFER_BYTES = 2**16  # for each column; unbuffered, a whole row group is read at once
 
 
-def read_parquet(path: Path, features: Collection[str]) -> Iterator[Chunk]:
+def read_parquet(path: Path, features: Collection[str], layout: Layout) -> Iterator[Chunk]:
     try:
         from pyarrow import parquet
     except ImportError:
         raise InvalidInput("reading Parquet needs pyarrow: in optplan's clone, pip install '.[parquet]'") from None
     with parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         titles = file.schema_arrow.names
-        columns = {feature: titles[index] for feature, index in match_columns(titles, features).items()}
-        parsers = {feature: BagParser(feature) for feature in columns}
+        places = match_columns(layout.titles(titles, features), features)
+        columns = {feature: titles[index] for feature, index in places.items()}
+        parsers = {feature: BagParser(feature, layout) for feature in columns}
         first_row = 1
         for group in range(file.num_row_groups):
             rows = _rows_per_chunk(file.metadata.row_group(group))
@@ -31,6 +33,7 @@ def read_parquet(path: Path, features: Collection[str]) -> Iterator[Chunk]:
                     for feature, title in columns.items()
                 }
                 first_row += len(batch)
+    warn_of_other_bases(path, parsers.values(), layout)
 
 
 def _rows_per_chunk(group: Any) -> int:

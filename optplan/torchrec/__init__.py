@@ -3,7 +3,15 @@
 from optplan.torchrec.convert.export import to_sharding_plan
 from optplan.torchrec.convert.job_model import JobModel
 from optplan.torchrec.planner import OptimalShardingPlanner
+from optplan.torchrec.profiling import profile_batches
 from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning
 from optplan.torchrec.stock import stock_plan
 
-__all__ = ["DefaultTrafficWarning", "JobModel", "OptimalShardingPlanner", "stock_plan", "to_sharding_plan"]
+__all__ = [
+    "DefaultTrafficWarning",
+    "JobModel",
+    "OptimalShardingPlanner",
+    "profile_batches",
+    "stock_plan",
+    "to_sharding_plan",
+]
