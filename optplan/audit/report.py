@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean, median
 from typing import Any
 
 from optplan.analysis.difference import diff
@@ -9,13 +11,22 @@ from optplan.audit.rebuild import LoggedPlan
 from optplan.display.summary import describe_size, format_gap, format_ms, peak_bytes
 from optplan.display.text import Block, Grid
 from optplan.models.common.units import format_bytes
+from optplan.models.costs.pricing import price
+from optplan.models.costs.registry import cost_model_of
 from optplan.plan import Plan
 
 _RELATIVE_TOLERANCE = 0.05
+_HOW_TO_MEASURE = (
+    "Measure the traffic with `optplan.torchrec.profile_batches(model, batches)` or `optplan profile`, "
+    "and pass the profile's file as --profile."
+)
 
 
 def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
-    """Returns what `--json` prints. Times are modelled, and `saving` is a fraction of the logged critical path."""
+    """Returns what `--json` prints. Times are modelled, and `saving` is a fraction of the logged critical path.
+
+    Where no table's traffic is known, `ours` is the logged plan, and there is neither a saving nor a bound.
+    """
     theirs = logged.plan
     return {
         "tables": len(theirs),
@@ -23,8 +34,10 @@ def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
         "printed_critical_path_ms": logged.printed_critical_path_ms,
         "logged_critical_path_ms": theirs.critical_path_ms,
         "critical_path_ms": ours.critical_path_ms,
-        "lower_bound_ms": ours.lower_bound_ms,
-        "saving": 1 - ours.critical_path_ms / theirs.critical_path_ms if theirs.critical_path_ms else 0.0,
+        "lower_bound_ms": ours.lower_bound_ms if logged.knows_traffic else None,
+        "saving": _saving(theirs.critical_path_ms, ours.critical_path_ms) if logged.knows_traffic else None,
+        "unknown_traffic": list(logged.unknown_traffic),
+        "if_unknown_traffic_is_typical": _with_typical_traffic(logged, ours),
         "moved_bytes": diff(theirs, ours).moved_bytes,
         "logged_plan_overflow": logged.overflow,
         "assumptions": list(logged.assumptions),
@@ -39,7 +52,8 @@ def logged_blocks(logged: LoggedPlan) -> Iterator[Block]:
         f"; the log says {format_ms(printed)} ms" if printed else ""
     )
     if printed and abs(priced / printed - 1) > _RELATIVE_TOLERANCE:
-        yield "They differ because the log's planner had other hardware figures or another time model."
+        causes = "other traffic, hardware figures" if job.profile else "other hardware figures"
+        yield f"They differ because the log's planner had {causes} or another time model."
     if logged.overflow:
         yield f"By what FBGEMM allocates, it does not fit: {logged.overflow}."
     yield ""
@@ -48,6 +62,14 @@ def logged_blocks(logged: LoggedPlan) -> Iterator[Block]:
 
 
 def saving_blocks(logged: LoggedPlan, ours: Plan) -> Iterator[Block]:
+    """Sets the two plans side by side and states the saving, or says why none can be stated."""
+    if not logged.knows_traffic:
+        yield (
+            "Every pooling factor in the log is TorchRec's default of 1, so the job's traffic is unknown, and a plan "
+            "for that guess may be slower than the one in use. optplan keeps the log's plan, and promises nothing."
+        )
+        yield _HOW_TO_MEASURE
+        return
     theirs, figures = logged.plan, audit_figures(logged, ours)
     rows = [
         (title, *map(format_ms, pair))
@@ -72,6 +94,34 @@ def saving_blocks(logged: LoggedPlan, ours: Plan) -> Iterator[Block]:
         yield "optplan found no faster plan that fits."
     if ours.lower_bound_ms:
         yield f"No plan that it considers takes under {format_ms(ours.lower_bound_ms)} ms (gap {format_gap(ours.gap)})."
+    if typical := figures["if_unknown_traffic_is_typical"]:
+        unknown, saving = logged.unknown_traffic, typical["saving"]
+        yield (
+            f"That assumes one id a bag for {len(unknown):,} of the {len(theirs):,} tables, such as {unknown[0]!r}, "
+            "which is also what TorchRec logs when it is given no pooling factor. If they get "
+            f"{typical['pooling_factor']:.3g}, the median of the others, optplan's critical path is "
+            f"{abs(saving):.1%} {'shorter' if saving >= 0 else 'longer'} than the log's."
+        )
+        yield _HOW_TO_MEASURE
+
+
+def _saving(theirs_ms: float, ours_ms: float) -> float:
+    return 1 - ours_ms / theirs_ms if theirs_ms else 0.0
+
+
+def _with_typical_traffic(logged: LoggedPlan, ours: Plan) -> dict[str, float] | None:
+    """Prices both plans again, with the known tables' median pooling factor for the tables of unknown traffic."""
+    job, unknown = logged.plan.job, set(logged.unknown_traffic)
+    if not (unknown and logged.knows_traffic):
+        return None
+    factor = median(fmean(table.pooling_factors) for table in job.tables if table.name not in unknown)
+    tables = [
+        replace(table, pooling_factors=(factor,) * len(table.feature_names)) if table.name in unknown else table
+        for table in job.tables
+    ]
+    typical = cost_model_of(replace(job, tables=tuple(tables)))
+    times = (price(typical, plan.placements).critical_path_ms for plan in (logged.plan, ours))
+    return {"pooling_factor": factor, "saving": _saving(*times)}
 
 
 def _total(plan: Plan, word: str) -> float:

@@ -2,41 +2,51 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
-from optplan.audit.planner_log import GIB, LoggedTable, PlannerLog
-from optplan.models.common.enums import ComputeKernel, DataType, Device, Optimizer, Pooling, ShardingType
+from optplan.audit.logged_table import LoggedTable
+from optplan.audit.planner_log import PlannerLog
+from optplan.models.common.enums import ComputeKernel, DataType, Device, Pooling, ShardingType
 from optplan.models.common.errors import InvalidInput
-from optplan.models.costs.memory import STATES_PER_WEIGHT
-from optplan.models.costs.shard_batch import ID_BYTES
-from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, Constraints
+from optplan.models.common.limits import MAX_ROWS
+from optplan.models.inputs.constraints import Constraints
+from optplan.models.inputs.profile import TableProfile
 from optplan.models.inputs.table import DEFAULT_MODULE, Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import make_shards, span_of
 
-_ROUNDING = GIB / 1000
-_MOST_COPIES_OF_IDS = 10  # that any of TorchRec's pipelines keeps
-_MOST_BYTES_PER_ROW = 24  # of a column shard, for row-wise state and a cache's index
+_VIRTUAL_CACHE_ROWS = 4096  # next to none, as in TorchRec's estimate
 
 
-def optimizer_of(log: PlannerLog) -> Optimizer | None:
-    """Infers the optimizer from the ratio of its state to the weights, if the log gives both."""
-    weights, state = (sum(log.amounts(f"Compute Kernels {part}")) for part in ("Embedding Weights", "Optimizer State"))
-    if weights < 10 * _ROUNDING:
-        return None
-    if state > weights / 2:
-        return Optimizer.ADAM if state > 1.5 * weights else Optimizer.ADAGRAD
-    return Optimizer.ROWWISE_ADAGRAD if state else Optimizer.SGD
-
-
-def rebuild_tables(log: PlannerLog, notes: list[str]) -> list[Table]:
+def rebuild_tables(log: PlannerLog, dtypes: Sequence[DataType], notes: list[str]) -> list[Table]:
     """Returns the log's tables in the log's order. `notes` gets each assumption."""
-    names, dtypes = _names(log.tables, notes), _data_types(log, notes)
+    names = _names(log.tables, notes)
     if shared := sum(logged.features > 1 for logged in log.tables):
         notes.append(f"Tables with several features ({shared:,}) have their ids spread evenly over them.")
+    foreign = Counter((each.kernel_name, each.kernel) for each in log.tables if each.kernel_name != each.kernel)
+    notes += [f"Tables on {theirs} ({count:,}) are priced as {ours}." for (theirs, ours), count in foreign.items()]
+    if any(logged.is_virtual for logged in log.tables):
+        notes.append("The log does not say how many rows a virtual table holds, so each is taken to fit where it is.")
+    if any(each.kernel_name == "fused_uvm_caching" and each.cache_load_factor is None for each in log.tables):
+        notes.append("A cache whose load factor the log does not give is taken to have TorchRec's default.")
     return [_table(logged, name, dtype, log) for logged, name, dtype in zip(log.tables, names, dtypes, strict=True)]
+
+
+def with_features_of(table: Table, profile: TableProfile) -> Table:
+    """Gives a table the features of its profile. A log names none, and counts only the pooling factors it was given."""
+    names = list(profile.pooling_factors)
+    names += [f"{table.name} #{index}" for index in range(len(names), len(table.feature_names))]
+    return replace(
+        table,
+        feature_names=tuple(names),
+        pooling_factors=table.pooling_factors[:1] * len(names),
+        num_poolings=table.num_poolings[:1] * len(names),
+        batch_sizes=table.batch_sizes and (round(fmean(table.batch_sizes)),) * len(names),
+    )
 
 
 def rebuild_placement(logged: LoggedTable, table: Table, topology: Topology) -> Placement:
@@ -49,11 +59,18 @@ def rebuild_placement(logged: LoggedTable, table: Table, topology: Topology) -> 
     # Older releases of TorchRec give the last shard the columns that are left over.
     shards[:, 2], shards[:, 4] = np.arange(len(shards)) // span * logged.width, logged.width
     shards[-span:, 4] = table.dim - shards[-1, 2]
-    return Placement(table.name, logged.sharding_type, logged.kernel, shards, logged.cache_load_factor)
+    return Placement(table.name, logged.sharding_type, logged.kernel, shards, _cache_load_factor(logged))
 
 
 def default_constraints(logged: LoggedTable, device: Device) -> Constraints:
     """Allows the sharding types and kernels that TorchRec offers such a table by default, and those it has now."""
+    if logged.is_virtual:
+        return Constraints(
+            sharding_types=logged.sharding_type,
+            compute_kernels=logged.kernel,
+            cache_load_factor=_cache_load_factor(logged),
+            ranks=logged.ranks,
+        )
     types = set(ShardingType) - {ShardingType.GRID_SHARD}
     if "ManagedCollision" in logged.sharder:
         types = {ShardingType.ROW_WISE}
@@ -69,13 +86,19 @@ def default_constraints(logged: LoggedTable, device: Device) -> Constraints:
     )
 
 
+def _cache_load_factor(logged: LoggedTable) -> float | None:
+    if logged.is_virtual:
+        return _VIRTUAL_CACHE_ROWS / float(np.clip(logged.rows, _VIRTUAL_CACHE_ROWS, MAX_ROWS))
+    return logged.cache_load_factor
+
+
 def _table(logged: LoggedTable, name: str, dtype: DataType, log: PlannerLog) -> Table:
     count, bags = logged.features, logged.num_poolings_sum
     same_bags = count in (1, bags) or not bags  # then the sum of the pooling factors is exact, and less rounded
     length = logged.pooling_factor_sum / count if same_bags else logged.ids_per_sample / bags
     return Table(
         name,
-        logged.rows,
+        min(logged.rows, MAX_ROWS) if logged.is_virtual else logged.rows,
         logged.dim,
         pooling_factors=[length] * count,
         num_poolings=bags / count,
@@ -103,35 +126,3 @@ def _names(tables: Sequence[LoggedTable], notes: list[str]) -> list[str]:
         taken.add(name)
         names.append(name)
     return names
-
-
-def _data_types(log: PlannerLog, notes: list[str]) -> list[DataType]:
-    state = STATES_PER_WEIGHT[optimizer_of(log) or Optimizer.SGD]
-    shown = [_shown_data_type(table, log, state) for table in log.tables]
-    found = Counter(dtype for dtype in shown if dtype)
-    usual = found.most_common(1)[0][0] if found else DataType.FP32
-    counts = ", ".join(f"{count:,} are {dtype}" for dtype, count in found.most_common())
-    rest = f"the other {shown.count(None):,} are" if found else "all are"
-    parts = [f"by their storage, {counts}"] * bool(found) + [f"{rest} taken to be {usual}"] * (None in shown)
-    notes.append(f"The log does not give the tables' types: {'; '.join(parts)}.")
-    return [dtype or usual for dtype in shown]
-
-
-def _shown_data_type(table: LoggedTable, log: PlannerLog, state_per_weight: int) -> DataType | None:
-    """Infers a table's data type from its storage, or returns `None` if its buffers are too large to tell."""
-    if table.kernel is ComputeKernel.QUANT:
-        return DataType.INT8
-    copies: float = log.world_size if table.sharding_type is ShardingType.DATA_PARALLEL else 1
-    if table.kernel is ComputeKernel.FUSED_UVM_CACHING:
-        copies += table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR
-    as_fp32 = 4 * table.rows * table.dim * (1 + state_per_weight) * copies
-    if 0 < table.stored_bytes < as_fp32 - _ROUNDING:
-        return DataType.FP16
-    samples = max(table.batch_sizes or [log.batch_size]) * log.world_size
-    vectors = table.ids_per_sample if table.is_sequence else table.num_poolings_sum
-    per_shard = _MOST_COPIES_OF_IDS * ID_BYTES * table.ids_per_sample + 4 * vectors * table.width
-    buffers = samples * per_shard * len(table.ranks)
-    row_state = _MOST_BYTES_PER_ROW * table.rows * (table.dim // table.width) * copies
-    if table.stored_bytes > as_fp32 / 2 + buffers + row_state + _ROUNDING:
-        return DataType.FP32
-    return None

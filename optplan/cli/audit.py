@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("log", metavar="LOG", help="a job's log, with the statistics that TorchRec's planner prints")
     parser.add_argument("--topology", metavar="FILE.toml", help="a [topology] section, in place of the guesses")
     parser.add_argument("--optimizer", help=f"{', '.join(Optimizer)} (default: what the log shows)")
+    parser.add_argument("--profile", metavar="FILE", help="measured traffic, in place of the log's pooling factors")
     options.add_solver_arguments(parser)
     parser.add_argument("-o", "--output", metavar="PLAN.json", help="save optplan's plan")
     parser.add_argument("--save-logged", metavar="PLAN.json", help="save the log's plan, for `diff` or `--previous`")
@@ -31,12 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     outputs = [path for path in (args.output, args.save_logged) if path is not None]
     for path in outputs:
-        options.check_output(path, args.log, args.topology)
+        options.check_output(path, args.log, args.topology, args.profile)
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise InvalidInput("--output and --save-logged name the same file")
     settings = options.solver_options(args)
     Settings(**settings)  # a wrong option is refused before anything is printed
-    logged = read_logged_plan(args.log, None if args.topology is None else Topology.load(args.topology), args.optimizer)
+    topology = None if args.topology is None else Topology.load(args.topology)
+    logged = read_logged_plan(args.log, topology, args.optimizer, args.profile)
     if args.save_logged is not None:
         logged.plan.save(args.save_logged)
     if not args.json:
@@ -49,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _solve(logged: LoggedPlan, settings: Settings) -> Plan:
+    if not logged.knows_traffic:
+        return logged.plan
     from optplan.planning.plan_job import plan_job  # the solvers take a while to import
 
     return plan_job(cost_model_of(logged.plan.job), settings, start=None if logged.overflow else logged.plan)

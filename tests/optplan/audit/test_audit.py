@@ -1,6 +1,8 @@
 """`planner_log.txt` is what TorchRec 1.8.0 logged for five tables on two hosts of two H100s."""
 
+import gzip
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from optplan import InvalidInput, Plan, Topology
-from optplan.audit import read_logged_plan
+from optplan.audit import planner_log, read_logged_plan
+from optplan.audit.planner_log import read_planner_log
 from optplan.cli.main import main
 
 LOG = Path(__file__).with_name("planner_log.txt")
@@ -93,8 +96,36 @@ def test_a_log_copied_from_a_web_page_is_read(tmp_path, logged):
     assert audit_of(tmp_path, edited(" ", "\N{NO-BREAK SPACE}")).plan == logged.plan
 
 
-def test_utf16_is_read(tmp_path, logged):
-    assert audit_of(tmp_path, LINES, "utf-16").plan == logged.plan
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_any_form_of_unicode_is_read(tmp_path, logged, encoding):
+    assert audit_of(tmp_path, LINES, encoding).plan == logged.plan
+
+
+def test_stray_bytes_in_other_lines_do_no_harm(tmp_path):
+    rng, expected = random.Random(0), read_planner_log(LOG)
+    for junk in [
+        b"\0",
+        b"\0" * 5_000_000,
+        b"loss \xe2\x82",
+        b"caf\xe9",
+        *(rng.randbytes(n) for n in range(1, 400, 10)),
+    ]:
+        lines = [line.encode() for line in LINES]
+        for place in (len(lines), rng.randrange(len(lines)), 0):
+            lines.insert(place, junk)
+        (tmp_path / "job.log").write_bytes(b"\n".join(lines))
+
+        assert read_planner_log(tmp_path / "job.log") == expected
+
+
+def test_a_gzipped_log_is_read_up_to_the_limit(tmp_path, monkeypatch):
+    (tmp_path / "job.log.gz").write_bytes(gzip.compress(LOG.read_bytes()))
+    assert read_planner_log(tmp_path / "job.log.gz") == read_planner_log(LOG)
+
+    monkeypatch.setattr(planner_log, "MAX_LOG_BYTES", 8192)
+    for path in (LOG, tmp_path / "job.log.gz"):
+        with pytest.raises(InvalidInput, match="is larger than 8"):
+            read_planner_log(path)
 
 
 def test_the_last_of_several_runs_is_audited(tmp_path):
@@ -127,7 +158,7 @@ def test_tables_may_share_a_name(tmp_path, old, new, names):
         (edited("   2-3", "   2-7"), "'item'"),
         (edited("   0-1", "   1-2"), "do not suit table_row_wise"),
         (edited(" dense ", " novel "), "unknown compute kernel 'novel'"),
-        (edited("Num Indices", "Something"), "no column 'Num Indices'"),
+        (edited("Hash Size", "Something"), "no column 'Hash Size'"),
         ([*LINES[:-1], "# World Size: 4   #"], "found no plan"),
     ],
 )
