@@ -54,6 +54,21 @@ class ComputeKernel(StrEnum):
         return self.is_managed or self.is_cached
 
 
+class Exchange(StrEnum):
+    """What a shard's holder sends: an output for each bag or id, or a row for each distinct id of a rank's batch."""
+
+    OUTPUTS = "outputs"
+    DISTINCT_ROWS = "distinct_rows"
+
+
+class Wire(StrEnum):
+    """The type in which outputs and their gradients travel between ranks."""
+
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+
 class Optimizer(StrEnum):
     SGD = "sgd"
     ADAGRAD = "adagrad"

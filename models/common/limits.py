@@ -10,3 +10,4 @@ MAX_BATCH_SIZE = 2**30
 MAX_POOLING_FACTOR = 1e9
 MAX_BYTES = 2**60
 MAX_SHARD_WIDTH = 8192  # the widest table that FBGEMM's kernels are known to run; wider ones are split
+MAX_CUDA_SHARD_WIDTH = 2048  # the widest that its split TBE takes on a GPU

@@ -47,7 +47,7 @@ def distinct_rows(batch: ShardBatch) -> Floats:
 def expected_distinct_rows(batch: ShardBatch) -> Floats:
     """The distinct rows of a step: as profiled, or else as if ids were uniform."""
     rows, profiled = np.maximum(batch.shards.rows, 1), distinct_rows(batch)
-    return np.where(profiled > 0, profiled, -rows * np.expm1(-batch.ids / rows))
+    return np.where(profiled > 0, profiled, -rows * np.expm1(-batch.requested / rows))
 
 
 def missed_rows(batch: ShardBatch) -> Floats:

@@ -31,9 +31,9 @@ _CACHE_LINE_BYTES = 64
 class CalibratedModel(CostModel):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if job.topology.calibration is None:
+        if job.replica.calibration is None:
             raise InvalidInput("cost_model 'calibrated' needs a topology from `optplan calibrate`")
-        self._calibration = job.topology.calibration
+        self._calibration = job.replica.calibration
 
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
         times = self._times(batch, holder_units(batch, self._calibration.cache, self._calibration.widest_in_loop))
@@ -122,7 +122,7 @@ def holder_units(batch: ShardBatch, cache: int, widest_in_loop: int) -> Units:
 def shared_units(batch: ShardBatch) -> Units:
     """What every rank does for each shard, wherever it is. A table's work is divided among its shards by their size."""
     job, tables, shards = batch.job, batch.tables, batch.shards
-    copies = job.topology.world_size // batch.senders
+    copies = job.replica.world_size // batch.senders
     of_block = shards.rows / tables.rows / copies
     of_table = of_block * shards.width / tables.dim
     values = np.where(tables.pooled, tables.bags, tables.ids) * tables.dim * of_table
@@ -161,7 +161,7 @@ def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
 
 def _link_nanoseconds_per_byte(batch: ShardBatch) -> float:
     """The time to send a byte of what a shard has for all ranks together, of which its own rank's part stays."""
-    topology = batch.job.topology
+    topology = batch.job.replica
     ranks, near = topology.world_size, topology.ranks_per_pod
     within, across = (near - 1) / ranks, (ranks - near) / ranks
     if batch.sharding_type.fills_host or batch.sharding_type is ShardingType.DATA_PARALLEL:

@@ -1,8 +1,10 @@
 """What the planner asks of a cost model."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -25,6 +27,7 @@ class CostModel(ABC):
     any cost model, and the bound is a proof for it.
     """
 
+    tries_distinct_rows = False  # for profiled tables whose constraints name no exchange
     has_other_kernels = False  # whether our kernels' names stand for TorchRec's, which follow rules of their own
 
     def __init__(self, job: Job) -> None:
@@ -48,7 +51,13 @@ class CostModel(ABC):
 
     def splits(self) -> list[tuple[Split, ...]]:
         """The candidates of each table."""
-        return splits_of_tables(self.job, drop_absorbed_types=self.types_absorb)
+        return splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
+
+    def with_replicas(self, count: int) -> Self:
+        """The same model for this number of replicas, where the job leaves that open."""
+        model = copy.copy(self)
+        model.job = self.job.but(replica_count=count)
+        return model
 
     def table_key(self, index: int) -> Hashable:
         """A key that is equal for two tables only if they have the same candidates, at the same costs."""

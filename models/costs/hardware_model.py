@@ -32,6 +32,8 @@ _ID_EXCHANGES = 2  # one for the sizes, and one for the ids
 
 
 class HardwareModel(CostModel):
+    tries_distinct_rows = True
+
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
         link_forward, link_backward = _host_link_seconds(batch)
         # Without a profile the misses are a guess. They are then paid in the step, so that no cache looks free.
@@ -39,7 +41,7 @@ class HardwareModel(CostModel):
         return self._times(
             batch,
             None,
-            input_dist=wire.input_bytes(batch) * collectives.all_to_all(self.job.topology).per_byte,
+            input_dist=wire.input_bytes(batch) * collectives.all_to_all(self.job.replica).per_byte,
             prefetch=np.where(is_prefetched, misses, 0.0),
             fwd_compute=lookup_seconds(batch) + link_forward + np.where(is_prefetched, 0.0, misses),
             fwd_comms=wire.output_bytes(batch) * self._collective(batch).per_byte,
@@ -57,12 +59,12 @@ class HardwareModel(CostModel):
             (*batch.collective, batch.kernel): tbe,
         }
         if is_sharded:
-            ids = _ID_EXCHANGES * collectives.all_to_all(self.job.topology).latency
+            ids = _ID_EXCHANGES * collectives.all_to_all(self.job.replica).latency
             setups["ids",] = self._times(batch, 1, input_dist=ids)
         return setups
 
     def _collective(self, batch: ShardBatch) -> collectives.Seconds:
-        topology = self.job.topology
+        topology = self.job.replica
         if batch.sharding_type is ShardingType.DATA_PARALLEL:
             return collectives.all_reduce(topology, topology.world_size, topology.ranks_per_pod)
         return collectives.reduce_scatter(topology) if batch.sends_sums else collectives.all_to_all(topology)
@@ -70,7 +72,7 @@ class HardwareModel(CostModel):
     def _backward_comms(self, batch: ShardBatch) -> Floats:
         sent = wire.output_bytes(batch) + wire.all_reduced_bytes(batch)
         copied = wire.output_bytes(batch) * GRADIENT_COPY_PASSES * batch.sends_sums
-        return sent * self._collective(batch).per_byte + copied / self.job.topology.fast_bandwidth
+        return sent * self._collective(batch).per_byte + copied / self.job.replica.fast_bandwidth
 
     def _times(self, batch: ShardBatch, shape: int | None, **seconds: Floats | float) -> ShardTimes:
         if self.job.inference:
@@ -87,7 +89,7 @@ def lookup_seconds(batch: ShardBatch) -> Floats:
     per_id = CHECK_PER_ID + LOOKUP_PER_COLUMN * columns + LOOKUP_PER_WARP * np.maximum(columns / _WARP_COLUMNS, 1)
     outputs = LOOKUP_PER_OUTPUT_BYTE * batch.vectors * width * wire.FP32_BYTES
     checks = CHECK_PER_BAG * batch.tables.bags * batch.senders
-    return (batch.ids * per_id + outputs + checks) / batch.job.topology.fast_bandwidth
+    return (batch.ids * per_id + outputs + checks) / batch.job.replica.fast_bandwidth
 
 
 def gradient_seconds(batch: ShardBatch) -> Floats:
@@ -95,7 +97,7 @@ def gradient_seconds(batch: ShardBatch) -> Floats:
     width = batch.padded_width
     per_id = SORT_PER_ID + GRADIENT_PER_WARP * np.maximum(width / _WARP_COLUMNS, 1)
     per_id += WEIGHT_GRADIENT_PER_COLUMN * np.maximum(width, _NARROWEST_READ) * batch.tables.weighted
-    return batch.ids * per_id / batch.job.topology.fast_bandwidth
+    return batch.ids * per_id / batch.job.replica.fast_bandwidth
 
 
 def _update_seconds(batch: ShardBatch) -> Floats:
@@ -105,14 +107,14 @@ def _update_seconds(batch: ShardBatch) -> Floats:
     else:
         row_bytes = weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch)
         moved = UPDATE_PER_BYTE * expected_distinct_rows(batch) * row_bytes
-    return moved / batch.job.topology.fast_bandwidth
+    return moved / batch.job.replica.fast_bandwidth
 
 
 def _host_link_seconds(batch: ShardBatch) -> tuple[Floats | float, Floats | float]:
     """What managed memory adds to forward and to backward. FBGEMM caches weights, but never their optimizer state."""
     if not batch.kernel.is_managed:
         return 0.0, 0.0
-    link, cached = batch.job.topology.host_link_bandwidth, weight_bytes_per_row(batch) * batch.kernel.is_cached
+    link, cached = batch.job.replica.host_link_bandwidth, weight_bytes_per_row(batch) * batch.kernel.is_cached
     read = batch.ids * (weight_bytes_per_row(batch) - cached)
     updated = UPDATE_PER_BYTE * expected_distinct_rows(batch) * (fetched_bytes_per_row(batch) - cached)
     return read / link, updated / link

@@ -1,16 +1,21 @@
 """The one loop that prices shards. Candidates, plans, `explain` and the calibration's fit all go through it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.enums import Exchange
+from optplan.models.costs import replicas
 from optplan.models.costs.cost_model import CostModel, Setup
+from optplan.models.costs.distinct_rows import asking_setup, asking_times
 from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.shard_batch import ShardBatch, ShardColumns, batches
 from optplan.models.inputs.job import Job
 from optplan.models.step.perf_models import CriticalPath, ShardTimes, phase_times
-from optplan.models.step.phases import OVERLAPPED, PhaseKey
+from optplan.models.step.phases import OVERLAPPED, PhaseKey, Stage
 
 PhaseTimes = dict[PhaseKey, Floats]
 
@@ -36,15 +41,25 @@ class BatchLoads(NamedTuple):
 def batch_loads(model: CostModel, shards: ShardColumns) -> Iterator[BatchLoads]:
     job = model.job
     for index, batch in batches(model.job, shards, model.table_columns):
-        shared = model.shared_times(batch)
-        yield BatchLoads(
-            index,
-            batch,
-            held=_phases(job, model.shard_times(batch)),
-            shared=_phases(job, shared) if shared else {},
-            fixed={setup: _phases(job, times) for setup, times in model.fixed_times(batch).items()},
-            memory=model.memory(batch),
-        )
+        held = _phases(job, model.shard_times(batch))
+        shared = [times] if (times := model.shared_times(batch)) else []
+        fixed = {setup: _phases(job, times) for setup, times in model.fixed_times(batch).items()}
+        # Neither TorchRec's formulas nor a calibration cover these two, so every model has the same for them.
+        if batch.exchange is Exchange.DISTINCT_ROWS:
+            shared.append(asking_times(batch, model.table_columns))
+            fixed[batch.module, batch.exchange] = _phases(job, asking_setup(batch))
+        if replicas.averages(job):
+            held[PhaseKey(Stage.REPLICA_SYNC)] = replicas.sync_ms(batch)
+            fixed[Stage.REPLICA_SYNC,] = {PhaseKey(Stage.REPLICA_SYNC): np.array([replicas.sync_latency_ms(job)])}
+        shared_phases = sum_by_phase([{}, *(_phases(job, times) for times in shared)])
+        yield BatchLoads(index, batch, held, shared_phases, fixed, model.memory(batch))
+
+
+def sum_by_phase(parts: Sequence[PhaseTimes]) -> PhaseTimes:
+    total = dict(parts[0])
+    for part in parts[1:]:
+        total |= {key: total.get(key, 0) + ms for key, ms in part.items()}
+    return total
 
 
 def is_overlapped(job: Job, phase: PhaseKey) -> bool:

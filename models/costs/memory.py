@@ -32,7 +32,7 @@ class ShardMemory(NamedTuple):
 
 def shard_memory(batch: ShardBatch, output_bytes: Floats) -> ShardMemory:
     """`output_bytes` is the size of the vectors that each shard writes in a step."""
-    fast = batch.job.topology.fast_memory
+    fast = batch.job.replica.fast_memory
     if batch.kernel is ComputeKernel.QUANT:
         # Only integer rows have a scale and a bias, but TorchRec counts them for all.
         state = _quantised_bytes(batch, has_scale=batch.tables.element_bytes <= 1)
@@ -90,14 +90,14 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
     index = rows * (np.where(rows < 2**32, 4, 8) + CACHE_TAG_BYTES * batch.shards.cache_load_factor)
     files = state + np.ceil(index) + _FILE_OVERHEAD_BYTES * (rows > 0)
     cached = slots * fetched_bytes_per_row(batch) + buffers
-    if batch.job.topology.device is Device.CUDA:
+    if batch.job.replica.device is Device.CUDA:
         return {Memory.HBM: cached, Memory.DDR: tags, Memory.SSD: files}
     return {Memory.DDR: cached + tags, Memory.SSD: files}
 
 
 def _quantised_bytes(batch: ShardBatch, has_scale: Flags | bool) -> Floats:
     row_bytes: Floats = weight_bytes_per_row(batch) + np.where(has_scale, SCALE_AND_BIAS_BYTES, 0.0)
-    if batch.job.topology.device is Device.CUDA:
+    if batch.job.replica.device is Device.CUDA:
         row_bytes = _round_up(row_bytes, _CUDA_ROW_ALIGNMENT)
     return _round_up(batch.shards.rows * row_bytes, _QUANT_TABLE_ALIGNMENT)
 

@@ -7,17 +7,18 @@ import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import ShardingType
-from optplan.models.costs import wire
+from optplan.models.costs import replicas, wire
 from optplan.models.costs.shard_batch import ShardBatch, batches, shard_columns
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
 
 
 def network_bytes(job: Job, placements: Sequence[Placement]) -> Floats:
-    world_size, near = job.topology.world_size, job.topology.ranks_per_pod
+    """The averaging of replicas is spread over the steps from one to the next."""
+    world_size, near = job.replica.world_size, job.replica.ranks_per_pod
     sent = np.zeros(world_size)
-    if near == world_size:
-        return sent
+    if job.topology.ranks_per_pod == job.topology.world_size:
+        return np.tile(sent, job.replica_count)
     one_copy = [
         replace(each, shards=each.shards[:1]) if each.sharding_type is ShardingType.DATA_PARALLEL else each
         for each in placements
@@ -26,7 +27,13 @@ def network_bytes(job: Job, placements: Sequence[Placement]) -> Floats:
     for positions, batch in batches(job, shards):
         sent += all_reduce_share(world_size, near) * wire.all_reduced_bytes(batch).sum()
         sent += _exchanged(batch, ranks[positions])
-    return sent
+        if replicas.averages(job):
+            averaged = replicas.averaged_bytes(batch) * all_reduce_share(
+                job.replica_count, replicas.replicas_in_a_pod(job)
+            )
+            is_everywhere = batch.sharding_type is ShardingType.DATA_PARALLEL
+            sent += averaged.sum() if is_everywhere else np.bincount(ranks[positions], averaged, world_size)
+    return np.tile(sent, job.replica_count)
 
 
 def all_reduce_share(ranks: int, near: int) -> float:
@@ -36,7 +43,7 @@ def all_reduce_share(ranks: int, near: int) -> float:
 
 def _exchanged(batch: ShardBatch, holders: Ints) -> Floats:
     """The ids, outputs and gradients of these shards, by the rank that sends them. An empty shard takes no part."""
-    world_size, near = batch.job.topology.world_size, batch.job.topology.ranks_per_pod
+    world_size, near = batch.job.replica.world_size, batch.job.replica.ranks_per_pod
     pods, filled = world_size // near, batch.shards.rows > 0
     holders, pod = holders[filled], holders[filled] // near
     inputs, outputs = (amounts(batch)[filled] / world_size for amounts in (wire.input_bytes, wire.output_bytes))

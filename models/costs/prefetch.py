@@ -22,7 +22,7 @@ def prefetch_seconds(batch: ShardBatch) -> Floats:
 
 def fetch_seconds(batch: ShardBatch, distinct: Floats, missed_bytes: Floats) -> Floats:
     """The time to look for the distinct rows in the cache, and to swap these bytes."""
-    topology = batch.job.topology
+    topology = batch.job.replica
     on_gpu = topology.device is Device.CUDA
     if batch.kernel is ComputeKernel.KEY_VALUE:  # its index is on the host
         search, link = topology.ddr_bandwidth, topology.ssd_bandwidth

@@ -9,7 +9,7 @@ import numpy as np
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import Memory
 from optplan.models.costs.cost_model import CostModel, Setup
-from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped
+from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped, sum_by_phase
 from optplan.models.costs.shard_batch import shard_runs
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
@@ -27,6 +27,7 @@ class Price:
     phases: tuple[Phase, ...]
     used: dict[Memory, tuple[int, ...]]
     state_bytes: tuple[int, ...]
+    replicas: int = 1
 
     @property
     def critical_path_ms(self) -> float:
@@ -49,22 +50,27 @@ class RankLoads:
     state: Floats
 
     def __add__(self, other: "RankLoads") -> "RankLoads":
-        times = _sum_by_phase([self.times, other.times])
+        times = sum_by_phase([self.times, other.times])
         return RankLoads(times, self.setups | other.setups, self.used + other.used, self.state + other.state)
 
     def with_setups(self) -> PhaseTimes:
         """The milliseconds of every phase on every rank, in the order of a step."""
         ranks = len(self.state)
         fixed = ({key: ms.repeat(ranks, axis=0) for key, ms in times.items()} for times in self.setups.values())
-        return dict(sorted(_sum_by_phase([self.times, *fixed]).items(), key=lambda item: item[0].place_in_step))
+        return dict(sorted(sum_by_phase([self.times, *fixed]).items(), key=lambda item: item[0].place_in_step))
 
     def price(self, job: Job) -> Price:
-        phases = {key: Phase(key, tuple(ms.tolist())) for key, ms in self.with_setups().items()}
+        """The loads are those of one replica, and the price has them for every rank."""
+        phases = {key: Phase(key, tuple(ms.tolist()) * job.replica_count) for key, ms in self.with_setups().items()}
         overlapped = [phases.pop(key) for key in list(phases) if is_overlapped(job, key)]
         return Price(
             (*outlasting(overlapped, list(phases.values()), job.dense_ms), *phases.values()),
-            {memory: tuple(map(int, amounts)) for memory, amounts in zip(Memory, self.used, strict=True)},
-            tuple(map(int, self.state)),
+            {
+                memory: tuple(map(int, amounts)) * job.replica_count
+                for memory, amounts in zip(Memory, self.used, strict=True)
+            },
+            tuple(map(int, self.state)) * job.replica_count,
+            job.replica_count,
         )
 
 
@@ -74,7 +80,7 @@ def price(model: CostModel, placements: Sequence[Placement]) -> Price:
 
 
 def rank_loads(model: CostModel, placements: Sequence[Placement]) -> RankLoads:
-    world_size = model.job.topology.world_size
+    world_size = model.job.replica.world_size
     times: PhaseTimes = {}
     setups: dict[Setup, PhaseTimes] = {}
     used, state = {memory: np.zeros(world_size) for memory in Memory}, np.zeros(world_size)
@@ -84,19 +90,12 @@ def rank_loads(model: CostModel, placements: Sequence[Placement]) -> RankLoads:
             by_rank = partial(_by_rank, first_ranks[index], repeats[index], world_size)
             on_holders = {key: by_rank(ms) for key, ms in held.items()}
             on_all = {key: (repeats[index] @ ms)[None].repeat(world_size, axis=0) for key, ms in shared.items()}
-            times = _sum_by_phase([times, on_holders, on_all])
+            times = sum_by_phase([times, on_holders, on_all])
             setups |= fixed
             state += by_rank(memory.state)
             for kind, amounts in memory.used.items():
                 used[kind] += by_rank(amounts)
     return RankLoads(times, setups, np.array(list(used.values())), state)
-
-
-def _sum_by_phase(parts: Sequence[PhaseTimes]) -> PhaseTimes:
-    total = dict(parts[0])
-    for part in parts[1:]:
-        total |= {key: total.get(key, 0) + ms for key, ms in part.items()}
-    return total
 
 
 def _by_rank(first_ranks: Ints, repeats: Ints, world_size: int, amounts: Floats) -> Floats:

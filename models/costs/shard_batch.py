@@ -1,13 +1,13 @@
 """Shards as parallel arrays, which is what the time and memory formulas read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints
-from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
 from optplan.models.inputs.job import Job, table_ids
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import is_uneven, span_of
@@ -15,6 +15,7 @@ from optplan.models.step.perf_models import COMPONENTS, ShardTimes
 
 SHARDING_TYPES = tuple(ShardingType)
 KERNELS = tuple(ComputeKernel)
+EXCHANGES = tuple(Exchange)
 ID_BYTES = 8
 
 
@@ -63,16 +64,21 @@ class ShardColumns(Columns):
     width: Ints
     cache_load_factor: Floats
     uneven: Flags  # part of a row split other than TorchRec's
+    exchange: Ints  # indexes `EXCHANGES`
 
 
 @dataclass(frozen=True)
 class ShardBatch:
-    """Shards of one module, sharding type and kernel, all pooled or all not. `tables` has each shard's table."""
+    """Shards of one module, sharding type, kernel and exchange, all pooled or all not. `tables` has each one's table.
+
+    A shard that sends distinct rows neither pools nor weights them, so here its table is a sequence table.
+    """
 
     job: Job
     module: str
     sharding_type: ShardingType
     kernel: ComputeKernel
+    exchange: Exchange
     shards: ShardColumns
     tables: TableColumns
 
@@ -89,15 +95,30 @@ class ShardBatch:
     @property
     def senders(self) -> int:
         """The ranks whose batches a shard serves."""
-        return 1 if self.sharding_type is ShardingType.DATA_PARALLEL else self.job.topology.world_size
+        return 1 if self.sharding_type is ShardingType.DATA_PARALLEL else self.job.replica.world_size
 
     @cached_property
     def ids(self) -> Floats:
         """The ids that each shard looks up in a step."""
+        return self.requested if self.exchange is Exchange.OUTPUTS else self.distinct_rows(1) * self.senders
+
+    def distinct_rows(self, batches: int) -> Floats:
+        """The rows of each shard that this many ranks' batches use: as profiled, or else as if ids were uniform."""
+        shards, traffic = self.shards, self.job.traffic_of(batches)
+        ids, rows = self.requested * (batches / self.senders), np.maximum(shards.rows, 1)
+        uniform: Floats = -np.expm1(-ids / rows) * shards.rows
+        if traffic is None:
+            return uniform
+        profiled = np.minimum(traffic.distinct_rows(shards.table, shards.first_row, shards.rows), ids)
+        return np.where(traffic.has_curves[shards.table], profiled, uniform)
+
+    @cached_property
+    def requested(self) -> Floats:
+        """The ids of a step that fall in each shard, repeats included."""
         if not self.sharding_type.splits_rows:
             return self.tables.ids * self.senders
         # Like TorchRec, an even split gives every shard the same share, even an empty one.
-        even = self.tables.ids / span_of(self.sharding_type, self.job.topology)
+        even = self.tables.ids / span_of(self.sharding_type, self.job.replica)
         shards, traffic = self.shards, self.job.traffic
         ids = np.where(shards.uneven, self.tables.ids * shards.rows / self.tables.rows, even)
         if traffic is not None:
@@ -124,12 +145,15 @@ def batches(job: Job, shards: ShardColumns, tables: TableColumns | None = None) 
     """Splits shards into batches, each with the positions that its shards had."""
     tables = tables or TableColumns.of(job)
     key = (tables.module[shards.table] * len(SHARDING_TYPES) + shards.sharding_type) * len(KERNELS) + shards.kernel
-    key = 2 * key + tables.pooled[shards.table]
+    key = (2 * key + tables.pooled[shards.table]) * len(EXCHANGES) + shards.exchange
     order = np.argsort(key, kind="stable")
     for index in np.split(order, np.flatnonzero(np.diff(key[order])) + 1):
         some = shards.take(index)
         names = job.tables[some.table[0]].module, SHARDING_TYPES[some.sharding_type[0]], KERNELS[some.kernel[0]]
-        yield index, ShardBatch(job, *names, some, tables.take(some.table))
+        exchange, own = EXCHANGES[some.exchange[0]], tables.take(some.table)
+        if exchange is Exchange.DISTINCT_ROWS:
+            own = replace(own, pooled=own.pooled & False, weighted=own.weighted & False, bags=0 * own.bags)
+        yield index, ShardBatch(job, *names, exchange, some, own)
 
 
 def shard_columns(job: Job, placements: Sequence[Placement]) -> tuple[Ints, ShardColumns]:
@@ -158,5 +182,6 @@ def shard_runs(job: Job, placements: Sequence[Placement], apart: Flags) -> tuple
         width=width[first],
         cache_load_factor=np.array([p.cache_load_factor or 0.0 for p in placements])[owner],
         uneven=np.array([is_uneven(job, p) for p in placements])[owner],
+        exchange=np.array([EXCHANGES.index(p.exchange) for p in placements])[owner],
     )
     return ranks[first], np.diff(first, append=len(ranks)), shards

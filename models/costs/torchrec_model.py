@@ -4,6 +4,7 @@ import numpy as np
 
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.costs import wire
 from optplan.models.costs.cache import has_miss_curve
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.memory import ShardMemory, shard_memory
@@ -35,7 +36,7 @@ class TorchRecModel(CostModel):
 
 def _kernel_bandwidth(batch: ShardBatch) -> float | Floats:
     """The bytes that a kernel reads in a second. Where `prefetch` pays for the misses, it finds every row cached."""
-    topology = batch.job.topology
+    topology = batch.job.replica
     fast = topology.fast_bandwidth
     match batch.kernel:
         case ComputeKernel.DENSE:
@@ -72,10 +73,12 @@ def _forward_bytes(batch: ShardBatch) -> Floats:
 
 
 def _comms_seconds(batch: ShardBatch) -> tuple[Floats, Floats]:
-    topology = batch.job.topology
+    topology = batch.job.replica
     if batch.sharding_type is ShardingType.DATA_PARALLEL:
         return np.zeros(len(batch.shards.rows)), _all_reduce_seconds(batch)
     payload = _output_bytes(batch)
+    if batch.job.wire is not None:
+        payload = payload * wire.vector_bytes(batch.job) / np.maximum(batch.tables.element_bytes, 1.0)
     peers = topology.ranks_per_pod if batch.sharding_type.fills_host else topology.world_size
     within_host = peers <= topology.local_world_size
     exchange = payload / (topology.intra_host_bandwidth if within_host else topology.inter_host_bandwidth)
@@ -88,7 +91,7 @@ def _comms_seconds(batch: ShardBatch) -> tuple[Floats, Floats]:
 
 def _all_reduce_seconds(batch: ShardBatch) -> Floats:
     """The time to average a data-parallel table's gradient, and to apply the optimizer to all of it."""
-    topology = batch.job.topology
+    topology = batch.job.replica
     hosts = topology.world_size // topology.local_world_size
     passes = {1: 1.0, 2: 1.5}.get(hosts, 3.0)
     size = batch.shards.rows * batch.tables.element_bytes * batch.shards.width

@@ -25,14 +25,14 @@ class Transfer(NamedTuple):
     size: tuple[int, int]
 
 
-def transfers(old: Placement, new: Placement) -> Iterator[Transfer]:
-    for source, destination, row, column, rows, width in _moves(old, new).tolist():
+def transfers(old_job: Job, old: Placement, new_job: Job, new: Placement) -> Iterator[Transfer]:
+    for source, destination, row, column, rows, width in _moves(old_job, old, new_job, new).tolist():
         yield Transfer(new.table, source, destination, (row, column), (rows, width))
 
 
 def moved_bytes(old_job: Job, old: Placement, new_job: Job, new: Placement) -> int:
     """The bytes of all the rectangles that `transfers` lists."""
-    rows, widths = _moves(old, new)[:, 4:].T
+    rows, widths = _moves(old_job, old, new_job, new)[:, 4:].T
     return int(rows @ bytes_per_row(old_job, new_job, old.table, widths))
 
 
@@ -46,15 +46,20 @@ def bytes_per_row(old_job: Job, new_job: Job, table: str, widths: Ints) -> np.nd
     return np.ceil(widths * per_weight + per_row)
 
 
-def _moves(old: Placement, new: Placement) -> Ints:
+def _moves(old_job: Job, old: Placement, new_job: Job, new: Placement) -> Ints:
     """One row for each transfer: source, destination, first row, first column, rows and width."""
     pieces = np.concatenate([np.empty((0, 6), np.int64), *_overlaps(_column_blocks(old), _column_blocks(new))])
     if new.sharding_type is ShardingType.DATA_PARALLEL:
         copies = len(new.shards)
         pieces = np.repeat(pieces, copies, axis=0)
         pieces[:, 1] = np.arange(len(pieces)) % copies
-    if old.sharding_type is ShardingType.DATA_PARALLEL:
-        pieces[:, 0] = pieces[:, 1] % len(old.shards)  # an old rank has its own copy, and new ones share the old
+    replica = np.repeat(np.arange(new_job.replica_count), len(pieces))
+    pieces = np.tile(pieces, (new_job.replica_count, 1))
+    pieces[:, 1] += replica * new_job.replica.world_size
+    # A rank takes from the old copy that it was part of, and new ranks share the old copies.
+    nearest, old_size = pieces[:, 1] % old_job.topology.world_size, old_job.replica.world_size
+    was_everywhere = old.sharding_type is ShardingType.DATA_PARALLEL
+    pieces[:, 0] = nearest if was_everywhere else pieces[:, 0] + nearest // old_size * old_size
     return pieces[pieces[:, 0] != pieces[:, 1]]
 
 

@@ -4,7 +4,7 @@ The functions of a batch give each shard's bytes to or from all ranks together, 
 """
 
 from optplan.models.common.arrays import Floats
-from optplan.models.common.enums import ShardingType
+from optplan.models.common.enums import ShardingType, Wire
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.inputs.job import Job
 
@@ -13,7 +13,7 @@ FP32_BYTES = 4
 
 def vector_bytes(job: Job) -> int:
     """The bytes of one element of an output or a gradient, whatever the type of its table."""
-    return FP32_BYTES
+    return FP32_BYTES if job.wire in (None, Wire.FP32) else 2
 
 
 def id_bytes(job: Job) -> int:

@@ -98,10 +98,10 @@ def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] |
     """The job's table at this index, with a piece at each of `first_ranks`."""
     table = job.tables[index]
     if split.row_weights is None:
-        shards = make_shards(table, split.sharding_type, job.topology, first_ranks)
+        shards = make_shards(table, split.sharding_type, job.replica, first_ranks)
     else:
         shards = row_shards(table, *uneven_split(job, index, split.row_weights))
-    return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
+    return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor, split.exchange)
 
 
 def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads) -> Problem:
@@ -129,9 +129,9 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
     cost, overlapped_cost = (np.bincount(part_candidate, each[part_split]).astype(np.float64) for each in priced.cost)
     candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, overlapped_cost, setups)
     return Problem(
-        ranks_per_host=job.topology.local_world_size,
+        ranks_per_host=job.replica.local_world_size,
         weight=np.ones(len(priced.phases)),
-        capacity=np.array([job.topology.capacity(memory) for memory in memory_order(job)], dtype=np.float64),
+        capacity=np.array([job.replica.capacity(memory) for memory in memory_order(job)], dtype=np.float64),
         item_kind=item_kind,
         first_slot=slots_for(item_kind, candidates),
         candidates=candidates,
@@ -145,7 +145,7 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
 
 
 def _masks(job: Job, examples: list[list[int]], kind: Ints, span: Ints) -> tuple[np.ndarray, Ints]:
-    world_size = job.topology.world_size
+    world_size = job.replica.world_size
     rows = {np.ones(world_size, bool).tobytes(): 0}
     mask = np.zeros(len(kind), np.int64)
     first = np.searchsorted(kind, np.arange(len(examples) + 1))
@@ -172,7 +172,7 @@ def with_plainest_types(model: CostModel, placements: Sequence[Placement]) -> li
     for index, placement in enumerate(placements):
         collectives[job.tables[index].module, placement.sharding_type].append(index)
     for plain in (ShardingType.TABLE_WISE, ShardingType.TABLE_ROW_WISE):
-        span = span_of(plain, job.topology)
+        span = span_of(plain, job.replica)
         for (_, sharding_type), indices in collectives.items():
             if sharding_type is ABSORBED_BY[plain] and all(
                 len(placements[index].shards) == span

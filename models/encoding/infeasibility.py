@@ -103,11 +103,11 @@ def _advice(job: Job) -> str:
     ways = ["add ranks or memory"]
     if job.constraints:
         ways.append("loosen the constraints")
-    if job.topology.device is Device.CUDA and job.topology.reserved_fraction:
+    if job.replica.device is Device.CUDA and job.replica.reserved_fraction:
         ways.append("lower reserved_fraction")
     if not job.inference:
         ways.append(
-            "give the ranks more " + ("ddr or ssd" if job.topology.device is Device.CUDA else "ssd") + " to offload to"
+            "give the ranks more " + ("ddr or ssd" if job.replica.device is Device.CUDA else "ssd") + " to offload to"
         )
     return f"To make room, {', '.join(ways)}, or use a smaller dtype, optimizer or batch."
 

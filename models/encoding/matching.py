@@ -47,6 +47,7 @@ def _distance(job: Job, split: Split, placement: Placement) -> float:
     if split.sharding_type not in stand_ins or split.width != shards.widths[0]:
         return _NO_MATCH
     distance = stand_ins.index(split.sharding_type) + 10 * (split.kernel is not placement.compute_kernel)
+    distance += 5 * (split.exchange is not placement.exchange)
     if old is ShardingType.ROW_WISE:
         was_even = np.array_equal(shards.rows, even_rows(int(shards.rows.sum()), len(shards)))
         distance += was_even != (len(set(split.row_weights or [1])) == 1)

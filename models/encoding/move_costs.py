@@ -38,11 +38,13 @@ def move_costs(encoding: Encoding, old_job: Job, old_placements: Iterable[Placem
 
 def _table_costs(job: Job, index: int, splits: list[Split], old_job: Job, old: Placement) -> tuple[Floats, Stays]:
     """The bytes that each split of a table would move, and those that stay put. Arrays are pieces x old shards."""
-    table, world_size = job.tables[index], job.topology.world_size
+    table, world_size = job.tables[index], job.replica.world_size
     was_replicated = old.sharding_type is ShardingType.DATA_PARALLEL
-    if was_replicated and len(old.shards) >= world_size:
+    if was_replicated and old_job.topology.world_size >= job.topology.world_size:
         return np.zeros(len(splits)), Stays.none()
-    rank, first_row, first_column, rows, width = old.shards.array.T
+    rank, first_row, first_column, rows, width = np.tile(old.shards.array, (old_job.replica_count, 1)).T
+    rank = rank + np.arange(len(rank)) // len(old.shards) * old_job.replica.world_size
+    still_exists, rank = rank < job.topology.world_size, rank % world_size
     end_row = np.minimum(first_row + rows, table.rows)
     widths = np.array([split.width for split in splits])
     owner, piece = expand(table.dim // widths)
@@ -50,13 +52,17 @@ def _table_costs(job: Job, index: int, splits: list[Split], old_job: Job, old: P
     columns = np.minimum(left + widths[owner, None], first_column + width) - np.maximum(left, first_column)
     row_bytes = bytes_per_row(old_job, job, table.name, columns) * (columns > 0)
 
-    one_copy = slice(1 if was_replicated else None)
+    one_copy = slice(1 if was_replicated else len(old.shards))
     copies = [world_size if split.sharding_type is ShardingType.DATA_PARALLEL else 1 for split in splits]
-    total = np.bincount(owner, row_bytes[:, one_copy] @ (end_row - first_row).clip(0)[one_copy]) * copies
+    total = (
+        np.bincount(owner, row_bytes[:, one_copy] @ (end_row - first_row).clip(0)[one_copy])
+        * copies
+        * job.replica_count
+    )
 
-    span = np.array([span_of(split.sharding_type, job.topology) for split in splits])
+    span = np.array([span_of(split.sharding_type, job.replica) for split in splits])
     low, high = np.array([_rows_on(job, index, split, rank) for split in splits]).transpose(1, 0, 2)
-    shared_rows = (np.minimum(high, end_row) - np.maximum(low, first_row)).clip(0) * (rank < world_size)
+    shared_rows = (np.minimum(high, end_row) - np.maximum(low, first_row)).clip(0) * still_exists
     kept = row_bytes * shared_rows[owner]
     row, shard = np.nonzero(kept)
     start = rank[shard] - rank[shard] % span[owner[row]]
@@ -72,7 +78,7 @@ def _rows_on(job: Job, index: int, split: Split, ranks: Ints) -> tuple[Ints, Int
     rows = job.tables[index].rows
     if not split.sharding_type.splits_rows:
         return 0 * ranks, 0 * ranks + rows
-    span = span_of(split.sharding_type, job.topology)
+    span = span_of(split.sharding_type, job.replica)
     if split.row_weights is None:
         block = -(-rows // span)
         return ranks % span * block, (ranks % span + 1) * block

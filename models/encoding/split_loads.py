@@ -9,7 +9,7 @@ from optplan.models.common.arrays import Flags, Floats, Ints, expand
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped
-from optplan.models.costs.shard_batch import KERNELS, SHARDING_TYPES, ShardColumns
+from optplan.models.costs.shard_batch import EXCHANGES, KERNELS, SHARDING_TYPES, ShardColumns
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Loads
 from optplan.models.sharding.candidates import Split
@@ -43,12 +43,12 @@ class _Runs(NamedTuple):
 
 def memory_order(job: Job) -> list[Memory]:
     """The memories as a `Problem` numbers them."""
-    return sorted(Memory, key=lambda memory: memory is not job.topology.fast_memory)
+    return sorted(Memory, key=lambda memory: memory is not job.replica.fast_memory)
 
 
 def uneven_split(job: Job, table: int, weights: tuple[int, ...]) -> tuple[Ints, Ints]:
     """The ranks of an uneven row-wise split, and the rows on each."""
-    ranks = job.constraints_of(job.tables[table].name).ranks or range(job.topology.world_size)
+    ranks = job.constraints_of(job.tables[table].name).ranks or range(job.replica.world_size)
     return np.array(ranks), proportional_rows(job.tables[table].rows, weights)
 
 
@@ -58,11 +58,12 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
     distinct = {id(choices): choices for choices in splits}
     arrays = {key: np.array([_as_numbers(split) for split in choices]) for key, choices in distinct.items()}
     columns = np.concatenate([arrays[id(choices)] for choices in splits]).T
-    (sharding_type, kernel, width), has_row_weights, cached = columns[:3].astype(np.int64), columns[3] > 0, columns[4]
+    sharding_type, kernel, exchange, width = columns[:4].astype(np.int64)
+    has_row_weights, cached = columns[4] > 0, columns[5]
     owner, position = expand(np.array([len(choices) for choices in splits]))
     table = np.asarray(tables)[owner]
     rows, dim = np.array([(each.rows, each.dim) for each in job.tables])[table].T
-    span = np.array([span_of(kind, job.topology) for kind in SHARDING_TYPES])[sharding_type]
+    span = np.array([span_of(kind, job.replica) for kind in SHARDING_TYPES])[sharding_type]
     by_rows = np.array([kind.splits_rows for kind in SHARDING_TYPES])[sharding_type]
     even = by_rows & ~has_row_weights
     skewed = model.rows_matter[table]
@@ -78,7 +79,15 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
     runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
     of = runs.split
     shards = ShardColumns(
-        table[of], sharding_type[of], kernel[of], runs.first_row, runs.rows, width[of], cached[of], runs.uneven
+        table[of],
+        sharding_type[of],
+        kernel[of],
+        runs.first_row,
+        runs.rows,
+        width[of],
+        cached[of],
+        runs.uneven,
+        exchange[of],
     )
     loads, phases, cost, setups, setup_cost = _price_runs(model, runs, shards, len(table))
     one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
@@ -87,7 +96,7 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
 
 
 def _as_numbers(split: Split) -> tuple[float, ...]:
-    codes = SHARDING_TYPES.index(split.sharding_type), KERNELS.index(split.kernel)
+    codes = SHARDING_TYPES.index(split.sharding_type), KERNELS.index(split.kernel), EXCHANGES.index(split.exchange)
     return *codes, split.width, split.row_weights is not None, float(split.cache_load_factor)
 
 
@@ -124,7 +133,7 @@ def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
 
 
 def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
-    uneven = not np.array_equal(rows, even_rows(int(rows.sum()), job.topology.world_size))
+    uneven = not np.array_equal(rows, even_rows(int(rows.sum()), job.replica.world_size))
     return _Runs(
         np.full_like(ranks, split), ranks, ranks + 1, np.cumsum(rows) - rows, rows, np.full(len(ranks), uneven)
     )

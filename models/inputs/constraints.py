@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Annotated, Any
 
 from optplan.models.common.checked import Checked
-from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_RANKS, MAX_SHARD_WIDTH
 from optplan.models.common.validation import freeze, number, one_or_many, whole_number
@@ -28,6 +28,7 @@ class Constraints(Checked):
         cache_load_factor: The part of the rows that a cached kernel keeps in fast memory. Default 0.2.
         ranks: The ranks that may hold a shard.
         group: Tables with the same group sit whole on one rank.
+        exchanges: Of "outputs" and "distinct_rows". By default the latter is tried only where a profile sizes it.
     """
 
     sharding_types: Annotated[tuple[ShardingType, ...], one_or_many] | None
@@ -37,6 +38,7 @@ class Constraints(Checked):
     cache_load_factor: Annotated[float, number, 0, 1] | None
     ranks: Annotated[tuple[Rank, ...], one_or_many] | None
     group: str | None
+    exchanges: Annotated[tuple[Exchange, ...], one_or_many] | None
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Constraints(Checked):
         cache_load_factor: float | None = None,
         ranks: Iterable[int] | int | None = None,
         group: str | None = None,
+        exchanges: Iterable[Exchange | str] | str | None = None,
     ) -> None:
         self._set(locals())
         freeze(self, **{field: _in_order(value) for field, value in vars(self).items() if isinstance(value, tuple)})

@@ -5,17 +5,18 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 from optplan.models.common.checked import Checked
-from optplan.models.common.enums import Optimizer
+from optplan.models.common.enums import Optimizer, Wire
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.limits import MAX_TABLES
+from optplan.models.common.limits import MAX_RANKS, MAX_TABLES
 from optplan.models.common.text_files import FilePath
-from optplan.models.common.validation import freeze, instance, listed, mapping, number, suggestion
+from optplan.models.common.validation import freeze, instance, listed, mapping, number, suggestion, whole_number
 from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.profile import Profile, TableProfile
 from optplan.models.inputs.table import BatchSize, Table
@@ -25,6 +26,10 @@ from optplan.models.step.perf_models import PerfModel, as_perf_model
 
 DEFAULT_BATCH_SIZE = 512
 DEFAULT_OPTIMIZER = Optimizer.ROWWISE_ADAGRAD
+
+
+def _replicas(field: str, value: object) -> int | str:
+    return "auto" if value == "auto" else whole_number(f'{field}, unless it is "auto",', value, 1, MAX_RANKS)
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -47,6 +52,9 @@ class Job(Checked):
     cost_model: str | None
     pipelined: bool
     dense_ms: Annotated[float, number, 0, 1e9]
+    wire: Wire | None
+    replicas: Annotated[Any, _replicas]
+    sync_every: Annotated[int, whole_number, 1, 10**9]
 
     def __init__(
         self,
@@ -62,6 +70,9 @@ class Job(Checked):
         cost_model: str | None = None,
         pipelined: bool = False,
         dense_ms: float = 0.0,
+        wire: Wire | str | None = None,
+        replicas: int | str = 1,
+        sync_every: int = 1,
     ) -> None:
         if isinstance(profile, str | os.PathLike):
             profile = Profile.load(profile)
@@ -69,6 +80,7 @@ class Job(Checked):
             raise InvalidInput(f"profile must be a Profile or the path of one, not {type(profile).__name__}")
         constraints = {} if constraints is None else constraints
         self._set(locals(), tables=sorted_tables(tables), constraints={}, perf_model=as_perf_model(perf_model))
+        self.topology.replica(self.replica_count)  # refuses a number that does not divide the cluster
         if profile is not None:
             self._apply(profile)
         freeze(self, constraints=self._resolve(mapping("constraints", constraints)))
@@ -81,13 +93,39 @@ class Job(Checked):
         return {table.name: index for index, table in enumerate(self.tables)}
 
     @cached_property
+    def replica_count(self) -> int:
+        """The number of replicas. For "auto" it is one, until planning gives a copy of the job another."""
+        return 1 if self.replicas == "auto" else self.replicas
+
+    @cached_property
+    def replica(self) -> Topology:
+        """The ranks that one copy of the tables is sharded over. Without replicas, that is the whole topology."""
+        return self.topology.replica(self.replica_count)
+
+    def replica_counts(self) -> list[int]:
+        """Every number of replicas that the topology and the `ranks` constraints allow."""
+        last_rank = max((each.ranks[-1] for each in self.constraints.values() if each.ranks), default=0)
+        counts = []
+        for count in range(1, self.topology.world_size // (last_rank + 1) + 1):
+            with suppress(InvalidInput):
+                self.topology.replica(count)
+                counts.append(count)
+        return counts
+
+    @property
     def traffic(self) -> Traffic | None:
-        if self.profile is None:
-            return None
-        profiles = [self.profile_of(table.name) for table in self.tables]
-        return Traffic(
-            profiles, [table_ids(table, self.batch_size) * self.topology.world_size for table in self.tables]
-        )
+        return self.traffic_of(self.replica.world_size)
+
+    def traffic_of(self, batches: int) -> Traffic | None:
+        """The profile as arrays, for a step of this many ranks' batches."""
+        if self.profile is not None and batches not in self._traffic:
+            ids = [table_ids(table, self.batch_size) * batches for table in self.tables]
+            self._traffic[batches] = Traffic([self.profile_of(table.name) for table in self.tables], ids)
+        return self._traffic.get(batches)
+
+    @cached_property
+    def _traffic(self) -> dict[int, Traffic]:
+        return {}
 
     @cached_property
     def most_rows(self) -> int:
@@ -103,11 +141,14 @@ class Job(Checked):
         """The name of the cost model, if this is the job of a plan."""
         return self.cost_model or self.unnamed_cost_model
 
-    def naming(self, cost_model: str | None) -> "Job":
-        """The same job with this `cost_model`. Unlike `replace`, it does not check every table again."""
+    def but(self, **changes: object) -> "Job":
+        """A copy with other values, which are not checked. Unlike `replace`, it is quick and keeps `replica_count`."""
         job = copy.copy(self)
-        freeze(job, cost_model=cost_model)
+        freeze(job, **changes)
         return job
+
+    def naming(self, cost_model: str | None) -> "Job":
+        return self.but(cost_model=cost_model)
 
     def table(self, name: str) -> Table:
         if name not in self.table_index:
@@ -127,7 +168,8 @@ class Job(Checked):
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         """Leaves out the cached properties of a pickle, which another release may have laid out differently."""
-        freeze(self, **{field.name: state[field.name] for field in fields(self) if field.name in state})
+        kept = [*(field.name for field in fields(self)), "replica_count"]
+        freeze(self, **{name: state[name] for name in kept if name in state})
 
     def _apply(self, profile: Profile) -> None:
         measured = {name: table for name, table in profile.by_name.items() if name in self.table_index}
@@ -142,10 +184,10 @@ class Job(Checked):
         resolved: dict[str, Constraints] = {}
         for pattern in sorted(given, key=names.__contains__):
             constraints = instance(f"constraints for {pattern!r}", given[pattern], Constraints)
-            if constraints.ranks and constraints.ranks[-1] >= self.topology.world_size:
+            if constraints.ranks and constraints.ranks[-1] >= self.replica.world_size:
                 raise InvalidInput(
                     f"constraints for {pattern!r}: ranks has {constraints.ranks[-1]}, "
-                    f"but the last rank is {self.topology.world_size - 1}"
+                    f"but the last rank{' of a replica' * (self.replica_count > 1)} is {self.replica.world_size - 1}"
                 )
             if not (matches := self.names_matching(str(pattern))):
                 raise InvalidInput(f"constraints for {pattern!r} match no table; {suggestion(pattern, names)}")

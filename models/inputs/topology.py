@@ -1,5 +1,6 @@
 """The cluster: its ranks, their memories, and the links between them."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -127,6 +128,23 @@ class Topology(Checked):
     @property
     def fast_bandwidth(self) -> float:
         return self.hbm_bandwidth if self.device is Device.CUDA else self.ddr_bandwidth
+
+    def replica(self, count: int) -> "Topology":
+        """One of `count` runs of consecutive ranks. Each of its ranks has the least memory that its copies have."""
+        if count == 1:
+            return self
+        size = self.world_size // count
+        if self.world_size % count or any(size % n and n % size for n in (self.local_world_size, self.ranks_per_pod)):
+            raise InvalidInput(
+                f"{count} replicas do not divide {self.world_size} ranks into whole hosts and pods, "
+                "or into equal parts of one"
+            )
+        local = min(self.local_world_size, size)
+        amounts = {m.value: np.broadcast_to(getattr(self, m), self.world_size).reshape(count, size) for m in Memory}
+        least = {memory: _per_rank(memory, each.min(axis=0).tolist(), size) for memory, each in amounts.items()}
+        replica = copy.copy(self)
+        freeze(replica, world_size=size, local_world_size=local, pod_size=min(self.pod_size, size // local), **least)
+        return replica
 
     def capacity(self, memory: Memory) -> Ints:
         """Returns the bytes that tables may take on each rank."""

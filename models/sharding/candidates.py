@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.common.enums import ComputeKernel, Device, Memory, ShardingType
+from optplan.models.common.enums import ComputeKernel, Device, Exchange, Memory, ShardingType
 from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_CUDA_SHARD_WIDTH
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, DEFAULT_MIN_PARTITION, Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
@@ -34,17 +35,19 @@ class Split(NamedTuple):
     width: int
     cache_load_factor: float = 0.0
     row_weights: tuple[int, ...] | None = None
+    exchange: Exchange = Exchange.OUTPUTS
 
 
-def splits_of_tables(job: Job, drop_absorbed_types: bool) -> list[tuple[Split, ...]]:
+def splits_of_tables(job: Job, drop_absorbed_types: bool, tries_distinct_rows: bool = False) -> list[tuple[Split, ...]]:
     """The splits worth trying for each table. Tables with the same choices share one tuple."""
     known: dict[object, tuple[Split, ...]] = {}
     keys = []
     for table in job.tables:
         constraints = job.constraints_of(table.name)
-        key = table.module, table.dim, table.is_sequence, constraints, _load_factors(job, table, constraints)
+        profiled = _load_factors(job, table, constraints), _exchanges(job, table, constraints, tries_distinct_rows)
+        key = table.module, table.dim, table.is_sequence, constraints, profiled
         if key not in known:
-            known[key] = splits_of(job, table, constraints)
+            known[key] = splits_of(job, table, constraints, tries_distinct_rows)
         keys.append(key)
     by_module = defaultdict(list)
     for key in dict.fromkeys(keys):
@@ -56,7 +59,7 @@ def splits_of_tables(job: Job, drop_absorbed_types: bool) -> list[tuple[Split, .
     return [known[key] for key in keys]
 
 
-def splits_of(job: Job, table: Table, constraints: Constraints) -> tuple[Split, ...]:
+def splits_of(job: Job, table: Table, constraints: Constraints, tries_distinct_rows: bool = False) -> tuple[Split, ...]:
     """Every split that the constraints allow. Raises `InvalidInput` if they allow none."""
     splits: list[Split] = []
     reasons: dict[str, None] = {}
@@ -64,12 +67,17 @@ def splits_of(job: Job, table: Table, constraints: Constraints) -> tuple[Split, 
         try:
             _check_type(job, table, constraints, sharding_type)
             widths = _widths(job, table, constraints, sharding_type)
+            exchanges = _exchanges(job, table, constraints, tries_distinct_rows)
+            if sharding_type is ShardingType.DATA_PARALLEL:
+                exchanges = (Exchange.OUTPUTS,)
             for kernel in _kernels(job, constraints, sharding_type):
                 cached = _load_factors(job, table, constraints) if kernel.is_cached else (0.0,)
                 weightings = (
                     _row_weights(job, constraints, kernel) if sharding_type is ShardingType.ROW_WISE else [None]
                 )
-                splits += [Split(sharding_type, kernel, *choice) for choice in product(widths, cached, weightings)]
+                splits += [
+                    Split(sharding_type, kernel, *choice) for choice in product(widths, cached, weightings, exchanges)
+                ]
         except InvalidInput as reason:
             reasons[str(reason)] = None
     if not splits:
@@ -86,7 +94,7 @@ def _redundant_types(job: Job, offers: list[set[ShardingType]]) -> set[ShardingT
     redundant = {old for old, new in ABSORBED_BY.items() if replaceable({old}, new)}
     # On one host table-row-wise is row-wise, and a grid is row-wise with the ids read several times.
     by_host = {ShardingType.TABLE_ROW_WISE, ShardingType.GRID_SHARD}
-    if job.topology.ranks_per_pod == job.topology.world_size and replaceable(by_host, ShardingType.ROW_WISE):
+    if job.replica.ranks_per_pod == job.replica.world_size and replaceable(by_host, ShardingType.ROW_WISE):
         redundant |= by_host
     return redundant
 
@@ -98,28 +106,35 @@ def _default_types(job: Job) -> list[ShardingType]:
 def _check_type(job: Job, table: Table, constraints: Constraints, sharding_type: ShardingType) -> None:
     if table.is_sequence and (sharding_type.fills_host or sharding_type is ShardingType.TABLE_COLUMN_WISE):
         raise InvalidInput("a sequence table must be table-wise, column-wise, row-wise or data-parallel")
+    if sharding_type is ShardingType.DATA_PARALLEL and constraints.exchanges == (Exchange.DISTINCT_ROWS,):
+        raise InvalidInput("a data-parallel table has no rows to ask for")
     if constraints.group and sharding_type not in _WHOLE_ON_ONE_RANK:
         raise InvalidInput("a table in a group sits whole on one rank")
     if constraints.ranks and sharding_type is not ShardingType.ROW_WISE:
-        span = span_of(sharding_type, job.topology)
+        span = span_of(sharding_type, job.replica)
         if np.bincount(np.array(constraints.ranks) // span).max() < span:
             raise InvalidInput(f"{sharding_type} fills a block of {span} ranks, and the ranks constraint has none")
 
 
 def _widths(job: Job, table: Table, constraints: Constraints, sharding_type: ShardingType) -> list[int]:
-    widths = [table.dim] if table.dim <= constraints.widest else []
+    widest = constraints.widest
+    if job.replica.device is Device.CUDA:
+        widest = min(widest, MAX_CUDA_SHARD_WIDTH)
+    widths = [table.dim] if table.dim <= widest else []
     if sharding_type.splits_columns and not constraints.group:
-        narrowest = constraints.min_partition or min(DEFAULT_MIN_PARTITION, constraints.widest // 4 * 4)
-        possible = [w for w in range(min(table.dim - 1, constraints.widest) // 4 * 4, 0, -4) if table.dim % w == 0]
-        most_pieces = max(_FEWEST_PIECES_TRIED, job.topology.world_size)
+        narrowest = constraints.min_partition or min(DEFAULT_MIN_PARTITION, widest // 4 * 4)
+        possible = [w for w in range(min(table.dim - 1, widest) // 4 * 4, 0, -4) if table.dim % w == 0]
+        most_pieces = max(_FEWEST_PIECES_TRIED, job.replica.world_size)
         widths += [width for width in possible if width >= narrowest and table.dim // width <= most_pieces]
         # Defaults give way where `max_partition` leaves nothing else.
         widths = widths or [width for width in possible[:1] if width >= (constraints.min_partition or 0)]
         if not widths:
-            least, most = constraints.min_partition or 4, constraints.widest
+            least, most = constraints.min_partition or 4, widest
             raise InvalidInput(f"no multiple of 4 from {least} to {most} divides dim {table.dim}")
     if not widths:
-        raise InvalidInput(f"dim {table.dim} is wider than max_partition {constraints.widest}, so columns must split")
+        raise InvalidInput(
+            f"dim {table.dim} is over the {widest} that max_partition and the kernel allow, so columns must split"
+        )
     return widths
 
 
@@ -131,9 +146,9 @@ def _kernels(job: Job, constraints: Constraints, sharding_type: ShardingType) ->
     else:
         possible = [ComputeKernel.FUSED]
         rule = "dense is for data-parallel tables, quant needs inference, fused_uvm* needs cuda, key_value needs ssd"
-        if job.topology.device is Device.CUDA and (job.topology.ddr != 0 or constraints.compute_kernels):
+        if job.replica.device is Device.CUDA and (job.replica.ddr != 0 or constraints.compute_kernels):
             possible += [ComputeKernel.FUSED_UVM, ComputeKernel.FUSED_UVM_CACHING]
-        if job.topology.ssd != 0:
+        if job.replica.ssd != 0:
             possible.append(ComputeKernel.KEY_VALUE)
     kernels = [kernel for kernel in possible if kernel in (constraints.compute_kernels or possible)]
     if not kernels:
@@ -151,9 +166,16 @@ def _load_factors(job: Job, table: Table, constraints: Constraints) -> tuple[flo
     return CACHE_LOAD_FACTORS if may_be_fused else (*CACHE_LOAD_FACTORS, 1.0)
 
 
+def _exchanges(job: Job, table: Table, constraints: Constraints, tries_distinct_rows: bool) -> tuple[Exchange, ...]:
+    """Only a miss-rate curve says how many of a batch's ids are distinct."""
+    profile = job.profile_of(table.name)
+    is_known = tries_distinct_rows and profile is not None and profile.miss_curves
+    return constraints.exchanges or (tuple(Exchange) if is_known else (Exchange.OUTPUTS,))
+
+
 def _row_weights(job: Job, constraints: Constraints, kernel: ComputeKernel) -> list[tuple[int, ...] | None]:
     """The row splits to try: equal shares, and shares that match the ranks' memories where those differ."""
-    topology = job.topology
+    topology = job.replica
     ranks = list(constraints.ranks or range(topology.world_size))
     home = Memory.DDR if kernel.is_managed else Memory.SSD if kernel.is_cached else topology.fast_memory
     capacity = topology.capacity(home)[ranks]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from optplan.models.common.enums import ComputeKernel, Device, ShardingType
+from optplan.models.common.enums import ComputeKernel, Device, Exchange, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
@@ -26,8 +26,8 @@ def check_legal(job: Job, placements: Sequence[Placement], other_kernels: bool =
     for placement in placements:
         table = job.table(placement.table)
         for faults in (
-            _tiling_faults(table, placement, job.topology),
-            _layout_faults(table, placement, job.topology),
+            _tiling_faults(table, placement, job.replica),
+            _layout_faults(table, placement, job.replica),
             iter(()) if other_kernels else _kernel_faults(placement, job),
             _constraint_faults(placement, job),
         ):
@@ -47,7 +47,7 @@ def _tiling_faults(table: Table, placement: Placement, topology: Topology) -> It
         yield "it has no shards"
     ranks, row, column, rows, width = shards.T
     if ranks.min() < 0 or ranks.max() >= topology.world_size:
-        yield f"rank {ranks.min() if ranks.min() < 0 else ranks.max()} is outside the topology"
+        yield f"rank {ranks.min() if ranks.min() < 0 else ranks.max()} is outside the topology, or its first replica"
     uncovered = f"the shards do not cover its {table.rows:,} x {table.dim} exactly"
     if len(shards) == 1 or placement.sharding_type is ShardingType.DATA_PARALLEL:
         if (shards[:, 1:] != (0, 0, table.rows, table.dim)).any():
@@ -67,6 +67,8 @@ def _layout_faults(table: Table, placement: Placement, topology: Topology) -> It
     kind, shards = placement.sharding_type, placement.shards.array
     if table.is_sequence and (kind.fills_host or kind is ShardingType.TABLE_COLUMN_WISE):
         yield "a sequence table must be table-wise, column-wise, row-wise or data-parallel"
+    if kind is ShardingType.DATA_PARALLEL and placement.exchange is not Exchange.OUTPUTS:
+        yield "a data-parallel table has no rows to ask for"
     if len(shards) == 1 and not (kind.fills_host or kind.fills_world):
         return
     ranks, _, columns, rows, widths = shards.T
@@ -101,7 +103,7 @@ def _kernel_faults(placement: Placement, job: Job) -> Iterator[str]:
     replicated = placement.sharding_type is ShardingType.DATA_PARALLEL
     if not job.inference and (kernel is ComputeKernel.DENSE) != replicated:
         yield "data-parallel tables use the dense kernel, and no others do"
-    if kernel.is_managed and job.topology.device is not Device.CUDA:
+    if kernel.is_managed and job.replica.device is not Device.CUDA:
         yield f"the {kernel} kernel needs device cuda"
     if placement.cache_load_factor == 0:
         yield "cache_load_factor must be above 0"
@@ -114,6 +116,8 @@ def _constraint_faults(placement: Placement, job: Job) -> Iterator[str]:
         yield "its sharding_types constraint does not allow this type"
     if allowed.compute_kernels and placement.compute_kernel not in allowed.compute_kernels:
         yield f"its compute_kernels constraint does not allow {placement.compute_kernel}"
+    if allowed.exchanges and placement.exchange not in allowed.exchanges:
+        yield f"its exchanges constraint does not allow {placement.exchange}"
     if widths.max() > allowed.widest:
         yield f"a shard is {widths.max()} wide, and the limit is {allowed.widest}"
     if allowed.min_partition and placement.shards[-1].offset[1] and widths.min() < allowed.min_partition:

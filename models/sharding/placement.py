@@ -8,7 +8,7 @@ import numpy as np
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.checked import Checked
-from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import freeze, number
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
@@ -91,6 +91,7 @@ class Placement(Checked):
     """How one table is sharded. Shards are in order of their first column, and then of their first row.
 
     `cache_load_factor` is the part of each shard's rows that is cached, and `None` for a kernel without a cache.
+    In a plan with replicas, the shards are those of the first; each of the others has the same on its own ranks.
     """
 
     table: str
@@ -98,6 +99,7 @@ class Placement(Checked):
     compute_kernel: ComputeKernel
     shards: Shards
     cache_load_factor: float | None
+    exchange: Exchange
 
     def __init__(
         self,
@@ -106,8 +108,9 @@ class Placement(Checked):
         compute_kernel: ComputeKernel | str,
         shards: Iterable[Shard] | Ints,
         cache_load_factor: float | None = None,
+        exchange: Exchange | str = Exchange.OUTPUTS,
     ) -> None:
-        self._set({"table": table, "sharding_type": sharding_type, "compute_kernel": compute_kernel})
+        self._set({"table": table, "sharding_type": sharding_type, "compute_kernel": compute_kernel}, exchange=exchange)
         factor = DEFAULT_CACHE_LOAD_FACTOR if cache_load_factor is None else cache_load_factor
         cached = number("cache_load_factor", factor, 0, 1) if self.compute_kernel.is_cached else None
         freeze(self, shards=Shards(shards), cache_load_factor=cached)

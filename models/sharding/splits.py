@@ -57,5 +57,5 @@ def is_uneven(job: Job, placement: Placement) -> bool:
     """Whether this is a row-wise split other than TorchRec's: sized to memory, or over only some ranks."""
     if placement.sharding_type is not ShardingType.ROW_WISE:
         return False
-    even = even_rows(job.table(placement.table).rows, job.topology.world_size)
+    even = even_rows(job.table(placement.table).rows, job.replica.world_size)
     return not np.array_equal(placement.shards.rows, even)

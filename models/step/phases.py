@@ -16,6 +16,7 @@ class Stage(StrEnum):
     FORWARD_COMMS = "forward comms"
     BACKWARD_COMMS = "backward comms"
     BACKWARD_COMPUTE = "backward compute"
+    REPLICA_SYNC = "replica sync"
 
 
 OVERLAPPED = (Stage.INPUT_DIST, Stage.PREFETCH)

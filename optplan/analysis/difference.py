@@ -54,7 +54,9 @@ class PlanDiff(Printable):
     @cached_property
     def transfers(self) -> tuple[Transfer, ...]:
         """Every rectangle that must be sent from one rank to another."""
-        return tuple(transfer for _, old, new in self._kept() for transfer in transfers(old, new))
+        return tuple(
+            transfer for _, old, new in self._kept() for transfer in transfers(self.old.job, old, self.new.job, new)
+        )
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -118,7 +120,7 @@ def diff(old: PricedPlan, new: PricedPlan) -> PlanDiff:
     for name in new:
         if name not in old:
             changes.append(TableChange(name, None, new[name]))
-        elif old[name] != new[name]:
+        elif old[name] != new[name] or old.replicas != new.replicas:
             moved = moved_bytes(old.job, old[name], new.job, new[name])
             changes.append(TableChange(name, old[name], new[name], moved))
     changes += [TableChange(name, old[name], None) for name in old if name not in new]

@@ -11,12 +11,10 @@ from optplan.cli.progress import live_progress
 from optplan.files.atomic import check_writable
 from optplan.files.job_file import read_job
 from optplan.models.common.errors import InvalidInput
-from optplan.models.inputs.job import Job
+from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.plan import Plan
 from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.settings import Settings, Solver
-
-_JOB_OPTIONS = ("profile", "cost_model", "pipelined", "dense_ms")
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +26,19 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         "--pipelined", action=argparse.BooleanOptionalAction, help="ids and cache misses travel during the step before"
     )
     parser.add_argument("--dense-ms", type=float, metavar="MS", help="what the rest of the model takes in a step")
+    parser.add_argument("--wire", metavar="TYPE", help="fp32 (the default), bf16 or fp16, for outputs and gradients")
+    parser.add_argument("--replicas", type=_number_or_word, metavar="N", help="whole copies of the tables, or auto")
+    parser.add_argument("--sync-every", type=int, metavar="STEPS", help="between two averagings of the replicas")
+
+
+def _number_or_word(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def job_from(args: argparse.Namespace) -> Job:
     if (args.job is None) == (args.example is None):
         raise InvalidInput("give either a job file or an example, such as --example mlperf-dlrm")
-    overrides = {key: value for key in _JOB_OPTIONS if (value := getattr(args, key)) is not None}
+    overrides = {key: value for key in JOB_OPTIONS if (value := getattr(args, key, None)) is not None}
     return as_job(examples.load(args.example), **overrides) if args.job is None else read_job(args.job, **overrides)
 
 

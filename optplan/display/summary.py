@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from optplan.display.text import Block, Grid, counted, rank_ranges
-from optplan.models.common.enums import Memory
+from optplan.models.common.enums import Exchange, Memory
 from optplan.models.common.units import format_bytes
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
@@ -45,7 +45,8 @@ def describe_size(job: Job) -> str:
 def describe_job(job: Job) -> str:
     work = "inference" if job.inference else job.optimizer
     model = "" if type(job.perf_model) is CriticalPath else f", perf model {job.perf_model.name}"
-    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{', pipelined' * job.pipelined})"
+    wire = f", {job.wire} on the wire" if job.wire else ""
+    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{', pipelined' * job.pipelined}{wire})"
 
 
 def ranks_of(placement: Placement) -> str:
@@ -62,6 +63,10 @@ def summary_lines(plan: PricedPlan) -> list[str]:
         + (bound if math.isfinite(plan.gap) else "no lower bound"),
         f"By the {plan.cost_model} model, {plan.samples_per_second:,.0f} samples a second {scope}",
     ]
+    if plan.replicas > 1:
+        size = counted(plan.job.replica.world_size, "rank")
+        averaged = f", averaged every {counted(plan.job.sync_every, 'step')}" * (not plan.job.inference)
+        lines.append(f"{plan.replicas} replicas of {size}{averaged}; the first one's shards are listed")
     if sent := max(plan.network_bytes):
         lines.append(f"The busiest rank sends {format_bytes(sent)} a step to other hosts")
     if report:
@@ -92,7 +97,7 @@ def memory_grid(plan: PricedPlan, full: bool) -> Grid:
     capacity = np.array([topology.capacity(memory) for memory in memories])
     fill = used / np.maximum(capacity, 1)
     ranks = np.concatenate([placement.shards.ranks for placement in plan.placements])
-    shards = np.bincount(ranks, minlength=topology.world_size)
+    shards = np.tile(np.bincount(ranks, minlength=plan.job.replica.world_size), plan.replicas)
 
     labels = {rank: str(rank) for rank in range(topology.world_size)}
     if not full and topology.world_size > _MOST_RANKS:
@@ -117,7 +122,9 @@ def _choices(plan: PricedPlan, full: bool) -> list[Block]:
         return [table_grid(pairs)]
     groups = defaultdict(list)
     for table, placement in pairs:
-        groups[placement.sharding_type, placement.compute_kernel].append((len(placement.shards), weight_bytes(table)))
+        groups[placement.sharding_type, describe_kernel(placement, with_cache=False)].append(
+            (len(placement.shards), weight_bytes(table))
+        )
     rows = [
         (*choice, f"{len(group):,}", f"{sum(n for n, _ in group):,}", format_bytes(sum(size for _, size in group)))
         for choice, group in sorted(groups.items(), key=lambda item: -len(item[1]))
@@ -154,9 +161,13 @@ def describe_shards(placement: Placement) -> str:
     return f"{len(widths):,} x {widths.min()}{f'-{widths.max()}' if np.ptp(widths) else ''} wide"
 
 
-def describe_kernel(placement: Placement) -> str:
-    factor = placement.cache_load_factor
-    return placement.compute_kernel + (f" ({100 * factor:.3g}%)" if factor else "")
+def describe_kernel(placement: Placement, with_cache: bool = True) -> str:
+    factor = with_cache and placement.cache_load_factor
+    return (
+        placement.compute_kernel
+        + (f" ({100 * factor:.3g}%)" if factor else "")
+        + ", distinct rows" * (placement.exchange is Exchange.DISTINCT_ROWS)
+    )
 
 
 def peak_bytes(plan: PricedPlan) -> int:

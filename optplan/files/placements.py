@@ -14,12 +14,13 @@ from optplan.models.sharding.placement import Placement, Shard, Shards
 GivenPlacement = Placement | Mapping[str, Any]
 
 _KEYS = [field.name for field in fields(Placement)]
+_HEAD = {field.name: field.default for field in fields(Placement) if field.name != "shards"}
 _SHARD = '{"rank": %d, "offset": [%d, %d], "size": [%d, %d]}'
 
 
 def placement_json(placement: Placement) -> str:
     """Formats a placement as one line of JSON, straight from its array, which is ten times as fast as `json`."""
-    head = {key: value for key in _KEYS if key != "shards" and (value := getattr(placement, key)) is not None}
+    head = {key: value for key, unsaid in _HEAD.items() if (value := getattr(placement, key)) is not unsaid}
     shards = ", ".join([_SHARD] * len(placement.shards)) % tuple(placement.shards.array.ravel().tolist())
     return f'{json.dumps(head)[:-1]}, "shards": [{shards}]}}'
 

@@ -66,11 +66,12 @@ def plan_header(plan: PricedPlan) -> dict[str, Any]:
 
 def plan_from(header: dict[str, Any], placements: Sequence[Placement], kind: type[AnyPlan]) -> AnyPlan:
     """Keeps the stored figures, which may come from a perf model or a release that is not here to repeat them."""
-    job = _part(header, "inputs", Job)
+    price = _part(header, "price", Price)
+    job = _part(header, "inputs", Job).but(replica_count=price.replicas)
     plan = kind(
         job,
         tuple(sorted(placements, key=lambda placement: job.table_index.get(placement.table, -1))),
-        _part(header, "price", Price),
+        price,
         _part(header, "lower_bound_ms", float),
         _part(header, "report", SolveReport | None),
     )

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from optplan.files.atomic import atomic_writer
+from optplan.models.common.enums import Exchange
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.costs.registry import cost_model_of
@@ -36,7 +37,9 @@ def export_program(job: Job, path: FilePath) -> LiteralProgram:
 
 
 def literal_program(job: Job) -> LiteralProgram:
-    _require_small(len(job.tables) * job.topology.world_size)
+    if job.replicas == "auto":
+        raise InvalidInput("each number of replicas has a program of its own; name one to export")
+    _require_small(len(job.tables) * job.replica.world_size)
     encoding = encode(cost_model_of(job), merge_identical=False)
     problem, loads = encoding.problem, encoding.problem.loads
     _require_small(int((loads.stop - loads.start) @ (problem.ranks // problem.candidates.span[loads.candidate])))
@@ -71,7 +74,9 @@ def _names(encoding: Encoding) -> Names:
 
 
 def _describe(split: Split) -> str:
-    return f"{split.sharding_type} {split.kernel} {split.width}"
+    return f"{split.sharding_type} {split.kernel} {split.width}" + " distinct" * (
+        split.exchange is Exchange.DISTINCT_ROWS
+    )
 
 
 def _words(texts: Iterable[str], longest: int = _LONGEST_WORD) -> list[str]:

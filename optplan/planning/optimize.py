@@ -34,6 +34,9 @@ def optimize(
     cost_model: str | None = None,
     pipelined: bool | None = None,
     dense_ms: float | None = None,
+    wire: str | None = None,
+    replicas: int | str | None = None,
+    sync_every: int | None = None,
     solver: str = "auto",
     time_limit: float = 10.0,
     seed: int = 0,
@@ -59,6 +62,9 @@ def optimize(
         cost_model: "hardware" or "torchrec". The default is the topology's calibration, or else "hardware".
         pipelined: Ids and cache misses travel during the step before, and count only as far as they outlast it.
         dense_ms: What the rest of the model takes in a step. `critical_path_ms` leaves it out.
+        wire: "bf16" or "fp16" sends outputs and gradients in 16 bits, which changes the numbers. Default "fp32".
+        replicas: How many runs of consecutive ranks each hold a whole copy of the tables, or "auto". Default 1.
+        sync_every: The steps between two averagings of the replicas. Default 1.
         solver: "auto", "greedy", "lp" or "cpsat".
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, so that the plan does not depend on the machine's

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from optplan.models.problem.moves import Moves
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan, SolveReport
+from optplan.planning.replicas import plan_with_best_replicas
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.result import Result, Termination
 from optplan.solvers.control.settings import Settings
@@ -49,6 +51,20 @@ def plan_job(
     The greedy solver can take a `rating` of whole plans in place of their critical path. Lower is better.
     """
     warm_up(settings.solver)
+    options: dict[str, Any] = {"previous": previous, "max_moved": max_moved, "rating": rating}
+    if model.job.replicas == "auto":
+        return plan_with_best_replicas(_plan, model, settings, start, **options)
+    return _plan(model, settings, start, **options)
+
+
+def _plan(
+    model: CostModel,
+    settings: Settings,
+    start: Plan | None,
+    previous: Plan | None = None,
+    max_moved: int | None = None,
+    rating: Rating | None = None,
+) -> Plan:
     planning = _Planning(model, settings, rating)
     plan, result = planning.best(start, 1.0 if previous is None else _FRESH_SHARE)
     termination = result.termination
@@ -70,7 +86,7 @@ class _Planning:
         self.job = job = model.job
         self.started = time.perf_counter()
         self.afterwards = len(job.tables) * (
-            _SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.topology.world_size
+            _SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.replica.world_size
         )
 
     def best(self, start: Plan | None, share: float) -> tuple[Plan, Result]:
@@ -163,6 +179,8 @@ class _Planning:
         return solve(problem, part, start=start, spent=spent)
 
     def _if_still_legal(self, previous: Plan) -> Plan | None:
+        if previous.replicas != self.job.replica_count:
+            return None
         placements = tuple(previous[table.name] for table in self.job.tables if table.name in previous)
         try:
             return Plan(self.job, placements, check(self.model, placements))

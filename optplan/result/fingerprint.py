@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from optplan.models.common.enums import Exchange
 from optplan.models.common.errors import PlanMismatch
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
@@ -32,7 +33,10 @@ def placement_hash(placement: Placement) -> int:
 
 def placements_digest(placements: Sequence[Placement]) -> str:
     """32 hex digits that identify placements, down to each shard."""
-    choices = [(p.table, p.sharding_type, p.compute_kernel, p.cache_load_factor, len(p.shards)) for p in placements]
+    choices: list[Any] = [
+        (p.table, p.sharding_type, p.compute_kernel, p.cache_load_factor, len(p.shards)) for p in placements
+    ]
+    choices += [(p.table, p.exchange) for p in placements if p.exchange is not Exchange.OUTPUTS]
     digest = hashlib.sha256(fingerprint(choices).encode())
     for placement in placements:
         digest.update(placement.shards.array.astype("<i8", copy=False).tobytes())

@@ -1,6 +1,5 @@
 """The data of a plan, and the figures that follow from it."""
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 
 from optplan.models.common.enums import Memory
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import freeze, suggestion
+from optplan.models.common.validation import suggestion
 from optplan.models.costs.network import network_bytes
 from optplan.models.costs.pricing import Price
 from optplan.models.inputs.job import Job
@@ -69,6 +68,11 @@ class PricedPlan:
         return self.job.priced_by
 
     @property
+    def replicas(self) -> int:
+        """The number of whole copies of the tables. Each is on a run of consecutive ranks, laid out like the first."""
+        return self.job.replica_count
+
+    @property
     def samples_per_second(self) -> float:
         """The modelled throughput of all ranks together, with the job's `dense_ms` counted."""
         milliseconds = self.critical_path_ms + self.job.dense_ms
@@ -124,15 +128,18 @@ class PricedPlan:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PricedPlan):
             return NotImplemented
-        return self.fingerprint == other.fingerprint and self.placements == other.placements
+        return (self.fingerprint, self.replicas, self.placements) == (
+            other.fingerprint,
+            other.replicas,
+            other.placements,
+        )
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle, like a file, holds only the name of a user's perf model, whose class other ranks may lack."""
-        job = copy.copy(self.job)
-        freeze(job, perf_model=decode_perf_model(encode(job.perf_model)))
+        job = self.job.but(perf_model=decode_perf_model(encode(self.job.perf_model)))
         return type(self), (job, self.placements, self.price, self.lower_bound_ms, self.report, self.replayed)
 
 

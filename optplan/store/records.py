@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optplan.files.plan_file import plan_header
+from optplan.models.common.enums import Exchange
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.result.fingerprint import placement_hash, placements_digest
@@ -42,7 +43,12 @@ class Request(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, previous: Plan | None = None, max_moved: int | None = None) -> "Request":
         budget = settings.tolerance if max_moved is None else f"{max_moved} B"
-        move = "" if previous is None else f"{placements_digest(previous.placements)} {budget}"
+        move = (
+            ""
+            if previous is None
+            else f"{placements_digest(previous.placements)} {budget}"
+            + f" x{previous.replicas}" * (previous.replicas > 1)
+        )
         return cls(str(settings.solver), settings.work_limit or settings.time_limit, move)
 
 
@@ -67,7 +73,8 @@ class Entry:
 
 def insert(database: sqlite3.Connection, entry: Entry) -> int:
     """Adds an entry as the current one for its fingerprint, and returns its id."""
-    header = zlib.compress(json.dumps(entry.header).encode())
+    exchanges = {p.table: p.exchange for p in entry.placements if p.exchange is not Exchange.OUTPUTS}
+    header = zlib.compress(json.dumps(entry.header | {"exchanges": exchanges}).encode())
     created = datetime.now(UTC).isoformat(timespec="seconds")
     summary = len(entry.placements), entry.world_size, entry.solver, entry.critical_path_ms, entry.lower_bound_ms
     plan_id = database.execute(
@@ -111,10 +118,13 @@ def select(database: sqlite3.Connection, plan_id: int) -> Entry:
         (plan_id,),
     )
     try:
+        header = json.loads(zlib.decompress(header))
+        exchanges = header.pop("exchanges", {})
         placements = tuple(
-            Placement(name, kind, kernel, _unpacked(shards), factor) for name, kind, kernel, shards, factor in rows
+            Placement(name, kind, kernel, _unpacked(shards), factor, exchanges.get(name, Exchange.OUTPUTS))
+            for name, kind, kernel, shards, factor in rows
         )
-        entry = Entry(fingerprint, placements, world_size, ms, bound, solver, json.loads(zlib.decompress(header)))
+        entry = Entry(fingerprint, placements, world_size, ms, bound, solver, header)
         if _checksum(entry) != checksum:
             raise ValueError("its checksum is wrong")
     except (ValueError, TypeError, zlib.error) as error:

@@ -43,7 +43,8 @@ def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve:
     plan = solve(stored)
     if stored:
         if not request.move and plan.critical_path_ms >= stored.critical_path_ms * (1 - ROUNDING):
-            plan = replace(plan, placements=stored.placements, price=stored.price)  # a tie is not worth a move
+            # A tie is not worth a move.
+            plan = replace(plan, job=stored.job, placements=stored.placements, price=stored.price)
         plan = replace(plan, lower_bound_ms=min(max(plan.lower_bound_ms, stored.lower_bound_ms), plan.critical_path_ms))
     return _keep(store, model, plan, request, force=is_stale or bool(request.move))
 
@@ -62,6 +63,7 @@ def _keep(store: PlanStore, model: CostModel, plan: Plan, request: Request, forc
 
 def _checked(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
     """Stored placements are trusted no more than a solver's. Their bound holds only while their price does."""
+    model = model.with_replicas(entry.header["price"].get("replicas", 1))
     try:
         price = check(model, entry.placements)
     except InvalidInput as error:

@@ -211,8 +211,10 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         job = describe_job(tables, topology, perf_model=self._objective, profile=profile, **self._job_options)
         by_name = {table.name: table for table in tables}
         if not (self._black_box or self._has_own_enumerator) and is_modelled(tables, reserved, sharders):
+            ours = cost_model_for(self._opened_store(), job)
+            ours.tries_distinct_rows = False  # TorchRec cannot choose an exchange for each table
             return _Costs(
-                cost_model_for(self._opened_store(), job),
+                ours,
                 by_name,
                 partial(estimated_options, by_name, self._enumerator),
             )

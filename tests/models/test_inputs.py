@@ -141,7 +141,7 @@ def test_a_name_overrides_globs_field_by_field():
         (64, 4, {"min_partition": 4}, [64, 32, 16, 8]),
         (64, 16, {"min_partition": 4}, [64, 32, 16, 8, 4]),
         (4096, 2, {"max_partition": 64}, [64]),
-        (16_384, 2, {}, [8192, 4096, 2048]),
+        (16_384, 2, {}, [2048]),
     ],
 )
 def test_column_widths(dim, world_size, options, widths):

@@ -53,6 +53,9 @@ def test_every_input_matters_and_is_named_when_it_differs():
         "cost_model": ["hardware"],
         "pipelined": [True],
         "dense_ms": [3],
+        "wire": ["bf16", "fp16"],
+        "replicas": [2, "auto"],
+        "sync_every": [4],
     }
     assert changes.keys() == {field.name for field in fields(Job)}
     base = Job(TOPOLOGY, TABLES)

@@ -72,7 +72,7 @@ def tiny_job(seed):
 
 def placements_of(job, table):
     """Every split of a table, even those that the planner drops as redundant, on every choice of ranks."""
-    index, topology = job.table_index[table.name], job.topology
+    index, topology = job.table_index[table.name], job.replica
     alone = Job(topology, [table], constraints={table.name: job.constraints_of(table.name)})
     for split in splits_of(job, table, job.constraints_of(table.name)):
         places = range(0, topology.world_size, span_of(split.sharding_type, topology))
@@ -81,7 +81,9 @@ def placements_of(job, table):
                 shards = row_shards(table, *uneven_split(job, index, split.row_weights))
             else:
                 shards = make_shards(table, split.sharding_type, topology, starts)
-            placement = Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor)
+            placement = Placement(
+                table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor, split.exchange
+            )
             try:
                 check_legal(alone, [placement])
             except InvalidInput:
@@ -91,12 +93,12 @@ def placements_of(job, table):
 
 def every_plan(job, moved=lambda placement: 0):
     """The critical path and the moved bytes of every plan that fits, as two arrays."""
-    model, world = cost_model_of(job), job.topology.world_size
+    model, world = cost_model_of(job), job.replica.world_size
     options = [list(placements_of(job, table)) for table in job.tables]
     loads = [[rank_loads(model, [placement]) for placement in placements] for placements in options]
     setups = {setup: times for row in loads for each in row for setup, times in each.setups.items()}
     names = sorted({name for row in loads for each in row for name in each.with_setups()})
-    capacity = np.array([job.topology.capacity(memory) for memory in Memory])
+    capacity = np.array([job.replica.capacity(memory) for memory in Memory])
     times, used = np.zeros((1, len(names), world)), np.zeros((1, len(Memory), world))
     paid, total_moved, group_rank = np.zeros((1, len(setups)), bool), np.zeros(1), np.full(1, -1)
     for table, placements, row in zip(job.tables, options, loads, strict=True):

@@ -59,9 +59,9 @@ class RestOfPlan:
         self._job, self._table, constraints = job, job.table(name), job.constraints_of(name)
         others = [placement for placement in placements if placement.table != name]
         self._rest = rank_loads(model, others)
-        self._capacity = np.array([job.topology.capacity(memory) for memory in Memory], dtype=np.float64)
+        self._capacity = np.array([job.replica.capacity(memory) for memory in Memory], dtype=np.float64)
 
-        ranks = np.arange(job.topology.world_size)
+        ranks = np.arange(job.replica.world_size)
         mates = [p for p in others if constraints.group and job.constraints_of(p.table).group == constraints.group]
         self._allowed = np.isin(ranks, [mates[0].shards[0].rank] if mates else constraints.ranks or ranks)
 

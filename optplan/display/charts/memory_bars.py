@@ -56,7 +56,9 @@ def _parts(plan: PricedPlan, memory: Memory) -> list[tuple[str, str, Floats]]:
     ranks, shards = shard_columns(plan.job, plan.placements)
     for index, batch in batches(plan.job, shards):
         if (amounts := stored_cost_model(plan.job).memory(batch).used.get(memory)) is not None:
-            by_type[batch.sharding_type] += np.bincount(ranks[index], amounts, len(used))
+            by_type[batch.sharding_type] += np.tile(
+                np.bincount(ranks[index], amounts, plan.job.replica.world_size), plan.replicas
+            )
     if not np.allclose(sum(by_type.values()), used, rtol=1e-9, atol=1):  # priced by TorchRec, or by another release
         return [("used", MUTED, used)]
     kinds = sorted(ShardingType, key=lambda kind: (kind.fills_world, kind.fills_host))[::-1]

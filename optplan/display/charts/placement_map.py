@@ -79,11 +79,12 @@ def _offloaded(placements: Sequence[Placement]) -> str:
 
 
 def _cells(plan: PricedPlan, row: int, label: str, placements: Sequence[Placement]) -> list[Box]:
-    world_size = plan.job.topology.world_size
+    world_size = plan.job.replica.world_size
     held = np.zeros(world_size)
     for placement in placements:
         ranks, _, _, rows, widths = placement.shards.array.T
         held += np.bincount(ranks, rows * (widths * plan.job.table(placement.table).dtype.bits / 8), world_size)
+    held = np.tile(held, plan.replicas)
     opacity = _PALEST + (1 - _PALEST) * held / held.max()
     top = row - _ROW_HEIGHT / 2
     return [

@@ -42,7 +42,9 @@ def test_each_phase_of_a_calibrated_plan_is_modelled_and_measured(capsys):
     code, text = bench(capsys, "--topology", machine, "--sharding-types", "row_wise")
     rows = re.findall(r"^((?:input|forward|backward) .*?) +([\d.]+) +([\d.]+)$", text, re.MULTILINE)
     assert code == 0 and "not calibrated" not in text
-    assert [name.partition(" (")[0] for name, *_ in rows] == [stage for stage in Stage if stage is not Stage.PREFETCH]
+    assert [name.partition(" (")[0] for name, *_ in rows] == [
+        stage for stage in Stage if stage not in (Stage.PREFETCH, Stage.REPLICA_SYNC)
+    ]
     assert all(float(modelled) > 0 and float(measured) > 0 for _, modelled, measured in rows)
 
 
