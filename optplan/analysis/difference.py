@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from optplan.display.summary import describe_kernel, format_ms, ranks_of
+from optplan.display.saving import Saving, time_lines
+from optplan.display.summary import describe_kernel, ranks_of
 from optplan.display.text import Block, Grid, Printable, as_text, counted
 from optplan.models.common.enums import Optimizer, ShardingType
 from optplan.models.common.units import format_bytes
@@ -38,6 +39,11 @@ class PlanDiff(Printable):
     def moved_bytes(self) -> int:
         """The weights and optimizer state that change rank. New rows and tables start in place, and count nothing."""
         return sum(change.moved_bytes for change in self.changes)
+
+    @cached_property
+    def saving(self) -> Saving | None:
+        """What the new plan saves, with the old one priced for its job and by its model. `None` if that cannot be."""
+        return Saving.between(self.old, self.new)
 
     @property
     def added(self) -> tuple[str, ...]:
@@ -100,8 +106,8 @@ class PlanDiff(Printable):
         blocks: list[Block] = [
             f"{counted(len(self.changes), 'table')} changed{f' ({details})' if details else ''}; "
             f"{format_bytes(self.moved_bytes)} moves, {share:.1%} of all weights and optimizer state",
-            f"Critical path {format_ms(old.critical_path_ms)} ms -> {format_ms(new.critical_path_ms)} ms (modelled)",
-            *_cut("Input", differences(old.job, new.job), most),
+            *time_lines(old, new, self.saving, ("the old plan", "the new plan")),
+            *_cut("Input", differences(old.job, new.job.naming(new.cost_model)), most),
             *_cut("Warning", list(self.warnings), most),
         ]
         changes = sorted(self.changes, key=lambda change: -change.moved_bytes)

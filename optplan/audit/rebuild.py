@@ -1,6 +1,7 @@
 """Rebuilds the plan in a TorchRec log as an optplan `Plan`."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from optplan.audit.hardware import fitted_topology, sized_topology, with_virtual_store
 from optplan.audit.planner_log import PlannerLog, read_planner_log
@@ -23,12 +24,19 @@ class LoggedPlan:
     """Holds a log's plan as optplan prices it. It may not fit, because TorchRec underestimates memory.
 
     `unknown_traffic` names the tables that have TorchRec's default pooling factor in the log, and no profile.
+    `checked_critical_path_ms` is the plan's time by TorchRec's model, which should be the one that the log printed.
     """
 
     plan: Plan
     printed_critical_path_ms: float | None
     assumptions: tuple[str, ...]
     unknown_traffic: tuple[str, ...] = ()
+    checked_critical_path_ms: float = 0.0
+
+    def priced_with(self, **options: Any) -> "LoggedPlan":
+        """Prices the plan by the default model, or as these keywords of `optimize` say."""
+        job = replace(self.plan.job.naming(None), **options)
+        return replace(self, plan=priced_plan(job, self.plan.placements))
 
     @property
     def knows_traffic(self) -> bool:
@@ -50,7 +58,7 @@ def read_logged_plan(
     optimizer: Optimizer | str | None = None,
     profile: Profile | FilePath | None = None,
 ) -> LoggedPlan:
-    """Rebuilds the last plan in a job's log.
+    """Rebuilds the last plan in a job's log, priced by TorchRec's model as the log is.
 
     `topology` and `optimizer` replace what would be inferred or assumed, and `profile` replaces the log's traffic.
     """
@@ -92,7 +100,7 @@ def _rebuild(
     measured = {each.name for each in profile.tables if each.pooling_factors} if profile else set()
     unknown = tuple(table.name for logged, table in pairs if logged.has_default_pooling and table.name not in measured)
     plan = priced_plan(job, placements)
-    return LoggedPlan(plan, log.critical_path_ms, tuple(notes), unknown)
+    return LoggedPlan(plan, log.critical_path_ms, tuple(notes), unknown, plan.critical_path_ms)
 
 
 def _with_profile(job: Job, profile: Profile, notes: list[str]) -> Job:

@@ -1,6 +1,5 @@
 """Compares the plan in a log with optplan's, as text and as figures."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean, median
@@ -8,12 +7,11 @@ from typing import Any
 
 from optplan.analysis.difference import diff
 from optplan.audit.rebuild import LoggedPlan
-from optplan.display.summary import describe_size, format_gap, format_ms, peak_bytes
-from optplan.display.text import Block, Grid
+from optplan.display.saving import Saving, side_by_side
+from optplan.display.summary import describe_model, describe_size, format_gap, format_ms
+from optplan.display.text import Block
 from optplan.models.common.units import format_bytes
-from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
-from optplan.plan import Plan
+from optplan.plan import Plan, priced_plan
 
 _RELATIVE_TOLERANCE = 0.05
 _HOW_TO_MEASURE = (
@@ -23,19 +21,22 @@ _HOW_TO_MEASURE = (
 
 
 def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
-    """Returns what `--json` prints. Times are modelled, and `saving` is a fraction of the logged critical path.
+    """Returns what `--json` prints. `saving` is a part of the logged plan's critical path, both by `cost_model`.
 
     Where no table's traffic is known, `ours` is the logged plan, and there is neither a saving nor a bound.
     """
-    theirs = logged.plan
+    theirs, saving = logged.plan, Saving(logged.plan, ours)
     return {
         "tables": len(theirs),
         "world_size": theirs.job.topology.world_size,
         "printed_critical_path_ms": logged.printed_critical_path_ms,
+        "checked_critical_path_ms": logged.checked_critical_path_ms,
+        "cost_model": ours.cost_model,
         "logged_critical_path_ms": theirs.critical_path_ms,
         "critical_path_ms": ours.critical_path_ms,
         "lower_bound_ms": ours.lower_bound_ms if logged.knows_traffic else None,
-        "saving": _saving(theirs.critical_path_ms, ours.critical_path_ms) if logged.knows_traffic else None,
+        "saving": saving.of_embeddings if logged.knows_traffic else None,
+        "saving_of_whole_step": saving.of_whole_step if logged.knows_traffic else None,
         "unknown_traffic": list(logged.unknown_traffic),
         "if_unknown_traffic_is_typical": _with_typical_traffic(logged, ours),
         "moved_bytes": diff(theirs, ours).moved_bytes,
@@ -46,14 +47,17 @@ def audit_figures(logged: LoggedPlan, ours: Plan) -> dict[str, Any]:
 
 def logged_blocks(logged: LoggedPlan) -> Iterator[Block]:
     """Describes the logged plan and the assumptions behind it, which are known before the solver runs."""
-    job, priced, printed = logged.plan.job, logged.plan.critical_path_ms, logged.printed_critical_path_ms
+    job, priced, printed = logged.plan.job, logged.checked_critical_path_ms, logged.printed_critical_path_ms
     yield f"The log's plan: {describe_size(job)}, batch size {job.batch_size:,}"
-    yield f"Its critical path is {format_ms(priced)} ms (modelled)" + (
+    yield f"By TorchRec's own model its critical path is {format_ms(priced)} ms" + (
         f"; the log says {format_ms(printed)} ms" if printed else ""
     )
     if printed and abs(priced / printed - 1) > _RELATIVE_TOLERANCE:
         causes = "other traffic, hardware figures" if job.profile else "other hardware figures"
         yield f"They differ because the log's planner had {causes} or another time model."
+    if logged.plan.critical_path_ms != priced:
+        model = describe_model(job) + ", pipelined" * job.pipelined
+        yield f"By {model}, which prices all that follows, it is {format_ms(logged.plan.critical_path_ms)} ms"
     if logged.overflow:
         yield f"By what FBGEMM allocates, it does not fit: {logged.overflow}."
     yield ""
@@ -71,27 +75,10 @@ def saving_blocks(logged: LoggedPlan, ours: Plan) -> Iterator[Block]:
         yield _HOW_TO_MEASURE
         return
     theirs, figures = logged.plan, audit_figures(logged, ours)
-    rows = [
-        (title, *map(format_ms, pair))
-        for title, pair in {
-            "compute ms": [_total(plan, "compute") for plan in (theirs, ours)],
-            "comms ms": [_total(plan, "comms") for plan in (theirs, ours)],
-            "critical path ms": [plan.critical_path_ms for plan in (theirs, ours)],
-        }.items()
-    ]
-    memory = theirs.job.topology.fast_memory
-    rows.append((f"fullest rank's {memory}", *(format_bytes(peak_bytes(plan)) for plan in (theirs, ours))))
-    counts = [Counter(placement.sharding_type for placement in plan.placements) for plan in (theirs, ours)]
-    rows += [(f"{kind} tables", *(f"{count[kind]:,}" for count in counts)) for kind in counts[0] + counts[1]]
-    yield Grid(("", "log", "optplan"), "<>>", rows)
-    saved = theirs.critical_path_ms - ours.critical_path_ms
-    if saved > 0:
-        yield (
-            f"optplan's plan saves {format_ms(saved)} ms a step, {figures['saving']:.1%} of the critical path "
-            f"(modelled), and moves {format_bytes(figures['moved_bytes'])}."
-        )
-    else:
-        yield "optplan found no faster plan that fits."
+    yield side_by_side({"log": theirs, "optplan": ours})
+    yield Saving(theirs, ours).sentence("optplan's plan")
+    if figures["moved_bytes"]:
+        yield f"It moves {format_bytes(figures['moved_bytes'])}."
     if ours.lower_bound_ms:
         yield f"No plan that it considers takes under {format_ms(ours.lower_bound_ms)} ms (gap {format_gap(ours.gap)})."
     if typical := figures["if_unknown_traffic_is_typical"]:
@@ -105,10 +92,6 @@ def saving_blocks(logged: LoggedPlan, ours: Plan) -> Iterator[Block]:
         yield _HOW_TO_MEASURE
 
 
-def _saving(theirs_ms: float, ours_ms: float) -> float:
-    return 1 - ours_ms / theirs_ms if theirs_ms else 0.0
-
-
 def _with_typical_traffic(logged: LoggedPlan, ours: Plan) -> dict[str, float] | None:
     """Prices both plans again, with the known tables' median pooling factor for the tables of unknown traffic."""
     job, unknown = logged.plan.job, set(logged.unknown_traffic)
@@ -119,10 +102,6 @@ def _with_typical_traffic(logged: LoggedPlan, ours: Plan) -> dict[str, float] | 
         replace(table, pooling_factors=(factor,) * len(table.feature_names)) if table.name in unknown else table
         for table in job.tables
     ]
-    typical = cost_model_of(replace(job, tables=tuple(tables)))
-    times = (price(typical, plan.placements).critical_path_ms for plan in (logged.plan, ours))
-    return {"pooling_factor": factor, "saving": _saving(*times)}
-
-
-def _total(plan: Plan, word: str) -> float:
-    return sum(phase.ms for phase in plan.phases if word in phase.name.partition("(")[0])
+    typical = replace(job, tables=tuple(tables))
+    saving = Saving(*(priced_plan(typical, plan.placements) for plan in (logged.plan, ours)))
+    return {"pooling_factor": factor, "saving": saving.of_embeddings}

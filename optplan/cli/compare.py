@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
     with live_progress() as show:
         result = compare(job, solvers=args.solvers.split(","), progress=show, **options.solver_options(args))
     figures = {name: {"error": reason} for name, reason in result.failures.items()} | {
-        name: headline(plan) | {"seconds": plan.report and plan.report.seconds} for name, plan in result.items()
+        name: headline(plan) | {"cost_model": plan.cost_model, "seconds": plan.report and plan.report.seconds}
+        for name, plan in result.items()
     }
     try:
         if args.output is not None:

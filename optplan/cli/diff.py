@@ -25,6 +25,8 @@ def run(args: argparse.Namespace) -> None:
     summary = {key: getattr(result, key) for key in ("moved_bytes", "added", "dropped", "resized", "warnings")}
     summary["moved_bytes_by_table"] = {change.table: change.moved_bytes for change in result.changes}
     summary["critical_path_ms"] = {"old": result.old.critical_path_ms, "new": result.new.critical_path_ms}
+    summary["cost_model"] = {"old": result.old.cost_model, "new": result.new.cost_model}
+    summary["saving"] = result.saving and result.saving.figures()
     if args.full:
         summary["transfers"] = [transfer._asdict() for transfer in result.transfers]
     print(json.dumps(summary, indent=None if args.full else 2))

@@ -21,24 +21,33 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", nargs="?", metavar="JOB.toml", help="a job file")
     parser.add_argument("--example", metavar="NAME", help=f"in place of a job file: {', '.join(examples.NAMES)}")
     parser.add_argument("--profile", metavar="FILE", help="measured traffic, from `optplan profile`")
+    add_model_arguments(parser)
+    parser.add_argument("--wire", metavar="TYPE", help="fp32 (the default), bf16 or fp16, for outputs and gradients")
+    parser.add_argument("--replicas", type=_number_or_word, metavar="N", help="whole copies of the tables, or auto")
+    parser.add_argument("--sync-every", type=int, metavar="STEPS", help="between two averagings of the replicas")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cost-model", metavar="NAME", help="hardware (the default, unless calibrated) or torchrec")
     parser.add_argument(
         "--pipelined", action=argparse.BooleanOptionalAction, help="ids and cache misses travel during the step before"
     )
     parser.add_argument("--dense-ms", type=float, metavar="MS", help="what the rest of the model takes in a step")
-    parser.add_argument("--wire", metavar="TYPE", help="fp32 (the default), bf16 or fp16, for outputs and gradients")
-    parser.add_argument("--replicas", type=_number_or_word, metavar="N", help="whole copies of the tables, or auto")
-    parser.add_argument("--sync-every", type=int, metavar="STEPS", help="between two averagings of the replicas")
 
 
 def _number_or_word(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
+def job_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the flags that were given and describe the job, as keywords for `optimize`."""
+    return {key: value for key in JOB_OPTIONS if (value := getattr(args, key, None)) is not None}
+
+
 def job_from(args: argparse.Namespace) -> Job:
     if (args.job is None) == (args.example is None):
         raise InvalidInput("give either a job file or an example, such as --example mlperf-dlrm")
-    overrides = {key: value for key in JOB_OPTIONS if (value := getattr(args, key, None)) is not None}
+    overrides = job_options(args)
     return as_job(examples.load(args.example), **overrides) if args.job is None else read_job(args.job, **overrides)
 
 

@@ -4,6 +4,7 @@ import argparse
 
 from optplan.analysis.difference import diff
 from optplan.cli import options
+from optplan.cli.report import check_page, write_page
 from optplan.cli.show import print_plan
 from optplan.cli.store import existing_store
 from optplan.models.common.errors import InvalidInput
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_job_arguments(parser)
     options.add_solver_arguments(parser)
     parser.add_argument("-o", "--output", metavar="PLAN.json", help="save the plan")
+    parser.add_argument("--report", metavar="PAGE.html", help="write it as a page, beside the previous plan if any")
     options.add_view_arguments(parser)
     parser.add_argument("--store", metavar="STORE", help="replay the plan stored for this job, or keep the new one")
     parser.add_argument(
@@ -29,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
         args.output, args.json = None, True
     if args.output is not None:
         options.check_output(args.output, args.job, args.store, args.profile)
+    check_page(args.report, args.output, args.job, args.store, args.profile, args.previous)
     job = options.job_from(args)
     previous = None if args.previous is None else Plan.load(args.previous)
     if args.replay is None:
@@ -45,5 +48,6 @@ def run(args: argparse.Namespace) -> None:
         print_plan(plan, args)
     if previous and not args.json:
         print(f"\n{diff(previous, plan).describe(args.full)}")
+    write_page(args.report, plan, previous, "the previous plan")
     if args.output is not None and not args.json:
         print(f"\nSaved to {args.output}")

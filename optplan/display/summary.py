@@ -49,6 +49,12 @@ def describe_job(job: Job) -> str:
     return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{', pipelined' * job.pipelined}{wire})"
 
 
+def describe_model(job: Job) -> str:
+    """Names what priced a plan with this job."""
+    perf_model = "" if type(job.perf_model) is CriticalPath else f" with perf model {job.perf_model.name}"
+    return f"the {job.priced_by} model{perf_model}"
+
+
 def ranks_of(placement: Placement) -> str:
     return rank_ranges(placement.shards.ranks.tolist())
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from optplan.display.summary import describe_job, format_gap, format_ms, peak_bytes
+from optplan.display.saving import priced_like
+from optplan.display.summary import describe_job, describe_model, format_gap, format_ms, peak_bytes
 from optplan.display.text import Block, Grid, Printable
 from optplan.models.common.errors import InvalidInput, NoPlanFound
 from optplan.models.common.units import format_bytes
-from optplan.models.common.validation import choice, one_or_many
+from optplan.models.common.validation import choice, freeze, one_or_many
 from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
@@ -23,10 +24,23 @@ ALL_SOLVERS = tuple(solver.value for solver in sorted(Solver, key=lambda solver:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Printable, Mapping[str, Plan]):
-    """Each solver's plan, by its name. `failures` has the reason for each solver that found none."""
+    """Each solver's plan, by its name. `failures` has the reason for each solver that found none.
+
+    A plan that another model priced than the first plan's is priced again by that one.
+    """
 
     plans: dict[str, Plan]
     failures: dict[str, str]
+
+    def __post_init__(self) -> None:
+        plans = dict(self.plans)
+        for name, plan in plans.items():
+            first = next(iter(plans.values()))
+            if describe_model(plan.job) != describe_model(first.job):
+                if (alike := priced_like(plan, first)) is None:
+                    raise InvalidInput(f"the plan of {name} cannot be priced by {describe_model(first.job)}")
+                plans[name] = alike
+        freeze(self, plans=plans)
 
     @property
     def best(self) -> Plan:
@@ -59,7 +73,8 @@ class Comparison(Printable, Mapping[str, Plan]):
             for solver, plan in self.items()
         ]
         return [
-            f"Modelled step times for {describe_job(best.job)}",
+            f"Plans for {describe_job(best.job)}",
+            f"Modelled times of the embeddings alone, by the {best.cost_model} model",
             Grid(titles, "<>>>>>>>", rows),
             *(f"{solver} found no plan: {reason}" for solver, reason in self.failures.items()),
         ]

@@ -31,6 +31,16 @@ def test_a_failure_is_listed_and_an_interruption_ends_the_comparison(monkeypatch
         compare(TOPOLOGY, TABLES, solvers="lp")
 
 
+def test_plans_of_two_models_are_ranked_by_the_first():
+    result = comparison.Comparison({"ours": mixed_plan(), "released": plan_of(options={"cost_model": "torchrec"})}, {})
+    assert result["released"].critical_path_ms == plan_of().critical_path_ms
+    assert "of the embeddings alone, by the hardware model" in str(result)
+    with pytest.raises(InvalidInput, match="released cannot be priced by the hardware model"):
+        comparison.Comparison(
+            {"ours": mixed_plan(), "released": plan_of(TABLES[:1], options={"cost_model": "torchrec"})}, {}
+        )
+
+
 def test_a_store_would_blur_the_comparison():
     with pytest.raises(InvalidInput, match="takes no store"):
         compare(TOPOLOGY, TABLES, store="plans.db")

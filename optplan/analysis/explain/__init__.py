@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from optplan.analysis.explain.alternatives import Alternative, RestOfPlan, Shortfall
 from optplan.analysis.explain.explanation import Explanation
+from optplan.display.summary import describe_model
 from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.models.costs.registry import stored_cost_model
 from optplan.models.sharding.candidates import splits_of
@@ -37,7 +38,7 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     ]
     # Rounded, so that ties keep the order of the sharding types.
     alternatives.sort(key=lambda each: (not each.fits, float(f"{each.critical_path_ms:.10g}")))
-    return Explanation(job.table(table), constraints, current, tuple(alternatives))
+    return Explanation(job.table(table), constraints, current, tuple(alternatives), describe_model(job))
 
 
 def _split_of(placement: Placement) -> object:

@@ -25,6 +25,7 @@ class Explanation(Printable):
     constraints: Constraints
     current: Alternative
     alternatives: tuple[Alternative, ...]
+    priced_by: str = "the plan's model"
 
     def describe(self, full: bool = False) -> str:
         """What `print` shows. With `full`, it lists every alternative."""
@@ -34,7 +35,8 @@ class Explanation(Printable):
         table, shown = self.table, list(self.alternatives) if full else self._highlights()
         blocks: list[Block] = [
             f"Choices for table {table.name} ({table.rows:,} x {table.dim}, {format_bytes(weight_bytes(table))})",
-            "Modelled critical paths, with each choice on its best ranks and every other table staying put:",
+            f"Critical paths of the embeddings, by {self.priced_by},",
+            "with each choice on its best ranks and every other table staying put:",
             self._grid([self.current, *(each for each in shown if each.fits)], "mostly", self._cause),
         ]
         if misfits := [each for each in shown if not each.fits]:

@@ -1,6 +1,6 @@
 """Plans and their bounds as lines: over solving time, over memory, and over world size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from itertools import cycle
 from typing import Any
@@ -20,7 +20,6 @@ _EARLIEST_SECONDS = 1e-3
 _WIDEST_RATIO = 2.0  # first plans and bounds can be so far off that they would flatten all that follows
 _RATIO_FOR_LOG = 20
 _SOLID: dict[str, Any] = {"linewidth": 1.8, "marker": "o", "markersize": 5}
-_MS = "modelled critical path (ms)"
 
 
 class Resource(StrEnum):
@@ -43,7 +42,9 @@ def draw_progress(target: Target, plans: Mapping[str, PricedPlan]) -> Axes:
     ax.set_xscale("log")
     _mark_plainly(ax.xaxis)
     gap = f": gap {format_gap(plan.gap)}" if len(plans) == 1 and plan.lower_bound_ms else ""
-    return finish(ax, f"Plan and lower bound while solving{gap}", "seconds of solving", _MS, lines, grid=True)
+    return finish(
+        ax, f"Plan and lower bound while solving{gap}", "seconds of solving", ms_label(plans.values()), lines, grid=True
+    )
 
 
 def draw_trade_off(target: Target, series: Mapping[str, Sequence[PricedPlan]], against: Resource) -> Axes:
@@ -74,7 +75,12 @@ def draw_trade_off(target: Target, series: Mapping[str, Sequence[PricedPlan]], a
         noun, x_label, sizes = "world size", "ranks", sorted(set(map(position, plans)))
         ax.set_xscale("log")
         ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    return finish(ax, f"Critical path against {noun}", x_label, _MS, lines, grid=True)
+    return finish(ax, f"Critical path against {noun}", x_label, ms_label(plans), lines, grid=True)
+
+
+def ms_label(plans: Iterable[PricedPlan]) -> str:
+    models = sorted({plan.cost_model for plan in plans})
+    return f"critical path (ms), {' and '.join(models)} model{'s' * (len(models) > 1)}"
 
 
 def _history(plan: PricedPlan) -> tuple[Points, Points]:

@@ -1,10 +1,12 @@
 """The critical path, as what each rank does during one step."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import accumulate, cycle
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from optplan.display.charts.bars import Box, draw_boxes, mark_ranks, rank_bars
 from optplan.display.charts.style import (
@@ -18,6 +20,7 @@ from optplan.display.charts.style import (
     axes_on,
     finish,
     fit,
+    literal,
     shortened,
 )
 from optplan.display.summary import format_ms
@@ -37,7 +40,7 @@ _BACKWARD = (Stage.BACKWARD_COMMS, Stage.BACKWARD_COMPUTE)
 _GAP = 0.16
 
 
-def draw_timeline(target: Target, plan: PricedPlan) -> Axes:
+def draw_timeline(target: Target, plan: PricedPlan, name: str = "Critical path") -> Axes:
     world_size, total = plan.job.topology.world_size, plan.critical_path_ms
     phases = [phase for phase in plan.phases if phase.ms]
     starts = list(accumulate((phase.ms for phase in phases), initial=0.0))
@@ -59,7 +62,15 @@ def draw_timeline(target: Target, plan: PricedPlan) -> Axes:
     mark_ranks(ax.yaxis, world_size)
     fit(ax, x=(0, total or 1), y=(-0.5, world_size - 0.5))
     ax.yaxis.set_inverted(True)
-    return finish(ax, f"Critical path: {format_ms(total)} ms (modelled)", "time in one step (ms)", "rank", legend)
+    x_label = f"time of the embeddings in one step (ms), by the {plan.cost_model} model"
+    return finish(ax, f"{name}: {format_ms(total)} ms (modelled)", x_label, "rank", legend)
+
+
+def draw_timelines(figure: Figure, plans: Mapping[str, PricedPlan]) -> None:
+    """Draws plans one above the other, on one time axis."""
+    figure.set(size_inches=(9, 2.9 * len(plans)), layout_engine="constrained")
+    for ax, (name, plan) in zip(figure.subplots(len(plans), sharex=True), plans.items(), strict=True):
+        draw_timeline(ax, plan, literal(shortened(name))).label_outer()
 
 
 def _groups(phases: list[Phase]) -> list[str]:

@@ -21,7 +21,8 @@ def as_figure(draw: Callable[..., object], *arguments: Any) -> str:
     with style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         draw(figure := Figure(), *arguments)
-        for boxes in figure.axes[0].collections:  # matplotlib has no tooltips, so a link holds the place of each
+        # matplotlib has no tooltips, so a link holds the place of each.
+        for boxes in (boxes for ax in figure.axes for boxes in ax.collections):
             own = getattr(boxes, "notes", [""])
             boxes.set_urls([str(number) if note else None for number, note in enumerate(own, len(notes))])
             notes += map(escaped, own)

@@ -1,14 +1,17 @@
 """The sections of the report, and the page around them."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 
 from optplan.display.charts.curves import draw_progress
 from optplan.display.charts.memory_bars import draw_memory
 from optplan.display.charts.placement_map import draw_placement
-from optplan.display.charts.timeline import draw_timeline
+from optplan.display.charts.timeline import draw_timeline, draw_timelines
 from optplan.display.report.figure import as_figure
+from optplan.display.saving import Saving, side_by_side, time_lines
 from optplan.display.summary import (
     describe_job,
+    describe_model,
     format_gap,
     format_ms,
     memory_grid,
@@ -17,7 +20,7 @@ from optplan.display.summary import (
     summary_lines,
     table_grid,
 )
-from optplan.display.text import Grid, as_html, counted, escaped
+from optplan.display.text import Block, Grid, as_html, counted, escaped
 from optplan.models.common.enums import Memory
 from optplan.models.common.units import format_bytes
 from optplan.result.priced_plan import PricedPlan
@@ -26,10 +29,12 @@ from optplan.solvers.control.settings import OPTIMAL_GAP
 _MOST_ROWS_OPEN = 12
 
 
-def page(plan: PricedPlan) -> str:
+def page(plan: PricedPlan, against: PricedPlan | None, name: str, measured: Sequence[Block]) -> str:
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     title = escaped(f"Plan for {describe_job(plan.job)}")
-    sections = [_time(plan), _memory(plan), _placement(plan), _search(plan), _inputs(plan)]
+    sections = [_section("Measured", "", as_html(measured))] if measured else []
+    sections += [] if against is None else [_comparison(plan, against, name)]
+    sections += [_time(plan), _memory(plan), _placement(plan), _search(plan), _inputs(plan)]
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -56,12 +61,22 @@ def _figures(plan: PricedPlan) -> str:
     memory = plan.job.topology.fast_memory
     has_bound = plan.lower_bound_ms > 0
     figures = {
-        "critical path, modelled": f"{format_ms(plan.critical_path_ms)} ms",
+        f"critical path, {plan.cost_model} model": f"{format_ms(plan.critical_path_ms)} ms",
         "lower bound, proved": f"{format_ms(plan.lower_bound_ms)} ms" if has_bound else "none",
         f"gap ({plan.status})": format_gap(plan.gap),
         f"peak {memory.upper()} on a rank": format_bytes(peak_bytes(plan)),
     }
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items())
+
+
+def _comparison(plan: PricedPlan, other: PricedPlan, name: str) -> str:
+    saving = Saving.between(other, plan)
+    parts = [as_html(time_lines(other, plan, saving, (name, "this plan")))]
+    alike = other if saving is None else saving.old
+    if describe_model(alike.job) == describe_model(plan.job):
+        pair = {name: alike, "this plan": plan}
+        parts += [as_figure(draw_timelines, pair), as_html([side_by_side(pair)])]
+    return _section(f"Against {name}", "", *parts)
 
 
 def _time(plan: PricedPlan) -> str:
@@ -115,7 +130,7 @@ def _inputs(plan: PricedPlan) -> str:
 
 def _section(heading: str, lead: str, *parts: str) -> str:
     paragraph = [f"<p>{escaped(lead)}</p>"] if lead else []
-    return "\n".join([f"<section>\n<h2>{heading}</h2>", *paragraph, *parts, "</section>\n"])
+    return "\n".join([f"<section>\n<h2>{escaped(heading)}</h2>", *paragraph, *parts, "</section>\n"])
 
 
 def _folded(noun: str, grid: Grid) -> str:

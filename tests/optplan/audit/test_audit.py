@@ -179,8 +179,12 @@ def test_the_command_shows_the_saving_and_saves_both_plans(tmp_path, capsys, log
 
     old, new = Plan.load(tmp_path / "old.json"), Plan.load(tmp_path / "new.json")
     shown = capsys.readouterr().out
-    assert old == logged.plan
-    assert f"saves {old.critical_path_ms - new.critical_path_ms:.3f} ms a step" in shown
+    assert old.placements == logged.plan.placements and old.cost_model == new.cost_model == "hardware"
+    assert f"own model its critical path is {logged.plan.critical_path_ms:.3f} ms; the log says 1.701 ms" in shown
+    assert (
+        f"By the hardware model, optplan's plan saves {old.critical_path_ms - new.critical_path_ms:.3f} ms a step"
+        in shown
+    )
     assert all(assumption in shown for assumption in logged.assumptions)
 
 
@@ -193,9 +197,26 @@ def test_the_command_needs_no_torch_and_prints_json(tmp_path):
         subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, check=True).stdout
     )
 
-    assert figures["logged_critical_path_ms"] == pytest.approx(figures["printed_critical_path_ms"], rel=0.01)
+    assert figures["checked_critical_path_ms"] == pytest.approx(figures["printed_critical_path_ms"], rel=0.01)
     assert figures["saving"] == pytest.approx(1 - figures["critical_path_ms"] / figures["logged_critical_path_ms"])
     assert figures["saving"] > 0
+    assert (figures["cost_model"], figures["saving_of_whole_step"]) == ("hardware", None)
+
+
+def test_the_flags_say_how_both_plans_are_priced_and_leave_the_check_alone(tmp_path, capsys, logged):
+    def figures(*flags):
+        assert main(["audit", str(LOG), *QUICK, "--json", *map(str, flags)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    theirs, plain = figures("--cost-model", "torchrec"), figures()
+    whole = figures("--pipelined", "--dense-ms", 10, "-o", tmp_path / "new.json", "--report", tmp_path / "page.html")
+
+    assert {each["checked_critical_path_ms"] for each in (theirs, plain, whole)} == {theirs["logged_critical_path_ms"]}
+    assert whole["logged_critical_path_ms"] < plain["logged_critical_path_ms"]
+    saved = whole["logged_critical_path_ms"] - whole["critical_path_ms"]
+    assert whole["saving_of_whole_step"] == pytest.approx(saved / (whole["logged_critical_path_ms"] + 10))
+    assert Plan.load(tmp_path / "new.json").job.pipelined
+    assert "Against the log&#x27;s plan" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_the_log_is_never_overwritten(tmp_path, capsys):

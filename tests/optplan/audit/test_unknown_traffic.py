@@ -38,7 +38,7 @@ def test_default_pooling_factors_give_no_saving_and_no_other_plan(audit, tmp_pat
     assert (figures["saving"], figures["lower_bound_ms"], figures["moved_bytes"]) == (None, None, 0)
     assert figures["critical_path_ms"] == figures["logged_critical_path_ms"]
     assert sorted(figures["unknown_traffic"]) == ["country", "item", "user"]
-    assert Plan.load(tmp_path / "new.json") == read_logged_plan(NONE_KNOWN).plan
+    assert Plan.load(tmp_path / "new.json") == read_logged_plan(NONE_KNOWN).priced_with().plan
 
 
 def test_a_profile_brings_the_saving_back(audit, tmp_path):
@@ -72,7 +72,8 @@ def test_a_measured_factor_of_one_is_known_and_a_profile_may_have_more_or_fewer_
 
 def test_a_saving_that_rests_on_some_defaults_is_priced_again_without_them(audit, tmp_path):
     text, figures = audit(ONE_KNOWN), audit(ONE_KNOWN, "--json", "-o", tmp_path / "new.json")
-    theirs = read_logged_plan(ONE_KNOWN, profile=Profile([replace(ITEM, pooling_factors={"item": 20}), COUNTRY])).plan
+    typical = Profile([replace(ITEM, pooling_factors={"item": 20}), COUNTRY])
+    theirs = read_logged_plan(ONE_KNOWN, profile=typical).priced_with().plan
     ours = price(cost_model_of(theirs.job), Plan.load(tmp_path / "new.json").placements)
     saving = 1 - ours.critical_path_ms / theirs.critical_path_ms
 

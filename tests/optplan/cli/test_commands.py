@@ -66,6 +66,8 @@ def test_json_is_the_plan_file_and_nothing_else(run, folder):
         ("plan job.toml --solver cpsta", "did you mean 'cpsat'"),
         ("plan job.toml -o lost/plan.json", "there is no folder"),
         ("plan job.toml -o tables.csv", "would be overwritten"),
+        ("plan job.toml --report tables.csv", "would be overwritten"),
+        ("plan job.toml -o p.html --report p.html", "would be overwritten"),
         ("plan job.toml --store s.db -o s.db", "would be overwritten"),
         ("plan job.toml --store tables.csv", "not a plan store"),
         ("plan job.toml --max-moved 1GiB", "needs the previous plan"),
@@ -96,6 +98,7 @@ def test_every_command_has_help(run, command):
 def test_compare(run):
     figures = json.loads(run("compare job.toml --work-limit 0.1 --json -o best.json"))
     assert list(figures) == ["greedy", "lp", "cpsat", "auto"]
+    assert {row["cost_model"] for row in figures.values()} == {"hardware"}
     assert Plan.load("best.json").critical_path_ms == min(row["critical_path_ms"] for row in figures.values())
 
 
@@ -111,7 +114,8 @@ def test_plan_with_a_store(run, folder):
 def test_replanning_prints_what_moves(run, folder):
     run(f"plan job.toml {QUICK} -o plan.json")
     (folder / "tables.csv").write_text(f"{TABLES}ad,10,4,1")
-    printed = run("plan job.toml --work-limit 0.1 --previous plan.json --max-moved 0B -o plan.json")
+    printed = run("plan job.toml --work-limit 0.1 --previous plan.json --max-moved 0B -o plan.json --report p.html")
+    assert "Against the previous plan" in (folder / "p.html").read_text(encoding="utf-8")
     assert "(1 added); 0 B moves" in printed
     assert "ad" in Plan.load("plan.json")
 
@@ -127,6 +131,8 @@ def test_store_and_diff(run):
     assert run("diff prod next --store s.db") == run("diff old.json new.json")
     moves = json.loads(run("diff old.json new.json --json --full"))
     assert moves["moved_bytes"] == 1000 * 2 * (32 * 4 + 4) + 300 * (32 * 4 + 4) + 3 * 10 * (8 * 4 + 4)
+    assert moves["saving"]["ms"] == pytest.approx(plan_of().critical_path_ms - mixed_plan().critical_path_ms)
+    assert moves["cost_model"] == {"old": "hardware", "new": "hardware"}
     assert len(moves["transfers"]) == 2 + 3 + 3
     run("store rollback s.db prod")
     assert [record["current"] for record in json.loads(run("store list s.db prod --json"))] == [True, False]

@@ -15,10 +15,10 @@ from tests.optplan.sample_plans import mixed_plan, plan_of, solved
 
 
 class Page(HTMLParser):
-    def __init__(self, plan):
+    def __init__(self, plan, *comparison):
         super().__init__()
         self.tags, self.attributes, self.texts = Counter(), Counter(), []
-        self.feed(as_page(plan))
+        self.feed(as_page(plan, *comparison))
 
     def handle_starttag(self, tag, attributes):
         self.tags[tag] += 1
@@ -88,7 +88,8 @@ def test_a_plan_slower_than_one_seen_on_the_way_says_why():
 @pytest.mark.parametrize("name", ["</title></svg><script>", '"><img src=x onerror=a()>', r"' onload='&lt;$\frac{$"])
 def test_names_stay_text(name):
     def page(text):
-        return Page(solved(plan_of([Table(text, 100, 8, module=text + "m")], options={"perf_model": Named(text)})))
+        plan = solved(plan_of([Table(text, 100, 8, module=text + "m")], options={"perf_model": Named(text)}))
+        return Page(plan, plan, text, [text])
 
     hostile, plain = page(name), page("plain")
     assert (hostile.tags, hostile.attributes) == (plain.tags, plain.attributes)
@@ -111,6 +112,21 @@ def test_the_command_writes_beside_the_plan(tmp_path, capsys):
         assert main(["report", str(path)]) == 0
     assert (tmp_path / "plan.html").read_text(encoding="utf-8") == as_page(plan)
     assert "plan.html" in capsys.readouterr().out
+
+
+def test_the_command_shows_another_plan_as_this_plans_model_prices_it(tmp_path):
+    mixed_plan().save(tmp_path / "plan.json")
+    plan_of(options={"cost_model": "torchrec"}).save(tmp_path / "old.json")
+    assert main(["report", str(tmp_path / "plan.json"), "--against", str(tmp_path / "old.json")]) == 0
+    text = (tmp_path / "plan.html").read_text(encoding="utf-8")
+    assert f">old.json: {plan_of().critical_path_ms:.3f} ms (modelled)<" in text
+    assert "old.json was priced again" in text and "By the hardware model, this plan" in text
+
+
+def test_a_plan_that_only_another_model_can_price_is_not_drawn_beside_this_one():
+    page = Page(mixed_plan(), plan_of([Table("other", 10, 4)], options={"cost_model": "torchrec"}))
+    assert page.tags["svg"] == Page(mixed_plan()).tags["svg"]
+    assert any("is no saving" in text for text in page.texts)
 
 
 def test_the_command_overwrites_nothing_but_a_page(tmp_path, capsys):
