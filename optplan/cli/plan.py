@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--previous", metavar="PLAN.json", help="the plan in use; move as little as possible from it")
     parser.add_argument("--max-moved", metavar="AMOUNT", help="with --previous: the most to move, such as 10GiB")
+    parser.add_argument(
+        "--keep-layout", action="store_true", help="with --previous: keep the keys and shapes of TorchRec's checkpoint"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -35,9 +38,12 @@ def run(args: argparse.Namespace) -> None:
     job = options.job_from(args)
     previous = None if args.previous is None else Plan.load(args.previous)
     if args.replay is None:
-        plan = options.solve(job, args, store=args.store, previous=previous, max_moved=args.max_moved)
+        limits = {"max_moved": args.max_moved, "keep_layout": args.keep_layout}
+        plan = options.solve(job, args, store=args.store, previous=previous, **limits)
     elif args.store is None:
         raise InvalidInput("--replay needs --store")
+    elif args.keep_layout:
+        raise InvalidInput("--replay gives a stored plan as it is, so it cannot go with --keep-layout")
     else:
         plan = existing_store(args.store).get(args.replay)
         require_same_inputs(plan.job, job, what=f"the stored plan {args.replay!r}")

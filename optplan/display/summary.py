@@ -78,7 +78,19 @@ def summary_lines(plan: PricedPlan) -> list[str]:
     if report:
         ending = _ENDINGS.get(report.termination)
         lines.append(f"Solver {report.solver} ran for {report.seconds:.1f} s{f', {ending}' if ending else ''}")
-    return lines + ["Replayed from the store, without solving"] * plan.replayed
+    return lines + layout_cost_lines(plan) + ["Replayed from the store, without solving"] * plan.replayed
+
+
+def layout_cost_lines(plan: PricedPlan) -> list[str]:
+    """Says what `keep_layout` costs, if the plan was made with it."""
+    free, kept = plan.report and plan.report.any_layout_ms, plan.critical_path_ms
+    if not free:
+        return []
+    cost = f"{kept / free - 1:.1%}" if kept > free * 1.0005 else "nothing"
+    return [
+        f"Keeping the checkpoint's layout costs {cost}, by the {plan.cost_model} model: "
+        f"{format_ms(kept)} ms against {format_ms(free)} ms without keep_layout"
+    ]
 
 
 def phase_grid(plan: PricedPlan) -> Grid:

@@ -25,7 +25,7 @@ Made = TypeVar("Made")
 
 _KEYS: dict[type, list[str]] = {k: [field.name for field in fields(k)] for k in (Job, Topology, Table, Constraints)}
 _KEYS[Topology] += ["preset", "warn"]
-_COMMAND_LINE_KEYS = ("solver", "time_limit", "seed", "store", "previous", "max_moved")
+_COMMAND_LINE_KEYS = ("solver", "time_limit", "seed", "store", "previous", "max_moved", "keep_layout")
 
 
 def read_job(path: FilePath, **overrides: Any) -> Job:

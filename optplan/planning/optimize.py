@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from optplan.models.common.enums import Optimizer
@@ -15,6 +16,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.problem.moves import move_budget
 from optplan.models.step.perf_models import PerfModel
 from optplan.plan import Plan
+from optplan.planning.keep_layout import checked_keep_layout, plan_keeping_layout
 from optplan.result.priced_plan import require_plan
 from optplan.solvers.control.settings import Progress, Settings
 from optplan.store import PlanStore, Request
@@ -46,6 +48,7 @@ def optimize(
     store: PlanStore | FilePath | None = None,
     previous: Plan | None = None,
     max_moved: Amount | None = None,
+    keep_layout: bool = False,
 ) -> Plan:
     """Finds the plan with the shortest critical path, and a lower bound on every plan's.
 
@@ -74,6 +77,7 @@ def optimize(
         store: Replays the plan that it holds for these inputs, or else keeps the new one.
         previous: The plan in use. The result moves least from it among those within `tolerance` of the best.
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
+        keep_layout: With `previous`: every table keeps the keys and shapes that it has in a TorchRec checkpoint.
 
     Raises:
         InvalidInput: An argument is wrong.
@@ -86,7 +90,7 @@ def optimize(
     settings = Settings(solver, time_limit, seed, work_limit, tolerance, progress)
     if previous is not None:
         require_plan("previous", previous)
-    budget = move_budget(previous, max_moved)
+    budget, keep_layout = move_budget(previous, max_moved), checked_keep_layout(keep_layout, previous)
 
     store = store if isinstance(store, PlanStore | None) else PlanStore(store)
     model = cost_model_for(store, job)
@@ -94,11 +98,12 @@ def optimize(
     def solve(start: Plan | None) -> Plan:
         from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
 
-        return plan_job(model, settings, start=start, previous=previous, max_moved=budget)
+        search: Callable[..., Plan] = partial(plan_keeping_layout, plan_job) if keep_layout else plan_job
+        return search(model, settings, start=start, previous=previous, max_moved=budget)
 
     if store is None:
         return solve(None)
-    return replay_or_solve(store, model, Request.of(settings, previous, budget), solve)
+    return replay_or_solve(store, model, Request.of(settings, previous, budget, keep_layout), solve)
 
 
 def as_job(topology: Topology | Job, tables: Iterable[Table] | None = None, **options: Any) -> Job:

@@ -27,7 +27,10 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class SolveReport:
-    """How a plan was found. `termination` is "proof", "time_limit", "work_limit", "finished" or "interrupted"."""
+    """How a plan was found. `termination` is "proof", "time_limit", "work_limit", "finished" or "interrupted".
+
+    Under `keep_layout`, `any_layout_ms` is the critical path that the same request got without it.
+    """
 
     solver: str
     time_limit: float
@@ -35,6 +38,7 @@ class SolveReport:
     seconds: float
     termination: str
     history: tuple[Progress, ...] = field(default=(), repr=False)
+    any_layout_ms: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -34,21 +34,21 @@ class Record(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A search. `effort` is its seconds or units of work, and `move` identifies a replan's origin and budget."""
+    """A search. `effort` is its seconds or units of work, and `move` identifies a replan's origin and limits."""
 
     solver: str
     effort: float
     move: str = ""
 
     @classmethod
-    def of(cls, settings: Settings, previous: Plan | None = None, max_moved: int | None = None) -> "Request":
+    def of(
+        cls, settings: Settings, previous: Plan | None = None, max_moved: int | None = None, keep_layout: bool = False
+    ) -> "Request":
         budget = settings.tolerance if max_moved is None else f"{max_moved} B"
-        move = (
-            ""
-            if previous is None
-            else f"{placements_digest(previous.placements)} {budget}"
-            + f" x{previous.replicas}" * (previous.replicas > 1)
-        )
+        move = ""
+        if previous is not None:
+            replicas = f" x{previous.replicas}" * (previous.replicas > 1)
+            move = f"{placements_digest(previous.placements)} {budget}{replicas}{' layout' * keep_layout}"
         return cls(str(settings.solver), settings.work_limit or settings.time_limit, move)
 
 

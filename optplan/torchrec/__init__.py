@@ -1,17 +1,23 @@
 """optplan inside a TorchRec job: a drop-in planner, and plans that convert both ways."""
 
+from optplan.torchrec.checkpoints.load import load_checkpoint
+from optplan.torchrec.checkpoints.save import save_checkpoint
 from optplan.torchrec.convert.export import to_sharding_plan
 from optplan.torchrec.convert.job_model import JobModel
+from optplan.torchrec.layout_changes import CheckpointWarning
 from optplan.torchrec.planner import OptimalShardingPlanner
 from optplan.torchrec.profiling import profile_batches
 from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning
 from optplan.torchrec.stock import stock_plan
 
 __all__ = [
+    "CheckpointWarning",
     "DefaultTrafficWarning",
     "JobModel",
     "OptimalShardingPlanner",
+    "load_checkpoint",
     "profile_batches",
+    "save_checkpoint",
     "stock_plan",
     "to_sharding_plan",
 ]

@@ -30,6 +30,7 @@ from optplan.models.problem.moves import move_budget
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import BusiestRank, PerfModel, as_perf_model
 from optplan.plan import Plan
+from optplan.planning.keep_layout import checked_keep_layout, plan_keeping_layout
 from optplan.solvers.control.settings import Settings, Solver
 from optplan.store import PlanStore, Request
 from optplan.store.replay import cost_model_for, replay_or_solve
@@ -38,6 +39,7 @@ from optplan.torchrec.convert.sharding_plans import current_placements, earlier_
 from optplan.torchrec.convert.topologies import from_torchrec_topology
 from optplan.torchrec.costs.enumerator_model import EnumeratorModel, estimated_options
 from optplan.torchrec.errors import as_planner_errors
+from optplan.torchrec.layout_changes import report_layout, shard_states
 from optplan.torchrec.reading.default_traffic import warn_of_default_traffic
 from optplan.torchrec.reading.describe import describe_job, is_modelled
 from optplan.torchrec.reading.model_tables import ModelTable, find_tables
@@ -83,6 +85,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         previous: The plan in use: ours, the path of one, or a `ShardingPlan`. The result moves least from it, among
             those within 2% of the best.
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
+        keep_layout: With `previous`: each table keeps its checkpoint's keys and shapes. It prints what that costs.
         profile: Measured traffic, or the path of its file. It replaces the constraints' pooling factors.
         cost_model, pipelined, dense_ms: As for `optplan.optimize`.
     """
@@ -110,6 +113,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         store: PlanStore | FilePath | None = None,
         previous: Plan | ShardingPlan | FilePath | None = None,
         max_moved: Amount | None = None,
+        keep_layout: bool = False,
         profile: Profile | FilePath | None = None,
         cost_model: str | None = None,
         pipelined: bool = False,
@@ -137,6 +141,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             self._objective = as_perf_model(None if self._black_box else performance_model)
             self._settings = self._checked(Settings(solver, time_limit, seed, work_limit))
             self._max_moved = move_budget(previous, max_moved)
+            self._keep_layout = checked_keep_layout(keep_layout, previous)
         # Files are opened when planning starts, so that only rank 0 needs them.
         self._store, self._previous, self._profile = store, previous, profile
         self._job_options = {"cost_model": cost_model, "pipelined": pipelined, "dense_ms": dense_ms}
@@ -232,14 +237,15 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             from optplan.torchrec.black_box import best_rated
 
             options: dict[str, Any] = {"start": start, "previous": previous, "max_moved": self._max_moved}
-            if self._black_box and isinstance(costs.model, EnumeratorModel):
-                return best_rated(self._black_box, costs.model, settings, **options)
-            return plan_job(costs.model, settings, **options)
+            search: Callable[..., Plan] = partial(best_rated, self._black_box) if self._black_box else plan_job
+            if self._keep_layout:
+                search = partial(plan_keeping_layout, search, states=shard_states(costs.tables))
+            return search(costs.model, settings, **options)
 
-        if (store := self._opened_store()) is None:
-            return solve(None)
-        request = Request.of(self._settings, previous, self._max_moved)
-        return replay_or_solve(store, costs.model, request, solve)
+        store, request = self._opened_store(), Request.of(self._settings, previous, self._max_moved, self._keep_layout)
+        plan = solve(None) if store is None else replay_or_solve(store, costs.model, request, solve)
+        report_layout(plan, previous, costs.tables, self._keep_layout)
+        return plan
 
     def _opened_store(self) -> PlanStore | None:
         return self._store if isinstance(self._store, PlanStore | None) else PlanStore(self._store)

@@ -1,0 +1,193 @@
+"""Plans under which every table keeps the keys and shapes that it has in a TorchRec checkpoint.
+
+A table's weights have one key and one shape under every plan, and so has any state with a value for each weight. A plan
+decides only whether the fused optimizer has the table, which it has unless that is data-parallel, and how many copies
+there are of any state that a shard keeps for each of its rows or for itself.
+"""
+
+import copy
+import time
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from optplan.display.text import counted
+from optplan.models.common.enums import ComputeKernel, Device, Optimizer, ShardingType
+from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound
+from optplan.models.common.validation import flag
+from optplan.models.costs.cost_model import CostModel
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.table import Table
+from optplan.models.sharding.candidates import Split
+from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.splits import span_of
+from optplan.plan import Plan, Status
+from optplan.solvers.control.result import Termination
+from optplan.solvers.control.settings import Settings
+
+_KEPT_SHARE = 0.6  # of the search; the rest finds the bound, and what the plan would cost with any layout
+
+
+class ShardState(Enum):
+    """What each shard of a table saves for itself: nothing, a value for each of its rows, or a single value too."""
+
+    NONE = auto()
+    ROW = auto()
+    SHARD = auto()
+
+
+class Layout(NamedTuple):
+    """What a placement decides of a table's checkpoint. A field is `None` where it may be anything."""
+
+    is_data_parallel: bool
+    widths: frozenset[int] | None
+    shards: int | None
+
+    @classmethod
+    def of(cls, placement: Placement, state: ShardState) -> "Layout":
+        is_data_parallel = placement.sharding_type is ShardingType.DATA_PARALLEL
+        if is_data_parallel or state is ShardState.NONE:
+            return cls(is_data_parallel, None, None)
+        shards = len(placement.shards) if state is ShardState.SHARD else None
+        return cls(False, frozenset(placement.shards.widths.tolist()), shards)
+
+    def __str__(self) -> str:
+        if self.widths is None:
+            return "data-parallel" if self.is_data_parallel else "not data-parallel"
+        widths = " and ".join(map(str, sorted(self.widths)))
+        return f"in {counted(self.shards, 'shard') if self.shards else 'shards'} of width {widths}"
+
+
+def checked_keep_layout(keep_layout: object, previous: object) -> bool:
+    if flag("keep_layout", keep_layout) and previous is None:
+        raise InvalidInput("keep_layout needs the previous plan, under which the checkpoint was saved")
+    return bool(keep_layout)
+
+
+def plan_keeping_layout(
+    search: Callable[..., Plan],
+    model: CostModel,
+    settings: Settings,
+    *,
+    previous: Plan,
+    start: Plan | None = None,
+    states: Mapping[str, ShardState] | None = None,
+    **options: Any,
+) -> Plan:
+    """Calls `search`, which is like `plan_job`, with the layout of `previous` kept, and then with any layout.
+
+    The result has the second search's bound, which holds for every plan of the job, and reports that search's time.
+    `states` is for tables that do not all have the job's optimizer.
+    """
+    started, job = time.perf_counter(), model.job
+    states = states or dict.fromkeys(job.table_index, _shard_state(job))
+    layouts = _layouts(job, previous, states)
+    if start and any(Layout.of(start[name], states[name]) != layout for name, layout in layouts.items()):
+        start = None
+    first = _part(settings, _KEPT_SHARE)
+    if show := settings.progress:
+        first = replace(first, progress=lambda progress: show(progress._replace(lower_bound_ms=0.0)))
+    try:
+        kept = search(_narrowed(model, layouts), first, start=start, previous=previous, **options)
+    except (Infeasible, NoPlanFound) as error:
+        raise type(error)(f"with keep_layout, {error}") from None
+    assert kept.report is not None
+    report, kept, free = kept.report, replace(kept, lower_bound_ms=0.0), None
+    if report.termination != Termination.INTERRUPTED:
+        second = replace(_part(settings, 1 - _KEPT_SHARE), progress=None)
+        with suppress(Infeasible, NoPlanFound):  # the kept widths need not be among the usual candidates
+            free = search(model, second, start=kept, previous=previous, **options)
+    if free:
+        kept = replace(kept, lower_bound_ms=min(free.lower_bound_ms, kept.critical_path_ms))
+    is_unproved = report.termination == Termination.PROOF and kept.status is not Status.OPTIMAL
+    report = replace(
+        report,
+        time_limit=settings.time_limit,
+        seconds=time.perf_counter() - started,
+        termination=str(Termination.FINISHED) if is_unproved else report.termination,
+        history=tuple(point._replace(lower_bound_ms=kept.lower_bound_ms) for point in report.history),
+        any_layout_ms=free.critical_path_ms if free else None,
+    )
+    return replace(kept, report=report)
+
+
+def _shard_state(job: Job) -> ShardState:
+    """A quantised shard has a scale and a shift for each of its rows."""
+    return ShardState.ROW if job.inference or job.optimizer is Optimizer.ROWWISE_ADAGRAD else ShardState.NONE
+
+
+def _part(settings: Settings, share: float) -> Settings:
+    work = settings.work_limit
+    return replace(settings, time_limit=settings.time_limit * share, work_limit=work and work * share)
+
+
+def _layouts(job: Job, previous: Plan, states: Mapping[str, ShardState]) -> dict[str, Layout]:
+    """The layout of each table that the previous plan has too."""
+    pairs = [(previous.job.table(table.name), table) for table in job.tables if table.name in previous]
+    if not pairs:
+        raise InvalidInput("keep_layout has nothing to keep: the previous plan has none of these tables")
+    if resized := [new.name for old, new in pairs if (old.rows, old.dim) != (new.rows, new.dim)]:
+        warnings.warn(
+            f"keep_layout cannot keep the shapes of {counted(len(resized), 'resized table')}, such as {resized[0]!r}",
+            stacklevel=2,
+        )
+    return {new.name: Layout.of(previous[new.name], states[new.name]) for old, new in pairs if old.dim == new.dim}
+
+
+def _narrowed(model: CostModel, layouts: Mapping[str, Layout]) -> CostModel:
+    """The same model, with only those candidates that keep each table's layout."""
+
+    class Narrowed(type(model)):  # type: ignore[misc]
+        def splits(self) -> list[tuple[Split, ...]]:
+            splits, known = super().splits(), {}
+            for table, offered in zip(self.job.tables, splits, strict=True):
+                key = id(offered), layouts.get(table.name)  # tables with the same choices share one tuple
+                if key not in known:
+                    known[key] = offered if key[1] is None else _splits_keeping(self.job, table, offered, key[1])
+            return [known[id(offered), layouts.get(t.name)] for t, offered in zip(self.job.tables, splits, strict=True)]
+
+        def table_key(self, index: int) -> Hashable:
+            return super().table_key(index), layouts.get(self.job.tables[index].name)
+
+    narrowed = copy.copy(model)
+    narrowed.__class__ = Narrowed
+    return narrowed
+
+
+def _splits_keeping(job: Job, table: Table, offered: tuple[Split, ...], layout: Layout) -> tuple[Split, ...]:
+    splits = [s for s in offered if (s.sharding_type is ShardingType.DATA_PARALLEL) == layout.is_data_parallel]
+    if layout.widths and len(layout.widths) > 1:
+        raise _cannot_keep(table, layout, "optplan cuts only equal widths")
+    if layout.widths:
+        splits = _of_width(job, table, splits, *layout.widths)
+    if layout.shards:
+        splits = [s for s in splits if span_of(s.sharding_type, job.replica) * table.dim == layout.shards * s.width]
+    if not splits:
+        raise _cannot_keep(table, layout, "its constraints or the ranks now rule that out")
+    return tuple(dict.fromkeys(splits))
+
+
+def _of_width(job: Job, table: Table, splits: list[Split], width: int) -> list[Split]:
+    """Adds the splits that the candidates leave out only because they are seldom worth trying."""
+    allowed, topology, grid = job.constraints_of(table.name), job.replica, ShardingType.GRID_SHARD
+    kept = [split for split in splits if split.width == width]
+    if width == table.dim or allowed.group or not (allowed.min_partition or 0) <= width <= allowed.widest:
+        return kept
+    others = [] if kept else [s for s in splits if s.sharding_type.splits_columns and s.width > width]
+    is_one_host = topology.ranks_per_pod == topology.world_size
+    if is_one_host and not table.is_sequence and grid in (allowed.sharding_types or [grid]):
+        by_rows = (s for s in splits if s.sharding_type is ShardingType.ROW_WISE and s.row_weights is None)
+        others += [split._replace(sharding_type=grid) for split in by_rows]  # row-wise has stood in for it
+    # TorchRec's key_value kernel must not get two of a table's column shards on one rank.
+    unsafe = ComputeKernel.KEY_VALUE if topology.device is Device.CUDA else None
+    return kept + [split._replace(width=width) for split in others if split.kernel is not unsafe]
+
+
+def _cannot_keep(table: Table, layout: Layout, cause: str) -> InvalidInput:
+    return InvalidInput(
+        f"keep_layout: table {table.name!r} was {layout}, and {cause}. "
+        "Plan without keep_layout, and resume with optplan.torchrec.load_checkpoint."
+    )

@@ -1,0 +1,1 @@
+"""TorchRec's checkpoints, read and written under any plan."""
