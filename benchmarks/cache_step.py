@@ -16,7 +16,7 @@ import torch
 from benchmarks.cache_workloads import batch_of, one_table_plan, power_law_ids
 from optplan import Table
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.lookups.cache import kernels
+from optplan.runtime.comm import compiled
 
 ROWS, DIM, BATCH_SIZE, POOLING, EXPONENT, LOAD_FACTOR = 2_000_000, 64, 8192, 10, 1.05, 0.1
 WARM_STEPS = 30
@@ -76,7 +76,7 @@ def time_backward_lookup(embeddings: ShardedEmbeddings, rows: np.ndarray, rng: n
     seconds = defaultdict(list)
     for _ in range(50):
         for repeats, ids in streams.items():
-            distinct = kernels.distinct(ids)[0]
+            distinct = compiled.distinct(ids)[0]
             start = time.perf_counter()
             cache.unpin(cache.pin(distinct), changed=True)
             seconds[repeats].append(time.perf_counter() - start)

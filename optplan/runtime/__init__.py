@@ -10,5 +10,6 @@ except ImportError as error:
 from optplan.runtime.agreement import collective_optimize
 from optplan.runtime.embeddings import ShardedEmbeddings
 from optplan.runtime.inputs.batch import Batch
+from optplan.runtime.lookups.table_settings import TableSettings
 
-__all__ = ["Batch", "ShardedEmbeddings", "collective_optimize"]
+__all__ = ["Batch", "ShardedEmbeddings", "TableSettings", "collective_optimize"]

@@ -1,7 +1,8 @@
 """The module that runs a plan."""
 
+import secrets
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,32 +12,40 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms import Join, Joinable, JoinHook
 
 from optplan.analysis.difference import PlanDiff, diff
-from optplan.models.common.enums import Device
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.validation import whole_number
 from optplan.models.step.phases import PhaseKey, Stage
 from optplan.plan import Plan
+from optplan.result.priced_plan import require_plan
 from optplan.runtime.agreement import require_agreement
+from optplan.runtime.comm.devices import choose_device
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.timer import PhaseTimer, Scheduler
 from optplan.runtime.inputs.input_dist import BadBatch
 from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
-from optplan.runtime.lookups.optimizers import OptimizerSettings, checked_learning_rate
-from optplan.runtime.routing.routing import LookupKind, Routing
+from optplan.runtime.lookups.optimizers import OptimizerSettings
+from optplan.runtime.lookups.table_settings import TableSettings, checked_learning_rate, checked_patterns
+from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.routing import Routing
 from optplan.runtime.state import table_state
 from optplan.runtime.state.reshard import Move
+from optplan.runtime.step.join import Shadow, adapt_calling_join
+from optplan.runtime.step.outputs import checked_concatenations
 from optplan.runtime.step.prefetch import Prefetcher
-from optplan.runtime.step.step import StepRunner
+from optplan.runtime.step.step import Step, StepRunner
 
 if TYPE_CHECKING:
     from optplan.runtime.lookups.cache import Counters
 
+_INPUT_DIST = PhaseKey(Stage.INPUT_DIST)
 
-class ShardedEmbeddings(torch.nn.Module):
+
+class ShardedEmbeddings(torch.nn.Module, Joinable):
     """A plan's tables, spread over the ranks of a process group. Every rank must make the same calls.
 
     Backward applies the plan's optimizer to the mean of the ranks' gradients. So the tables are not among
@@ -44,6 +53,8 @@ class ShardedEmbeddings(torch.nn.Module):
 
     Args:
         weights: Whole tables to start from, by name. A rank reads only its shards, so they may be memory-mapped.
+        per_table: Settings by a table's name or a glob. Field by field, a later glob wins, and a name wins over all.
+        concatenate: Lists of pooled outputs, by any names. Each list comes as one `[samples, total width]` tensor.
         storage_dir: Where `key_value` tables keep their rows.
         process_group: By default the default group, or none for one rank.
         device: By default the current GPU, if the plan is for CUDA and the group can reach one, and else the CPU.
@@ -59,6 +70,8 @@ class ShardedEmbeddings(torch.nn.Module):
         learning_rate: float = 0.01,
         *,
         weights: Mapping[str, Tensor | np.ndarray] | None = None,
+        per_table: Mapping[str, TableSettings] | None = None,
+        concatenate: Mapping[str, Sequence[str]] | None = None,
         storage_dir: FilePath | None = None,
         process_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
@@ -67,16 +80,26 @@ class ShardedEmbeddings(torch.nn.Module):
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         super().__init__()
+        Joinable.__init__(self)
         ranks = self._ranks = Ranks(process_group)
+        # A prefetch moves the ids to a process group of their own, and a `Join` also the rest of a step.
+        self._id_ranks, self._step_ranks = Ranks(process_group), Ranks(process_group)
+        self._name = ranks.share(f"optplan-{secrets.token_hex(8)}")
         weights = {} if weights is None else weights
-        require_agreement(plan, {"learning_rate": learning_rate, "seed": seed, "eps": eps, "betas": betas}, ranks)
+        with ranks.together():
+            require_plan("plan", plan)
+            self._per_table = checked_patterns({} if per_table is None else per_table, plan.job)
+            self._concatenate = checked_concatenations({} if concatenate is None else concatenate)
+        settings = {"learning_rate": learning_rate, "seed": seed, "eps": eps, "betas": betas}
+        require_agreement(plan, settings | {"per_table": self._per_table}, ranks)
         given = table_state.check_weights(plan, weights, ranks)
         self._scheduler, self._is_frozen = Scheduler(), False
+        self._shadow: Shadow | None = None
         with ExitStack() as on_failure:
             with ranks.together():
                 self._context = Context(
                     OptimizerSettings.checked(plan.job.optimizer, learning_rate, eps, betas),
-                    _choose_device(plan, device, ranks),
+                    choose_device(plan.job.topology.device, device, ranks),
                     ranks.rank,
                     whole_number("seed", seed, -(2**63), 2**64),
                     None if storage_dir is None else Path(storage_dir).absolute(),
@@ -84,7 +107,7 @@ class ShardedEmbeddings(torch.nn.Module):
                 self._runner = self._build(plan, self._context, {}, on_failure)
                 table_state.initialize(table_state.held_shards(self.lookups), weights)
             on_failure.pop_all()
-        self._prefetcher = Prefetcher(ranks, self.device)
+        self._prefetcher = Prefetcher(self._id_ranks, f"{self._name}-ids", self.device)
         table_state.copy_first_replica(plan, self._held(), given, ranks)
 
     @property
@@ -109,6 +132,7 @@ class ShardedEmbeddings(torch.nn.Module):
     def learning_rate(self, value: float) -> None:
         self._context.optimizer.learning_rate = checked_learning_rate(value)
 
+    @torch._disable_dynamo  # sizes depend on the data, so `torch.compile` breaks its graph here
     def forward(self, batch: Any) -> dict[str, Tensor]:
         """Looks up a `Batch` or a `KeyedJaggedTensor`.
 
@@ -118,22 +142,46 @@ class ShardedEmbeddings(torch.nn.Module):
         if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels cannot be reached
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(batch)
-        runner = self._open_runner()
-        with self._scheduler.phase(PhaseKey(Stage.INPUT_DIST)):
-            inputs = self._prefetcher.take(batch) or runner.input_dist.distribute(batch)
-        if isinstance(inputs, BadBatch):
-            raise self._ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
-        return runner.run(inputs, self._scheduler, training=torch.is_grad_enabled() and not self._is_frozen)
+        self._open_runner()
+        training = torch.is_grad_enabled() and not self._is_frozen and not self.plan.job.inference
+        before_backward = None
+        if self._shadow is not None and self._join_config.enable:
+            Join.notify_join_context(self)
+            before_backward = self._shadow.announce_forward(training)
+        return self._start_step(batch).outputs(training, before_backward)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes the tables, or lets them train again. The same call on a parent module does not reach them."""
         self._is_frozen = not requires_grad
         return self
 
+    @torch._disable_dynamo
     @torch.inference_mode(False)
     def prefetch(self, batch: Any) -> None:
         """Starts to distribute the batch of the next `forward`, which reports any fault in it."""
         self._prefetcher.start(self._open_runner(), batch)
+
+    def join_hook(self, divide_by_initial_world_size: bool = True, **_: Any) -> JoinHook:
+        """Is called by `Join`, within which ranks may have different numbers of batches."""
+        if not divide_by_initial_world_size:
+            raise InvalidInput("the tables' gradients are divided by all ranks; keep divide_by_initial_world_size=True")
+        runner = self._open_runner()
+        if self._ranks.size == 1:
+            return JoinHook()
+        adapt_calling_join(self)
+        self._prefetcher.wait()
+        self._prefetcher.isolate()
+        self._step_ranks.isolate(self._name, self.device)
+        self._shadow = Shadow(runner, self._start_step)
+        return self._shadow
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.device
+
+    @property
+    def join_process_group(self) -> dist.ProcessGroup | None:
+        return self._ranks.group
 
     def full_weight(self, table: str) -> Tensor:
         """A copy of a whole table, on every rank. Integer tables come back as FP32."""
@@ -213,6 +261,8 @@ class ShardedEmbeddings(torch.nn.Module):
         """Releases the tables' memory and files."""
         self._prefetcher.close()
         self._runner.retire(keep=())
+        self._id_ranks.close()
+        self._step_ranks.close()
 
     def extra_repr(self) -> str:
         return f"{len(self.plan.placements)} tables, rank {self._ranks.rank} of {self._ranks.size}, on {self.device}"
@@ -226,7 +276,7 @@ class ShardedEmbeddings(torch.nn.Module):
     def _build(
         self, plan: Plan, context: Context, reusable: Mapping[LookupKind, Lookup], on_failure: ExitStack
     ) -> StepRunner:
-        routing, lookups = Routing(plan, self._ranks.rank), {}
+        routing, lookups = Routing(plan, self._ranks.rank, self._per_table), {}
         for kind in routing.held:
             shards = routing.shards_of(kind)
             if kind in reusable and reusable[kind].shards == shards:
@@ -234,9 +284,20 @@ class ShardedEmbeddings(torch.nn.Module):
             else:
                 lookups[kind] = make_lookup(kind.kernel, shards, context)
                 on_failure.callback(lookups[kind].close)
-        return StepRunner(routing, lookups, self._ranks, context)
+        return StepRunner(routing, lookups, self._concatenate, self._step_ranks, self._id_ranks, context)
+
+    def _start_step(self, batch: Any) -> Step:
+        with self._scheduler.phase(_INPUT_DIST):
+            inputs = self._prefetcher.take(self._runner, batch)
+        if isinstance(inputs, BadBatch):
+            raise self._step_ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
+        # Within a `Join`, a rank may have no next batch, and would not take part in a prefetch during backward.
+        return Step(self._runner, inputs, self._scheduler, None if self._shadow else self._prefetcher.advance)
 
     def _open_runner(self) -> StepRunner:
+        if self._shadow is not None and not self._shadow.is_announcing:
+            self._shadow.wait()
+            self._shadow = None
         if self._runner.is_retired:
             raise OptplanError("these embeddings are closed")
         return self._runner
@@ -247,15 +308,3 @@ class ShardedEmbeddings(torch.nn.Module):
 
     def _gather(self, table: str, part: int) -> Tensor:
         return table_state.gather_table(self.plan, table, part, self._held()[table], self._ranks, self._context)
-
-
-def _choose_device(plan: Plan, given: torch.device | str | None, ranks: Ranks) -> torch.device:
-    usable = {"cpu": ranks.reaches("cpu"), "cuda": torch.cuda.is_available() and ranks.reaches("cuda")}
-    device = torch.device(given or ("cuda" if usable["cuda"] and plan.job.topology.device is Device.CUDA else "cpu"))
-    if not usable.get(device.type):
-        raise InvalidInput(f"cannot run on {device}: the runtime needs the CPU with gloo, or a CUDA GPU with NCCL")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.index not in (None, torch.cuda.current_device()):
-        raise InvalidInput(f"FBGEMM and NCCL use the current GPU; call torch.cuda.set_device({device.index}) first")
-    return torch.device("cuda", torch.cuda.current_device())

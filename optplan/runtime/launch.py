@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 MAX_LOCAL_RANKS = 256
 # Seconds of imports, paid once and not on each rank. torch.optim loads torch._dynamo.
-_PRELOADED = [__name__, "optplan.runtime.inputs.bucketize_cpu", "torch._dynamo", "torch.distributed.checkpoint"]
+_PRELOADED = [__name__, "torch._dynamo", "torch.distributed.checkpoint"]
 _GRACE_SECONDS = 1  # after one rank fails, for a better account of the cause from the others
 
 
@@ -72,7 +72,8 @@ class LocalRanks:
         self.close()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("forkserver")
+        # Importing FBGEMM initialises CUDA where there is a GPU, and a process that has done so cannot be forked.
+        context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory(prefix="optplan-ranks-")
         for rank in range(self.world_size):

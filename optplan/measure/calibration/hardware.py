@@ -12,7 +12,7 @@ from scipy.stats import theilslopes
 from optplan.measure.timing import time_in_turns
 from optplan.models.common.enums import Device
 from optplan.models.inputs.topology import Topology
-from optplan.runtime.comm.ranks import Channel, Exchange, Ranks
+from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.tensors import empty
 
 _COPIED_BYTES = 2**27  # well above a processor's caches
@@ -51,14 +51,11 @@ def _link_bandwidth(peers: Sequence[int], device: Device) -> float | None:
     if not peers:
         return None
     sizes, on = _EXCHANGED_BYTES[device], torch.device(device)
-    buffers = empty([2, len(peers), int(sizes[-1]) // len(peers)], on, torch.uint8).fill_(1)
+    ranks, buffers = Ranks(), empty([2, int(sizes[-1])], on, torch.uint8).fill_(1)
 
     def exchange(size: int) -> None:
-        messages = Exchange(Ranks(), Channel.VECTORS)
-        for peer, outgoing, incoming in zip(peers, *buffers[..., : size // len(peers)], strict=True):
-            messages.send(peer, outgoing)
-            messages.receive(peer, incoming)
-        messages.run()
+        parts = [size // len(peers) * (rank in peers) for rank in range(ranks.size)]
+        ranks.all_to_all(buffers[0, : sum(parts)], buffers[1, : sum(parts)], parts, parts).wait()
 
     ms = time_in_turns([partial(exchange, size) for size in sizes.tolist()], 2, 3, on)
     slope = theilslopes(ms, sizes).slope

@@ -1,10 +1,11 @@
 """Talking to the other ranks."""
 
+import atexit
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,19 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.common.errors import OptplanError
-from optplan.runtime.comm.buffers import Buffers
 
 T = TypeVar("T")
 
-
-class Channel(IntEnum):
-    """Tags that keep gloo's messages apart, since the prefetch thread sends ids while a step sends vectors."""
-
-    IDS = 0x0B71
-    VECTORS = 0x0B72
-    STATE = 0x0B73
-    VOTES = 0x0B74
-    SUMS = 0x0B75
+_ISOLATED: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
 
 
 class Ranks:
@@ -38,6 +30,24 @@ class Ranks:
         self._backends = "" if self.group is None else dist.get_backend_config(self.group)
         if self.size > 1 and "gloo" in self._backends:
             deprioritize_gloo_threads()
+
+    def isolate(self, name: str, device: torch.device) -> None:
+        """Moves, once, to a process group of its own, whose collectives need no order with those of other threads.
+
+        `name` is the same on all ranks, and new to the group. `dist.new_group` would not do: it needs the ranks outside
+        this group too, or else that all members have made equally many groups.
+        """
+        if self.group is not None and self.size > 1 and self not in _ISOLATED:
+            self.group = _copy_of(self.group, name, device.type)
+            self._backends = "cpu:gloo" if device.type == "cpu" else "cuda:nccl"
+            _ISOLATED.add(self)
+            deprioritize_gloo_threads()
+
+    def close(self) -> None:
+        """Shuts down the group that `isolate` made."""
+        if self.group is not None and self in _ISOLATED:
+            self.group.shutdown()
+            self.group = None  # gloo's threads end with the last reference
 
     def reaches(self, device_type: str) -> bool:
         """Whether the group can send this device's tensors from one rank to another."""
@@ -61,34 +71,17 @@ class Ranks:
         """Whether the value is true on every rank, in a single exchange."""
         if self.size == 1:
             return value
-        device = "cpu" if self.reaches("cpu") else "cuda"
-        values = torch.full([self.size, 1], value, dtype=torch.uint8, device=device)
-        exchange = Exchange(self, Channel.VOTES)
-        for peer in range(self.size):
-            if peer != self.rank:
-                exchange.receive(peer, values[peer])
-                exchange.send(peer, values[self.rank])
-        exchange.run()
-        return bool(values.all())
+        votes = torch.full([2, self.size], value, dtype=torch.uint8, device="cpu" if self.reaches("cpu") else "cuda")
+        self.all_to_all(votes[0], votes[1], [1] * self.size, [1] * self.size).wait()
+        return bool(votes[0].all())
+
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> dist.Work:
+        """Starts an exchange of flat tensors, which hold this many values from and for each rank in turn."""
+        return dist.all_to_all_single(incoming, outgoing, received, sent, self.group, async_op=True)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
-
-    def sum(self, tensor: Tensor, buffers: Buffers) -> Iterator[None]:
-        """An all-reduce in place, which yields once it has started."""
-        if self.size == 2 and tensor.is_cpu:  # one swap moves as many bytes as gloo's ring, in fewer rounds
-            theirs, exchange = buffers.take(tensor.shape), Exchange(self, Channel.SUMS)
-            exchange.receive(1 - self.rank, theirs)
-            exchange.send(1 - self.rank, tensor)
-            exchange.start()
-            yield
-            exchange.wait()
-            tensor.add_(theirs)
-        elif self.size > 1:
-            work = dist.all_reduce(tensor, group=self.group, async_op=True)
-            yield
-            work.wait()
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -116,41 +109,26 @@ class Ranks:
             raise elsewhere
 
 
-class Exchange:
-    """One all-to-all, as a batch of sends and receives. Messages between two ranks are matched in order.
+@atexit.register
+def _close_isolated() -> None:
+    """`destroy_process_group` does not know these groups, and a gloo thread that outlives Python aborts the process."""
+    for ranks in list(_ISOLATED):
+        ranks.close()
 
-    Unlike `all_to_all_single`, it needs no buffer that joins the messages, and copies nothing from a rank to itself.
-    """
 
-    def __init__(self, ranks: Ranks, channel: Channel) -> None:
-        self._group, self._tag = ranks.group, int(channel)
-        self._receives: list[dist.P2POp] = []
-        self._sends: list[dist.P2POp] = []
-        self._pending: list[dist.Work] = []
-
-    def send(self, peer: int, message: Tensor) -> None:
-        if message.numel():
-            self._sends.append(dist.P2POp(dist.isend, message, group=self._group, tag=self._tag, group_peer=peer))
-
-    def receive(self, peer: int, into: Tensor) -> None:
-        if into.numel():
-            self._receives.append(dist.P2POp(dist.irecv, into, group=self._group, tag=self._tag, group_peer=peer))
-
-    def start(self) -> None:
-        if self._receives or self._sends:
-            self._pending = dist.batch_isend_irecv(self._receives + self._sends)
-
-    def wait(self) -> None:
-        for work in self._pending:
-            work.wait()
-
-    def run(self) -> None:
-        self.start()
-        self.wait()
+def _copy_of(group: Any, name: str, device_type: str) -> dist.ProcessGroup:
+    store, device = dist.PrefixStore(name, group.get_group_store()), torch.device(device_type)
+    make: Any = dist.ProcessGroupGloo if device_type == "cpu" else dist.ProcessGroupNCCL
+    kind = dist.ProcessGroup.BackendType.GLOO if device_type == "cpu" else dist.ProcessGroup.BackendType.NCCL
+    copy = dist.ProcessGroup(store, group.rank(), group.size())
+    copy._set_default_backend(kind)
+    timeout = group._get_backend(device).options._timeout
+    copy._register_backend(device, kind, make(store, group.rank(), group.size(), timeout=timeout))
+    return copy
 
 
 def deprioritize_gloo_threads() -> None:
-    """Stops gloo's socket threads from preempting others when they wake.
+    """Stops gloo's threads from preempting others when they wake.
 
     Such a thread spins while another holds a connection's lock. With no core to spare, it takes the core of that very
     thread, and a message waits for a whole time slice: milliseconds, where it needs a tenth of one.
@@ -158,7 +136,7 @@ def deprioritize_gloo_threads() -> None:
     if sys.platform == "linux":
         for thread in Path("/proc/self/task").glob("[0-9]*"):
             with suppress(OSError):  # the thread has ended, or a sandbox forbids this
-                is_gloo = (thread / "comm").read_bytes().strip() == b"gloo_tcp_loop"
+                is_gloo = (thread / "comm").read_bytes().strip() in (b"gloo_tcp_loop", b"pt_gloo_runloop")
                 if is_gloo and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 

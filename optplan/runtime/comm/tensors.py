@@ -42,12 +42,9 @@ def reduce_segments(operation: np.ufunc, values: np.ndarray, sizes: Ints) -> np.
     return reduced
 
 
-def segment_sums(values: Tensor, sizes: Ints) -> Ints:
-    """The sum of each consecutive segment of int64 values."""
-    if values.is_cpu:
-        return reduce_segments(np.add, values.numpy(), sizes)
-    ends = torch.from_numpy(starts_of(sizes)).to(values.device)
-    return np.diff(offsets_of(values).index_select(0, ends).cpu().numpy())
+def segment_sums(values: Tensor, sizes: Ints) -> Tensor:
+    """The sum of each consecutive segment of whole numbers, which stays on their device."""
+    return offsets_of(values).index_select(0, to_device(starts_of(sizes), values.device)).diff()
 
 
 def gather_segments(values: Tensor, sizes: Ints, order: Ints) -> Tensor:
@@ -57,5 +54,16 @@ def gather_segments(values: Tensor, sizes: Ints, order: Ints) -> Tensor:
         return values[:0]
     if (order[1:] - order[:-1] == 1).all():
         return values.narrow(0, int(sizes[: order[0]].sum()), total)
-    permute, lengths = (torch.from_numpy(array).to(values.device) for array in (order.astype(np.int32), sizes))
+    permute, lengths = (to_device(array, values.device) for array in (order.astype(np.int32), sizes))
     return torch.ops.fbgemm.permute_1D_sparse_data(permute, lengths, values, None, total)[1]
+
+
+def ranges(starts: Tensor, sizes: Tensor, total: int) -> Tensor:
+    """Counts up from each start for its size, and joins the results. `total` is the sum of the sizes."""
+    shifts = (starts - offsets_of(sizes)[:-1]).repeat_interleave(sizes, output_size=total)
+    return shifts.add_(torch.arange(total, device=starts.device))
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Uploads an array without waiting for the work that the stream already has."""
+    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -15,14 +15,16 @@ Task = Iterator[None]
 
 
 class Scheduler:
-    """Lets all phases communicate at once."""
+    """Lets all phases communicate at once, in the same collectives."""
+
+    separates_phases = False
 
     @contextmanager
     def phase(self, key: PhaseKey) -> Iterator[None]:
         yield
 
     def run(self, tasks: Iterable[tuple[PhaseKey, Task]]) -> None:
-        """Takes the tasks in turns, so that every rank starts its messages in the same order."""
+        """Takes the tasks in turns, so that every rank starts its collectives in the same order."""
         waiting = [task for _, task in tasks]
         while waiting:
             waiting = [task for task in waiting if next(task, True) is None]
@@ -33,6 +35,8 @@ class PhaseTimer(Scheduler):
 
     `seconds` has this rank's total in each phase. The phase itself lasts as long as it does on the slowest rank.
     """
+
+    separates_phases = True
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         self._ranks, self._device = ranks, device

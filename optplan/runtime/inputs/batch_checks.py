@@ -1,7 +1,7 @@
 """Checks a batch before any of it is sent. FBGEMM would silently turn a bad id into another row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,9 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import whole_number
-from optplan.models.inputs.table import Table
-from optplan.runtime.comm.tensors import reduce_segments, segment_sums
+from optplan.runtime.comm.tensors import reduce_segments, segment_sums, to_device
 from optplan.runtime.inputs.batch import Batch, as_batch
+from optplan.runtime.routing.routing import Routing
 
 _MAX_IDS = 2**31 - 1  # FBGEMM counts the ids of a batch in 32 bits
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
@@ -35,11 +35,19 @@ class CheckedBatch(NamedTuple):
 
 
 class BatchChecker:
-    def __init__(self, tables: Sequence[Table], features: Sequence[str], device: torch.device) -> None:
-        self._features, self._device = features, device
+    """Checks a batch where it is: on a GPU with one stall, and on the CPU to name any fault.
+
+    Args:
+        concatenated: For each tensor that joins several outputs, the features that these come from.
+    """
+
+    def __init__(self, routing: Routing, concatenated: Mapping[str, Sequence[str]], device: torch.device) -> None:
+        self._features, self._concatenated, self._device = routing.features, concatenated, device
+        tables = routing.plan.job.tables
         by_falling_rows = sorted(tables, key=lambda table: -table.rows)
         self._smallest_table = {name: table for table in by_falling_rows for name in table.feature_names}
-        self._rows = np.array([self._smallest_table[name].rows for name in features], np.uint64)
+        self._rows = np.array([self._smallest_table[name].rows for name in self._features], np.uint64)
+        self._largest_batches = routing.largest_batches if device.type == "cuda" else None
         self._weighted_feature = next((table.feature_names[0] for table in tables if table.weighted), None)
         self._last_names: tuple[str, ...] | None = None
         self._last_positions = np.empty(0, np.int64)
@@ -47,18 +55,69 @@ class BatchChecker:
     def check(self, given: Any) -> CheckedBatch:
         batch = as_batch(given)
         positions = self._positions(tuple(batch.features))
-        ids, lengths = self._integers("ids", batch.ids), self._integers("lengths", batch.lengths)
+        ids, lengths = _integers("ids", batch.ids), _integers("lengths", batch.lengths)
         whole_number("the number of ids", len(ids), 0, _MAX_IDS)
+        whole_number("the number of bags", len(lengths), 0, _MAX_IDS)
         bags = _bags_per_feature(batch, len(lengths))
-        counts = _ids_per_feature(batch.features, lengths, bags, len(ids))
-        largest = largest_per_segment(ids, counts)[positions]
+        inverse = _inverse_indices(batch)
+        self._check_batch_sizes(bags[positions], inverse)
+        counts = None if ids.is_cpu else self._count_on_device(batch, ids, lengths, bags, positions, inverse)
+        if counts is None:
+            counts = _ids_per_feature(batch.features, lengths.cpu(), bags, len(ids))
+            self._check_ids(largest_per_segment(ids.cpu(), counts)[positions])
+            _check_inverse_indices(inverse, batch.features, bags)
+        inverse = {name: self._moved(indices).clone() for name, indices in inverse.items()}
+        weights = self._weights(batch)
+        return CheckedBatch(self._moved(ids), self._moved(lengths), weights, bags, counts, positions, inverse)
+
+    def _count_on_device(
+        self, batch: Batch, ids: Tensor, lengths: Tensor, bags: Ints, positions: Ints, inverse: Mapping[str, Tensor]
+    ) -> Ints | None:
+        """Counts each feature's ids, or returns `None` if anything is out of bounds."""
+        ids, lengths = self._moved(ids), self._moved(lengths)
+        counts, rows = segment_sums(lengths, bags), np.full(len(bags) + 1, -1)  # -1 for a feature that no table reads
+        rows[positions] = self._rows
+        feature_of_id = torch.searchsorted(counts.cumsum(0), torch.arange(len(ids), device=ids.device), right=True)
+        limits = to_device(rows, ids.device).index_select(0, feature_of_id)
+        faults = [(lengths < 0) | (lengths > len(ids)), (limits >= 0) & ((ids < 0) | (ids >= limits))]
+        if inverse:
+            bags_of = dict(zip(batch.features, bags.tolist(), strict=True))
+            sizes = to_device(np.array([(bags_of[name], len(each)) for name, each in inverse.items()]), ids.device)
+            indices = torch.cat([self._moved(each) for each in inverse.values()])
+            limits = sizes[:, 0].repeat_interleave(sizes[:, 1], output_size=len(indices))
+            faults.append((indices < 0) | (indices >= limits))
+        found = torch.cat([counts, torch.cat(faults).any().long()[None]]).cpu().numpy()
+        return None if found[-1] or found[:-1].sum() != len(ids) else found[:-1]
+
+    def _check_ids(self, largest: np.ndarray) -> None:
         for index in np.flatnonzero(largest >= self._rows).tolist():
             name, table = self._features[index], self._smallest_table[self._features[index]]
             raise InvalidInput(
                 f"feature {name!r}: id {largest.view(np.int64)[index]} is outside table {table.name!r}, "
                 f"whose rows are 0 to {table.rows - 1}"
             )
-        return CheckedBatch(ids, lengths, self._weights(batch), bags, counts, positions, self._inverse(batch, bags))
+
+    def _check_batch_sizes(self, bags: Ints, inverse: Mapping[str, Tensor]) -> None:
+        if self._largest_batches is not None:
+            for index in np.flatnonzero(bags > self._largest_batches).tolist():
+                raise InvalidInput(
+                    f"feature {self._features[index]!r} has {bags[index]:,} bags, and its TBE takes "
+                    f"{self._largest_batches[index]:,} from a rank; plan with the true batch size"
+                )
+        if self._concatenated and (inverse or bags.min() != bags.max()):
+            samples = dict(zip(self._features, bags.tolist(), strict=True)) | {k: len(v) for k, v in inverse.items()}
+            for name, (first, *others) in self._concatenated.items():
+                for other in (other for other in others if samples[other] != samples[first]):
+                    raise InvalidInput(
+                        f"the features of {name!r} need one batch size, but {first!r} has {samples[first]} "
+                        f"and {other!r} has {samples[other]}"
+                    )
+
+    def _moved(self, values: Tensor) -> Tensor:
+        """Pinned memory is copied first, since the caller may reuse it before an upload has run."""
+        if self._device.type == "cpu":
+            return values.cpu()
+        return (values.clone() if values.is_cpu else values).to(self._device, non_blocking=True)
 
     def _positions(self, names: tuple[str, ...]) -> Ints:
         if names != self._last_names:
@@ -69,12 +128,6 @@ class BatchChecker:
             self._last_names, self._last_positions = names, np.array([position[name] for name in self._features])
         return self._last_positions
 
-    def _integers(self, field: str, values: object) -> Tensor:
-        if not isinstance(values, Tensor) or values.dim() != 1 or (values.dtype not in _INTEGERS and len(values)):
-            found = f"{values.dtype} of shape {list(values.shape)}" if isinstance(values, Tensor) else type(values)
-            raise InvalidInput(f"{field} must be a one-dimensional tensor of integers, not {found}")
-        return values.to(self._device, torch.int64).contiguous()
-
     def _weights(self, batch: Batch) -> Tensor | None:
         if self._weighted_feature is None:
             return None
@@ -84,38 +137,33 @@ class BatchChecker:
             )
         if batch.weights.requires_grad:
             raise InvalidInput("the weights of ids get no gradient; detach them")
-        return batch.weights.to(self._device, torch.float32).contiguous()
-
-    def _inverse(self, batch: Batch, bags: Ints) -> dict[str, Tensor]:
-        if not batch.inverse_indices:
-            return {}
-        bags_of = dict(zip(batch.features, bags.tolist(), strict=True))
-        checked = {}
-        for name, given in batch.inverse_indices.items():
-            if name not in bags_of:
-                raise InvalidInput(f"feature {name!r} has inverse_indices, but is not in the batch")
-            checked[name] = self._integers(f"feature {name!r}: inverse_indices", given).clone()
-        largest = largest_per_segment(torch.cat(list(checked.values())), np.array(list(map(len, checked.values()))))
-        for (name, indices), index in zip(checked.items(), largest.tolist(), strict=True):
-            if len(indices) and index >= bags_of[name]:
-                raise InvalidInput(f"feature {name!r}: inverse_indices points outside its {bags_of[name]} bags")
-        return checked
+        return self._moved(batch.weights).float().contiguous()
 
 
 def largest_per_segment(values: Tensor, sizes: Ints) -> np.ndarray:
     """Each segment's maximum, or 0. Values are read as unsigned, so that one comparison also finds negative ones."""
-    if values.is_cpu:
-        return reduce_segments(np.maximum, values.numpy().view(np.uint64), sizes)
-    return largest_on_device(values, sizes)
+    return reduce_segments(np.maximum, values.numpy().view(np.uint64), sizes)
 
 
-def largest_on_device(values: Tensor, sizes: Ints) -> np.ndarray:
-    largest, filled = np.zeros(len(sizes), np.int64), sizes > 0
-    if filled.any():
-        flipped = values ^ -(2**63)  # orders signed numbers as their bits would be ordered unsigned
-        maxima = torch._foreach_max(flipped.split_with_sizes(sizes[filled].tolist()))
-        largest[filled] = (torch.stack(maxima) ^ -(2**63)).cpu().numpy()
-    return largest.view(np.uint64)
+def _integers(field: str, values: object) -> Tensor:
+    if not isinstance(values, Tensor) or values.dim() != 1 or (values.dtype not in _INTEGERS and len(values)):
+        found = f"{values.dtype} of shape {list(values.shape)}" if isinstance(values, Tensor) else type(values)
+        raise InvalidInput(f"{field} must be a one-dimensional tensor of integers, not {found}")
+    return values.long().contiguous()
+
+
+def _inverse_indices(batch: Batch) -> dict[str, Tensor]:
+    given = batch.inverse_indices or {}
+    for name in given.keys() - set(batch.features) if given else ():
+        raise InvalidInput(f"feature {name!r} has inverse_indices, but is not in the batch")
+    return {name: _integers(f"feature {name!r}: inverse_indices", indices) for name, indices in given.items()}
+
+
+def _check_inverse_indices(inverse: Mapping[str, Tensor], features: Sequence[str], bags: Ints) -> None:
+    bags_of = dict(zip(features, bags.tolist(), strict=True)) if inverse else {}
+    for name, indices in inverse.items():
+        if len(indices) and indices.cpu().numpy().view(np.uint64).max() >= bags_of[name]:
+            raise InvalidInput(f"feature {name!r}: inverse_indices points outside its {bags_of[name]} bags")
 
 
 def _bags_per_feature(batch: Batch, total: int) -> Ints:
@@ -140,7 +188,7 @@ def _ids_per_feature(features: Sequence[str], lengths: Tensor, bags: Ints, total
     for index in np.flatnonzero(longest > total).tolist():
         length = longest.view(np.int64)[index]
         raise InvalidInput(f"feature {features[index]!r}: a bag has length {length}, in a batch of {total} ids")
-    counts = segment_sums(lengths, bags)
+    counts = reduce_segments(np.add, lengths.numpy(), bags)
     if counts.sum() != total:
         last = features[min(int(counts.cumsum().searchsorted(total, side="right")), len(features) - 1)]
         raise InvalidInput(

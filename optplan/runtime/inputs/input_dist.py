@@ -1,7 +1,7 @@
 """Input distribution: sends each id to the ranks that hold its row, for all tables at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntFlag
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,19 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.models.costs import wire
-from optplan.runtime.comm.ranks import Channel, Exchange, Ranks
-from optplan.runtime.comm.tensors import empty, gather_segments, offsets_of, starts_of
+from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.tensors import empty, gather_segments, offsets_of, ranges, starts_of, to_device
 from optplan.runtime.inputs.batch_checks import BatchChecker, CheckedBatch
 from optplan.runtime.inputs.bucketize import Bucketizer, Buckets
 from optplan.runtime.lookups.base import Bags
 from optplan.runtime.routing.id_routes import Field, IdRoutes, fields_of
-from optplan.runtime.routing.routing import LookupKind, Routing, ShardGroup
+from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.routing import Routing
+
+
+class _Flag(IntFlag):
+    REFUSED = 1
+    PREFETCHED = 2
 
 
 class BadBatch(NamedTuple):
@@ -25,26 +31,41 @@ class BadBatch(NamedTuple):
     error: Exception | None
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Sizes(NamedTuple):
+    """All that the layout of a step's vectors depends on.
+
+    Attributes:
+        bags: This rank's batch size for each feature.
+        peer_bags: Every rank's batch size for the features of `IdRoutes.sized`.
+        vectors: The vectors to make here, by held feature and consumer.
+        sequence_ids: The number of ids of each of this rank's sources. It is all zero without sequence tables.
+        first_vectors: For a source of a sequence table that is split by rows, how many ids earlier holders got.
+    """
+
+    bags: Ints
+    peer_bags: Ints
+    vectors: Ints
+    sequence_ids: Ints
+    first_vectors: Ints
+
+
+class Inputs(NamedTuple):
     """What a rank knows once the ids of a batch have been distributed.
 
     Attributes:
-        batch_sizes: The number of bags, by rank and feature.
-        variable_groups: The shard groups of pooled tables whose features differ in batch size on some rank.
         bags: The input of each of this rank's lookups.
-        vectors: For each shard group held here, the vectors to make, by feature and consumer.
-        sent_ids: For each shard group of sequence tables, the ids that this rank sent, by holder and feature.
-        places: For each such shard group that is split by rows, where each of this rank's ids is among those sent.
+        places: For each output of a sequence table that is split by rows, where each id's vector will arrive in it.
     """
 
     batch: CheckedBatch
-    batch_sizes: Ints
-    variable_groups: set[ShardGroup]
+    sizes: Sizes
     bags: dict[LookupKind, Bags]
-    vectors: dict[ShardGroup, Ints]
-    sent_ids: dict[ShardGroup, Ints]
-    places: dict[ShardGroup, Tensor]
+    places: dict[int, Tensor]
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The tensors that a step reads."""
+        yield from (self.batch.lengths, *self.batch.inverse_indices.values(), *self.places.values())
+        yield from (field for bags in self.bags.values() for field in bags if isinstance(field, Tensor))
 
 
 class InputDist:
@@ -53,69 +74,65 @@ class InputDist:
     These arrive in one buffer behind the rank's own segments, from which the lookups gather their inputs.
     """
 
-    def __init__(self, routing: Routing, ranks: Ranks, device: torch.device) -> None:
-        self._routing, self._routes, self._ranks, self._device = routing, IdRoutes(routing), ranks, device
-        tables = routing.plan.job.tables
-        self._checker = BatchChecker(tables, routing.features, device)
-        self._bucketizers = {group: Bucketizer(group, device) for group in routing.groups if group.splits_rows}
-        self._sequences = [group for group in routing.groups if group.kind.is_sequence]
-        self._pooled = [group for group in routing.groups if not group.kind.is_sequence]
+    def __init__(
+        self, routing: Routing, concatenated: Mapping[str, Sequence[str]], ranks: Ranks, device: torch.device
+    ) -> None:
+        self.routes, self._routing, self._ranks, self._device = IdRoutes(routing), routing, ranks, device
+        self._checker = BatchChecker(routing, concatenated, device)
+        self._bucketizers = [Bucketizer(split, device) for split in self.routes.row_splits]
+        self._has_sequences = any(group.kind.is_sequence for group in routing.groups)
+        self._has_peers = ranks.size > 1 and not all(group.is_replicated for group in routing.groups)
+        self._peers = np.arange(ranks.size) != ranks.rank
         # Weights travel among the ids, as floats of the same size.
         is_narrow = wire.id_bytes(routing.plan.job) == 4
         self._id_type, self._weight_type = (torch.int32, torch.float32) if is_narrow else (torch.int64, torch.float64)
 
-    def distribute(self, given: Any) -> Inputs | BadBatch:
-        routes = self._routes
+    def distribute(self, given: Any, is_prefetch: bool = False) -> tuple[Inputs | BadBatch, bool]:
+        """Also returns whether any rank's call is a prefetch."""
+        routes, flags = self.routes, _Flag.PREFETCHED.value * is_prefetch
         try:
             batch = self._checker.check(given)
-            buckets = {group: bucketizer.split(batch) for group, bucketizer in self._bucketizers.items()}
+            buckets = [bucketizer.split(batch) for bucketizer in self._bucketizers]
         except Exception as error:  # whatever it is, the other ranks must hear of it
-            self._exchange_headers(np.full(len(self._routing.features), -1), routes.outgoing * 0)
-            return BadBatch(error)
-        parts: list[CheckedBatch | Buckets] = [batch, *buckets.values()]
-        own_sizes, place = _segments_of(parts, batch.positions)
-        batch_sizes, arriving_sizes = self._exchange_headers(
-            batch.bags[batch.positions], own_sizes[place[routes.outgoing]]
-        )
-        if batch_sizes.min() < 0:
-            return BadBatch(None)
-        sizes = np.concatenate([own_sizes, arriving_sizes.ravel()])
-        buffer = self._make_buffer(parts, int(sizes.sum()))
-        self._exchange_segments(buffer, sizes, place[routes.outgoing], arriving_sizes)
-        order = np.concatenate([place, np.arange(len(own_sizes), len(sizes))])[routes.lookup_order]
-        return Inputs(
-            batch._replace(lengths=buffer[: batch.lengths.numel()]),  # the caller may reuse its tensors
-            batch_sizes,
-            {group for group in self._pooled if _differ(batch_sizes[:, group.sources])}
-            if _differ(batch_sizes)
-            else set(),
-            *self._lookup_inputs(gather_segments(buffer, sizes, order), sizes[order]),
-            sent_ids={
-                group: sizes[place[Field.IDS * routes.source_count + routes.sources[group]]]
-                for group in self._sequences
-            },
-            places={group: split.places for group, split in buckets.items() if split.places is not None},
-        )
+            nothing = np.zeros(len(self._routing.features) + routes.source_count, np.int64)
+            return BadBatch(error), bool(self._exchange_headers(flags | _Flag.REFUSED, nothing)[0] & _Flag.PREFETCHED)
+        parts: list[CheckedBatch | Buckets] = [batch, *buckets]
+        counts = [batch.counts, *_on_host([split.counts for split in buckets])]
+        bags, by_source = batch.bags[batch.positions], np.concatenate([batch.counts[batch.positions], *counts[1:]])
+        flags, headers = self._exchange_headers(flags, np.concatenate([bags, by_source]))
+        if flags & _Flag.REFUSED:
+            return BadBatch(None), bool(flags & _Flag.PREFETCHED)
 
-    def _exchange_headers(self, batch_sizes: Ints, outgoing_sizes: Ints) -> tuple[Ints, Ints]:
-        """Returns every rank's batch sizes, which are -1 for a bad batch, and the sizes of each peer's segments."""
-        rank, peers, wanted, features = self._ranks.rank, self._routes.peers, self._routes.wanted, len(batch_sizes)
-        if not peers:
-            return batch_sizes[None], outgoing_sizes[None]
-        ends = np.cumsum([len(wanted[peer]) for peer in peers])
-        outgoing = np.concatenate(
-            [part for sizes in np.split(outgoing_sizes, ends[:-1]) for part in (batch_sizes, sizes)]
+        own_sizes, arriving_sizes = (
+            _segment_sizes(parts, counts),
+            headers[:, routes.size_columns] * self._peers[:, None],
         )
-        messages = torch.from_numpy(outgoing).to(self._device).split([features + len(wanted[peer]) for peer in peers])
-        incoming = torch.empty(self._ranks.size, features + len(wanted[rank]), dtype=torch.int64, device=self._device)
-        exchange = Exchange(self._ranks, Channel.IDS)
-        for peer, message in zip(peers, messages, strict=True):
-            exchange.receive(peer, incoming[peer])
-            exchange.send(peer, message)
-        exchange.run()
-        headers = incoming.cpu().numpy()
-        headers[rank, :features] = batch_sizes
-        return headers[:, :features], headers[peers, features:]
+        sizes = np.concatenate([own_sizes, arriving_sizes[self._peers].ravel()])
+        place = np.concatenate([_segment_places(batch, len(own_sizes)), np.arange(len(own_sizes), len(sizes))])
+        buffer = self._make_buffer(parts, int(sizes.sum()))
+        if self._has_peers:
+            self._exchange_segments(buffer, sizes, place[routes.outgoing], arriving_sizes.sum(1).tolist())
+        gathered, by_segment = gather_segments(buffer, sizes, place[routes.lookup_order]), np.append(sizes[place], 0)
+        first_vectors, places = self._sequence_places(buckets, counts[1:])
+        vectors, peer_bags = by_segment[routes.vector_segments], headers[:, 1 : 1 + len(routes.sized)]
+        inputs = Inputs(
+            batch._replace(lengths=buffer[: batch.lengths.numel()]),  # the caller may reuse its tensors
+            Sizes(bags, peer_bags, vectors, by_source * self._has_sequences, first_vectors),
+            self._lookup_inputs(gathered, by_segment, vectors.sum(1)),
+            places,
+        )
+        return inputs, bool(flags & _Flag.PREFETCHED)
+
+    def _exchange_headers(self, flags: int, sizes: Ints) -> tuple[int, Ints]:
+        """Returns the flags of all ranks together, and the header that each rank has for this one."""
+        headers, size = np.concatenate([[flags], sizes])[self.routes.header], self._ranks.size
+        if size > 1:
+            width, outgoing = self.routes.header_sizes[self._ranks.rank], to_device(headers.astype("i4"), self._device)
+            incoming = outgoing.new_empty(size * width)
+            self._ranks.all_to_all(incoming, outgoing, [width] * size, self.routes.header_sizes).wait()
+            headers = incoming.cpu().numpy().astype(np.int64)
+        headers = headers.reshape(size, -1)
+        return int(np.bitwise_or.reduce(headers[:, 0])), headers
 
     def _make_buffer(self, parts: Sequence[CheckedBatch | Buckets], size: int) -> Tensor:
         buffer, start = empty([size], self._device, self._id_type), 0
@@ -127,58 +144,66 @@ class InputDist:
                     start += values.numel()
         return buffer
 
-    def _exchange_segments(self, buffer: Tensor, sizes: Ints, outgoing: Ints, arriving_sizes: Ints) -> None:
-        peers, wanted = self._routes.peers, self._routes.wanted
-        if not peers:
-            return
-        sent = np.diff(starts_of(sizes[outgoing])[np.cumsum([0, *(len(wanted[peer]) for peer in peers)])]).tolist()
-        received = arriving_sizes.sum(1).tolist()
-        messages = gather_segments(buffer, sizes, outgoing).split_with_sizes(sent)
-        arriving = buffer[buffer.numel() - sum(received) :].split_with_sizes(received)
-        exchange = Exchange(self._ranks, Channel.IDS)
-        for peer, message, target in zip(peers, messages, arriving, strict=True):
-            exchange.receive(peer, target)
-            exchange.send(peer, message)
-        exchange.run()
+    def _exchange_segments(self, buffer: Tensor, sizes: Ints, outgoing: Ints, received: list[int]) -> None:
+        sent = np.diff(starts_of(sizes[outgoing])[starts_of(self.routes.segment_counts)]).tolist()
+        arriving = buffer[len(buffer) - sum(received) :]
+        self._ranks.all_to_all(arriving, gather_segments(buffer, sizes, outgoing), received, sent).wait()
 
-    def _lookup_inputs(self, gathered: Tensor, sizes: Ints) -> tuple[dict[LookupKind, Bags], dict[ShardGroup, Ints]]:
-        starts = self._routes.lookup_starts
-        arrays = iter(gathered.split_with_sizes(np.diff(starts_of(sizes)[starts]).tolist()))
-        bags, vectors, field_number = {}, {}, 0
-        for kind, groups in self._routing.held.items():
-            fields = {field: next(arrays) for field in fields_of(kind)}
-            start = starts[field_number]  # the first field has one entry for each vector: a length, or an id
-            for group in groups:
-                end = start + len(group.features) * len(group.consumers)
-                vectors[group], start = sizes[start:end].reshape(len(group.features), -1), end
-            bags[kind] = self._bags(fields, np.concatenate([vectors[group].sum(1) for group in groups]))
-            field_number += len(fields)
-        return bags, vectors
+    def _sequence_places(self, buckets: Sequence[Buckets], counts: Sequence[Ints]) -> tuple[Ints, dict[int, Tensor]]:
+        """An output's vectors arrive by holder, so this renumbers the places of ids to count within their outputs."""
+        firsts = [np.zeros(len(self._routing.features), np.int64)]
+        places: dict[int, Tensor] = {}
+        for split, bucket, sizes in zip(self.routes.row_splits, buckets, counts, strict=True):
+            by_holder = sizes.reshape(-1, len(split.features))
+            firsts.append((by_holder.cumsum(0) - by_holder).ravel() * split.is_sequence)
+            if bucket.places is not None:
+                within = ranges(to_device(firsts[-1], self._device), bucket.counts, len(bucket.ids))
+                by_output = within.index_select(0, bucket.places).split_with_sizes(by_holder.sum(0).tolist())
+                places |= zip(self._routing.tbe_features.output[split.features].tolist(), by_output, strict=True)
+        return np.concatenate(firsts), places
 
-    def _bags(self, fields: dict[Field, Tensor], vectors_per_feature: Ints) -> Bags:
+    def _lookup_inputs(self, gathered: Tensor, by_segment: Ints, vectors: Ints) -> dict[LookupKind, Bags]:
+        routes, counts = self.routes, by_segment[self.routes.id_segments].sum(1)
+        field_sizes = np.diff(starts_of(by_segment[routes.lookup_order])[routes.lookup_starts])
+        arrays, bags, start = iter(gathered.split_with_sizes(field_sizes.tolist())), {}, 0
+        for kind, features in zip(self._routing.held, self._routing.features_per_lookup.tolist(), strict=True):
+            held, start = slice(start, start + features), start + features
+            bags[kind] = self._bags({field: next(arrays) for field in fields_of(kind)}, vectors[held], counts[held])
+        return bags
+
+    def _bags(self, fields: dict[Field, Tensor], vectors: Ints, counts: Ints) -> Bags:
         ids, weights = fields[Field.IDS], fields.get(Field.WEIGHTS)
         if ids.numel() >= 2**31:  # FBGEMM's sum of 32-bit lengths would wrap around silently
             ids = ids.long()
         if Field.LENGTHS not in fields:
-            return Bags(ids, torch.from_numpy(starts_of(vectors_per_feature)).to(ids))
-        offsets = _with_empty_bags(offsets_of(fields[Field.LENGTHS].to(ids)), vectors_per_feature)
-        return Bags(ids, offsets, None if weights is None else weights.view(self._weight_type).float())
+            return Bags(ids, to_device(starts_of(counts), self._device).to(ids.dtype), counts)
+        offsets = _with_empty_bags(offsets_of(fields[Field.LENGTHS].to(ids.dtype)), vectors)
+        return Bags(ids, offsets, counts, None if weights is None else weights.view(self._weight_type).float())
 
 
-def _differ(batch_sizes: Ints) -> bool:
-    return bool((batch_sizes != batch_sizes[:, :1]).any())
+def _on_host(tensors: Sequence[Tensor]) -> list[Ints]:
+    """Downloads flat tensors with one stall for all."""
+    if not tensors:
+        return []
+    return np.split(
+        torch.cat(list(tensors)).cpu().numpy(), np.cumsum([len(tensor) for tensor in tensors[:-1]], dtype=int)
+    )
 
 
-def _segments_of(parts: Sequence[CheckedBatch | Buckets], positions: Ints) -> tuple[Ints, Ints]:
-    """The sizes of a rank's own segments in the buffer, and the place there of each one that `IdRoutes` numbers.
+def _segment_sizes(parts: Sequence[CheckedBatch | Buckets], counts: Sequence[Ints]) -> Ints:
+    """The sizes of a rank's own segments, in the order in which they lie in its buffer."""
+    weights = [sizes * (part.weights is not None) for part, sizes in zip(parts, counts, strict=True)]
+    return np.concatenate([*(part.bags for part in parts), *counts, *weights])
+
+
+def _segment_places(batch: CheckedBatch, segments: int) -> Ints:
+    """The place in a rank's buffer of each of its own segments, as `IdRoutes` numbers them.
 
     The two orders differ because a batch may list its features in any way, and hold some that no table reads.
     """
-    weights = [part.counts * (part.weights is not None) for part in parts]
-    sizes = np.concatenate([*(part.bags for part in parts), *(part.counts for part in parts), *weights])
-    lists = len(sizes) // len(Field)
-    sources = np.concatenate([positions, np.arange(len(parts[0].bags), lists)])
-    return sizes, np.concatenate([field * lists + sources for field in range(len(Field))])
+    lists = segments // len(Field)
+    sources = np.concatenate([batch.positions, np.arange(len(batch.bags), lists)])
+    return np.concatenate([field * lists + sources for field in range(len(Field))])
 
 
 def _with_empty_bags(offsets: Tensor, bags: Ints) -> Tensor:
@@ -188,6 +213,6 @@ def _with_empty_bags(offsets: Tensor, bags: Ints) -> Tensor:
     """
     if bags.min() == bags.max() > 0:
         return offsets
-    starts = torch.from_numpy(starts_of(bags)).to(offsets.device)
+    starts = to_device(starts_of(bags), offsets.device)
     index = torch.minimum(starts[:-1, None] + torch.arange(max(bags.max(), 1), device=offsets.device), starts[1:, None])
     return offsets.index_select(0, torch.cat([index.view(-1), starts[-1:]]))

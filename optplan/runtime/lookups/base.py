@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import DataType
 from optplan.models.inputs.table import Table
 from optplan.runtime.lookups.initial_weights import initial_rows
 from optplan.runtime.lookups.optimizers import OptimizerSettings
+from optplan.runtime.lookups.table_settings import DEFAULT_SETTINGS, TableSettings
 
 CHUNK_VALUES = 2**22  # the most weights that are read, written or sent at once
 
@@ -21,7 +23,7 @@ Backward = Callable[[Tensor], None]
 
 @dataclass(frozen=True)
 class LocalShard:
-    """A rectangle of a table, never empty, that this rank holds. The last two fields size its cache, if it has one."""
+    """A rectangle of a table, never empty, that this rank holds. The load factor and scratch rows size its cache."""
 
     table: Table
     first_row: int
@@ -30,6 +32,7 @@ class LocalShard:
     width: int
     cache_load_factor: float | None = None
     scratch_rows: int = 0
+    settings: TableSettings = DEFAULT_SETTINGS
 
     @property
     def padded_width(self) -> int:
@@ -56,19 +59,20 @@ class Bags(NamedTuple):
 
     The TBE has one feature for each feature of each shard, in order. All have the same number of bags, so `offsets`
     has `features * bags + 1` entries; for sequence tables, all of a feature's ids are one bag. `ids` and `offsets`
-    are both int32 or both int64.
+    are both int32 or both int64. `counts` has the number of each feature's ids, on the host.
     """
 
     ids: Tensor
     offsets: Tensor
+    counts: Ints
     weights: Tensor | None = None
 
 
 class Lookup(ABC):
     """Some of a rank's shards behind one TBE.
 
-    They agree in kernel, data type, and whether they are weighted or sequence tables. Sequence tables and cached
-    kernels also agree in padded width, and under row-wise Adagrad all agree in the part of it that is padding.
+    They agree in kernel, data type, settings, and whether they are weighted or sequence tables. Sequence tables and
+    cached kernels also agree in padded width, and under row-wise Adagrad all agree in the part of it that is padding.
     """
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
@@ -118,7 +122,7 @@ def padded(width: int, dtype: DataType) -> int:
     return width + -width % dtype.width_multiple
 
 
-def row_chunks(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
-    """Cuts a range of rows into ranges that are small enough to copy."""
-    step = max(1, CHUNK_VALUES // width)
+def row_chunks(start: int, stop: int, width: int, values: int | None = None) -> Iterator[tuple[int, int]]:
+    """Cuts a range of rows into ranges of at most this many values, by default few enough to copy."""
+    step = max(1, (values or CHUNK_VALUES) // width)
     return ((first, min(first + step, stop)) for first in range(start, stop, step))

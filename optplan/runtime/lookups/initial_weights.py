@@ -14,13 +14,22 @@ _MULTIPLIERS_32 = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
 
 def initial_rows(table: Table, rows: Tensor, columns: range, seed: int) -> Tensor:
     """FP32 weights for any rows of a table, uniform within `sqrt(1 / table.rows)` of zero, as TorchRec's are."""
-    digest = hashlib.blake2b(f"{seed}:{table.name}".encode(errors="surrogatepass"), digest_size=8).digest()
-    key = int.from_bytes(digest, "little", signed=True)
+    return hashed_bits(key_of(f"{seed}:{table.name}"), rows, columns).float().mul_(table.rows**-0.5 / 2**31)
+
+
+def key_of(text: str) -> int:
+    """A signed 64-bit hash, which is the same in every process."""
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def hashed_bits(key: int, rows: Tensor, columns: range) -> Tensor:
+    """A uniform int32 for each of these rows and columns."""
     row_keys = _mix(rows.long() + key, _MULTIPLIERS_64, 32)
     column_keys = _mix(torch.arange(columns.start, columns.stop, device=rows.device) + ~key, _MULTIPLIERS_64, 32)
     # Both halves of a row's key take part: among a million rows, a hundred pairs would share 32 bits.
     bits = (row_keys.int()[:, None] ^ column_keys.int()).mul_(_MULTIPLIERS_32[1]).add_((row_keys >> 32).int()[:, None])
-    return _mix(bits, _MULTIPLIERS_32, 16).float().mul_(table.rows**-0.5 / 2**31)
+    return _mix(bits, _MULTIPLIERS_32, 16)
 
 
 def _mix(bits: Tensor, multipliers: tuple[int, int], shift: int) -> Tensor:

@@ -17,9 +17,7 @@ def make_lookup(kernel: ComputeKernel, shards: Sequence[LocalShard], context: Co
         case ComputeKernel.QUANT:
             return QuantLookup(shards, context)
         case ComputeKernel.KEY_VALUE:
-            from optplan.runtime.lookups.cache import (
-                KeyValueLookup,  # it loads numba, which the other kernels do without
-            )
+            from optplan.runtime.lookups.cache import KeyValueLookup  # it needs Linux, unlike the other kernels
 
             return KeyValueLookup(shards, context)
         case ComputeKernel.FUSED_UVM if context.device.type == "cuda":

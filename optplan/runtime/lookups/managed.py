@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from optplan.models.common.enums import ComputeKernel
 from optplan.models.costs.cache import WAYS
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
 from optplan.runtime.lookups.fused import FusedLookup
+from optplan.runtime.lookups.optimizers import OptimizerSettings
+from optplan.runtime.lookups.updates import Rows, decay_rows
 
 _CACHE_WAYS = WAYS[ComputeKernel.FUSED_UVM_CACHING]
 
@@ -29,10 +32,15 @@ class CachedManagedLookup(FusedLookup):
         super().__init__(shards, context)
         self._forward_stream = torch.cuda.current_stream(context.device)
         self._prefetched: tuple[Bags, Bags] | None = None
+        self._is_dirty = self._is_filled = False  # a flush or a reset walks the whole cache, so neither is repeated
+        self._decays: list[OptimizerSettings] = []
+        self.tbe.register_full_backward_pre_hook(partial(_decay_cache, self._decays, self.rows[0]))
 
     def prefetch(self, bags: Bags) -> None:
         self._drop_prefetched()
-        ready = self.kernel_input(bags)
+        ready, self._is_filled = self.kernel_input(bags), True
+        for tensor in (ready.ids, ready.offsets):
+            tensor.record_stream(self._forward_stream)
         self.tbe.prefetch(ready.ids, ready.offsets, forward_stream=self._forward_stream)
         self._prefetched = bags, ready
 
@@ -43,7 +51,7 @@ class CachedManagedLookup(FusedLookup):
             self._drop_prefetched()
             ready = self.kernel_input(bags)
         output, backward = self._run(ready, training)
-        locations = self.tbe.lxu_cache_locations
+        locations, self._is_filled = self.tbe.lxu_cache_locations, True
         if backward is None:
             self._unlock(locations)
             return output, None
@@ -51,6 +59,7 @@ class CachedManagedLookup(FusedLookup):
         def backward_of_this_batch(gradient: Tensor) -> None:
             # FBGEMM's hook unlocks and finds again the rows of the latest forward, which may be another by now.
             self.tbe._indices, self.tbe._offsets, self.tbe.lxu_cache_locations = ready.ids, ready.offsets, locations
+            self._is_dirty = True
             backward(gradient)
 
         return output, backward_of_this_batch
@@ -62,12 +71,22 @@ class CachedManagedLookup(FusedLookup):
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
         self._drop_prefetched()
         self.flush()
-        self.tbe.reset_cache_states()
-        self.tbe.lxu_cache_locking_counter.zero_()
+        if self._is_filled:
+            self.tbe.reset_cache_states()
+            self.tbe.lxu_cache_locking_counter.zero_()
+            self._is_filled = False
         super().write(shard, start, values)
 
     def flush(self) -> None:
-        self.tbe.flush()
+        if self._is_dirty:
+            self.tbe.flush()
+            torch.cuda.current_stream(self.context.device).synchronize()  # the host may read managed memory next
+            self._is_dirty = False
+
+    def _decay(self, settings: OptimizerSettings, bags: Bags) -> None:
+        """Decays the rows that missed the cache now, and cached rows once FBGEMM's own hook has found them again."""
+        super()._decay(settings, bags._replace(ids=torch.where(self.tbe.lxu_cache_locations < 0, bags.ids, -1)))
+        self._decays.append(settings)
 
     def _drop_prefetched(self) -> None:
         if self._prefetched is not None:
@@ -81,3 +100,8 @@ class CachedManagedLookup(FusedLookup):
     def _tbe_options(self) -> dict[str, Any]:
         sets = sum(math.ceil(shard.rows * (shard.cache_load_factor or 0) / _CACHE_WAYS) for shard in self.shards)
         return super()._tbe_options() | {"cache_sets": sets, "prefetch_pipeline": True}
+
+
+def _decay_cache(decays: list[OptimizerSettings], rows: Rows, tbe: Any, _: object) -> None:
+    if decays:
+        decay_rows(rows._replace(values=[tbe.lxu_cache_weights]), decays.pop(), tbe.lxu_cache_locations)

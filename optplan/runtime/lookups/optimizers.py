@@ -1,14 +1,12 @@
-"""The optimizers' settings, and FBGEMM's update rules for where its kernels cannot apply them."""
+"""The optimizers' settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import number, one_or_many
+from optplan.runtime.lookups.table_settings import TableSettings, checked_learning_rate
 
 STATE_NAMES = {
     Optimizer.SGD: (),
@@ -16,10 +14,6 @@ STATE_NAMES = {
     Optimizer.ROWWISE_ADAGRAD: ("sum",),
     Optimizer.ADAM: ("exp_avg", "exp_avg_sq"),
 }
-
-
-def checked_learning_rate(value: object) -> float:
-    return number("learning_rate", value, 0, 1e30)
 
 
 @dataclass
@@ -34,6 +28,7 @@ class OptimizerSettings:
     eps: float = 1e-8
     betas: tuple[float, float] = (0.9, 0.999)
     steps: int = 0
+    weight_decay: float = 0.0
 
     @classmethod
     def checked(cls, kind: Optimizer, learning_rate: float, eps: float, betas: Sequence[float]) -> "OptimizerSettings":
@@ -51,28 +46,21 @@ class OptimizerSettings:
         """The columns of each FP32 state that goes with weights of this width."""
         return [1 if self.is_rowwise else width] * len(STATE_NAMES[self.kind])
 
-    def update(self, values: Sequence[Tensor], gradient: Tensor) -> None:
-        """Takes one step, in place, on the weights and states of some rows."""
-        weights, *states = values
-        if self.kind is Optimizer.SGD:
-            weights.add_(gradient, alpha=-self.learning_rate)
-        elif self.kind is Optimizer.ADAM:
-            mean, square = states
-            mean_bias, square_bias = (1 - beta ** (self.steps + 1) for beta in self.betas)
-            mean.lerp_(gradient, 1 - self.betas[0])
-            square.lerp_(gradient.square(), 1 - self.betas[1])
-            weights.addcdiv_(mean, (square / square_bias).sqrt_().add_(self.eps), value=-self.learning_rate / mean_bias)
-        else:
-            if self.is_rowwise:
-                norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-                states[0].addcmul_(norms, norms, value=1 / gradient.shape[1])
-            else:
-                states[0].addcmul_(gradient, gradient)
-            weights.addcdiv_(gradient, states[0].sqrt().add_(self.eps), value=-self.learning_rate)
+    def for_step(self, table: TableSettings) -> "OptimizerSettings":
+        """A copy for one step of the tables that have these settings."""
+        rate = self.learning_rate if table.learning_rate is None else table.learning_rate
+        return replace(self, learning_rate=rate, weight_decay=table.weight_decay or 0.0)
 
-    def update_rows(self, values: Sequence[Tensor], rows: Tensor, gradient: Tensor) -> None:
-        """Takes one step on these distinct rows, with a row of `gradient` for each. The others stay as they are."""
-        selected = [torch.index_select(tensor, 0, rows) for tensor in values]
-        self.update(selected, gradient)
-        for tensor, updated in zip(values, selected, strict=True):
-            tensor.index_copy_(0, rows, updated)
+    @property
+    def decay_factor(self) -> float:
+        return 1 - self.learning_rate * self.weight_decay
+
+    @property
+    def bias_corrections(self) -> list[float]:
+        """What Adam divides each moment by in the coming step."""
+        return [1 - beta ** (self.steps + 1) for beta in self.betas]
+
+    @property
+    def moves_without_gradient(self) -> bool:
+        """Whether a step changes a row whose gradient is zero, so that it must know which rows were looked up."""
+        return self.kind is Optimizer.ADAM or self.weight_decay > 0

@@ -37,7 +37,8 @@ class QuantLookup(TbeLookup):
         self.adopt([[rows] for rows, _ in self.tbe.split_embedding_weights(split_scale_shifts=False)])
 
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
-        return self.tbe(*self.kernel_input(bags)), None
+        bags = self.kernel_input(bags)
+        return self.tbe(bags.ids, bags.offsets, bags.weights), None
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         local = self.shards[shard]

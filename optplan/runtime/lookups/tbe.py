@@ -9,9 +9,23 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from torch import Tensor
 
 from optplan.models.common.enums import DataType
+from optplan.models.common.errors import InvalidInput
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 TORCH_TYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
+WIDEST_ON_CUDA = 2048
+PACKED_BITS = 32  # CUDA's backward packs the numbers of a feature and of a bag into this many bits
+
+
+def most_bags(features: int) -> int:
+    """How many bags of each feature, from all ranks together, a TBE of this many features takes on CUDA."""
+    return 2 ** (PACKED_BITS - features.bit_length()) - 1
+
+
+def most_features(bags: int) -> int:
+    """How many features a TBE may have on CUDA if each has this many bags. It is at least one."""
+    return 2 ** max(PACKED_BITS - bags.bit_length(), 1) - 1
 
 
 def sparse_type(dtype: DataType) -> SparseType:
@@ -31,13 +45,18 @@ class TbeLookup(Lookup):
     Attributes:
         shapes: The rows and padded width of each of the TBE's tables.
         feature_table_map: The table of each of the TBE's features.
-        no_gradient_for_weights: FBGEMM's `feature_requires_grad`, or it would differentiate by the ids' weights too.
     """
 
     tbe: Any
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
+        widest = max(shards, key=lambda shard: shard.padded_width)
+        if context.device.type == "cuda" and widest.padded_width > WIDEST_ON_CUDA:
+            raise InvalidInput(
+                f"table {widest.table.name!r} has a shard of {widest.width:,} columns, and FBGEMM takes at most "
+                f"{WIDEST_ON_CUDA:,} on CUDA; plan it again, column-wise with max_partition={WIDEST_ON_CUDA}"
+            )
         self.is_sequence = shards[0].table.is_sequence
         self.first_rows = [0, *accumulate(shard.rows for shard in shards)]
         self.shard_of_feature = [index for index, shard in enumerate(shards) for _ in shard.table.feature_names]
@@ -45,9 +64,8 @@ class TbeLookup(Lookup):
         self.feature_table_map = self.shard_of_feature
         if self.is_sequence:
             self.shapes, self.feature_table_map = [(self.first_rows[-1], shards[0].padded_width)], [0]
-        self.no_gradient_for_weights = torch.zeros(
-            len(self.feature_table_map), dtype=torch.int32, device=context.device
-        )
+        # Without this as its `feature_requires_grad`, FBGEMM would differentiate by the ids' weights too.
+        self._no_gradients = torch.zeros(len(self.feature_table_map), dtype=torch.int32, device=context.device)
         self._row_offsets = torch.tensor([self.first_rows[i] for i in self.shard_of_feature], device=context.device)
         self.tables: list[list[Tensor]] = []
         self._tensors: list[list[Tensor]] = []
@@ -71,13 +89,21 @@ class TbeLookup(Lookup):
             rows = [shard.rows for shard in self.shards]
             self._tensors = split_rows(self.tables[0], rows)
 
+    def step_settings(self) -> OptimizerSettings:
+        """The optimizer's settings as they are now for these shards, in a copy that their backward can keep."""
+        return self.context.optimizer.for_step(self.shards[0].settings)
+
+    def call_tbe(self, bags: Bags) -> Tensor:
+        """Runs a TBE for training on what `kernel_input` gave."""
+        return self.tbe(bags.ids, bags.offsets, bags.weights, None if bags.weights is None else self._no_gradients)
+
     def kernel_input(self, bags: Bags) -> Bags:
         if self.is_sequence:
             ids = self.stacked_ids(bags)
-            return Bags(ids, torch.arange(len(ids) + 1, device=ids.device))
+            return Bags(ids, torch.arange(len(ids) + 1, device=ids.device), bags.counts.sum(keepdims=True))
         if bags.ids.is_cpu:
             return bags
-        return Bags(bags.ids.long(), bags.offsets.long(), bags.weights)  # CUDA numbers all tables' rows in this type
+        return bags._replace(ids=bags.ids.long(), offsets=bags.offsets.long())  # CUDA numbers all tables' rows as one
 
     def stacked_ids(self, bags: Bags) -> Tensor:
         """Renumbers the ids as if the shards were stacked into one table."""

@@ -1,19 +1,31 @@
 """Which parts of a batch go to which rank, worked out once from the plan."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.enums import ShardingType
-from optplan.runtime.routing.routing import LookupKind, Routing, ShardGroup
+from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.routing import Routing, ShardGroup
 
 
 class Field(IntEnum):
     LENGTHS = 0
     IDS = 1
     WEIGHTS = 2
+
+
+class RowSplit(NamedTuple):
+    """Features of TBEs whose ids are split in one call, among equally many holders. `bounds` has each one's rows."""
+
+    features: Ints
+    batch_features: Ints
+    bounds: Ints
+    weighted: bool
+    is_sequence: bool
 
 
 class IdRoutes:
@@ -24,46 +36,103 @@ class IdRoutes:
 
     Attributes:
         sources: For each shard group, the source of each holder and feature.
-        wanted: For each rank, the segments that it needs from every other, once each.
-        outgoing: The segments for each peer in turn.
-        lookup_order: For each lookup and each of its fields, the segments by feature and then by consumer.
+        outgoing: The segments for each peer in turn, of which there are `segment_counts`.
+        header: Picks each rank's header from a flag, the features' batch sizes and the sources' numbers of ids.
+        sized: The features whose batch sizes come after the flag in the headers that this rank gets.
+        size_columns: Where those headers have the size of each segment that arrives.
+        lookup_order: For each lookup and each of its fields, the segments by feature and as in `Routing.consumers`.
         lookup_starts: Where each such field starts in `lookup_order`.
+        vector_segments: By held feature and consumer, the segment with an entry for each vector to make, or -1.
+        id_segments: By held feature and consumer, the segment of ids, or -1.
     """
 
     def __init__(self, routing: Routing) -> None:
-        self._rank = routing.rank
-        self.peers = [rank for rank in range(routing.world_size) if rank != routing.rank]
-        self.sources: dict[ShardGroup, Ints] = {}
+        self._routing, rank, features = routing, routing.rank, routing.tbe_features
+        self.sources = {group: features.batch_feature[group.features][None] for group in routing.groups}
         self.source_count = len(routing.features)
+        self.row_splits = self._split_rows()
+
+        holder, field, feature, source = self._needs()
+        bounds = np.searchsorted(holder, range(routing.world_size + 1))
+        self.outgoing = (field * self.source_count + source)[holder != rank]
+        self.segment_counts = np.diff(bounds) * (np.arange(routing.world_size) != rank)
+
+        sized, headers = self._sized(), []
+        for peer, batch_features in enumerate(sized):
+            wanted = slice(bounds[peer], bounds[peer + 1])
+            counted = source[wanted][field[wanted] == Field.IDS]
+            headers.append(np.concatenate([[0], 1 + batch_features, 1 + len(routing.features) + counted]))
+        self.header, self.header_sizes, self.sized = np.concatenate(headers), list(map(len, headers)), sized[rank]
+
+        field, feature = field[holder == rank], feature[holder == rank]
+        self.size_columns = 1 + np.where(
+            field == Field.LENGTHS,
+            np.searchsorted(self.sized, features.batch_feature[feature]),
+            len(self.sized) + np.searchsorted(feature[field == Field.IDS], feature),
+        )
+        self._order_lookups(field * len(features.output) + feature)
+
+    def _split_rows(self) -> list[RowSplit]:
+        alike = defaultdict(list)
+        for group in self._routing.groups:
+            if len(group.holders) > 1:
+                alike[len(group.holders), group.kind.weighted, group.kind.is_sequence].append(group)
+        splits = []
+        for (holders, weighted, is_sequence), groups in alike.items():
+            features = joined(group.features for group in groups)
+            sources = self.source_count + np.arange(holders * len(features)).reshape(holders, -1)
+            ends = np.cumsum([len(group.features) for group in groups])
+            self.sources |= zip(groups, np.split(sources, ends[:-1], axis=1), strict=True)
+            self.source_count += sources.size
+            bounds = [block.row_bounds for group in groups for block in group.blocks for _ in block.table.feature_names]
+            batch_features = self._routing.tbe_features.batch_feature[features]
+            splits.append(RowSplit(features, batch_features, np.array(bounds), weighted, is_sequence))
+        return splits
+
+    def _needs(self) -> Ints:
+        """Sorted columns of a holder, a field, a TBE's feature, and the source that the holder needs that field of."""
+        needs = [np.empty((4, 0), np.int64)]
+        for group, sources in self.sources.items():
+            for field in () if group.is_replicated else fields_of(group.kind):
+                columns = np.broadcast_arrays(np.array(group.holders)[:, None], field, group.features, sources)
+                needs.append(np.reshape(columns, (4, -1)))
+        table = np.concatenate(needs, axis=1)
+        return table[:, np.lexsort(table[::-1])]
+
+    def _sized(self) -> list[Ints]:
+        """For each rank, the pooled features that it looks up, or whose sums it may take for its host."""
+        routing, pod = self._routing, self._routing.plan.job.topology.ranks_per_pod
+        sized: list[list[Ints]] = [[] for _ in range(routing.world_size)]
         for group in routing.groups:
-            self.sources[group] = group.sources[None]
-            if group.splits_rows:
-                size = len(group.holders) * len(group.features)
-                self.sources[group] = self.source_count + np.arange(size).reshape(len(group.holders), -1)
-                self.source_count += size
-        self.wanted = self._wanted(routing.world_size)
-        self.outgoing = _join([self.wanted[peer] for peer in self.peers])
-        orders = [self._order(groups, field) for kind, groups in routing.held.items() for field in fields_of(kind)]
-        self.lookup_order = _join(orders)
-        self.lookup_starts = np.cumsum([0, *map(len, orders)])
+            if not group.is_replicated and not group.kind.is_sequence:
+                read, ranks = routing.tbe_features.batch_feature[group.features], np.array(group.holders)
+                if group.sharding_type.splits_rows:
+                    ranks = np.add.outer(np.unique(ranks // pod) * pod, range(pod)).ravel()
+                for rank in ranks.tolist():
+                    sized[rank].append(read)
+        return [np.unique(joined(features)) for features in sized]
 
-    def _wanted(self, world_size: int) -> list[Ints]:
-        wanted: list[list[Ints]] = [[] for _ in range(world_size)]
-        for group, by_holder in self.sources.items():
-            if group.sharding_type is not ShardingType.DATA_PARALLEL:
-                for holder, sources in zip(group.holders, by_holder, strict=True):
-                    wanted[holder] += [field * self.source_count + sources for field in fields_of(group.kind)]
-        return [np.unique(_join(segments)) for segments in wanted]
+    def _order_lookups(self, arriving: Ints) -> None:
+        """`arriving` has a sorted key for each segment that a peer sends here."""
+        routing, rank = self._routing, self._routing.rank
+        first_arriving = len(Field) * self.source_count + np.arange(routing.world_size) * len(arriving)
 
-    def _order(self, groups: Sequence[ShardGroup], field: Field) -> Ints:
-        rank, wanted = self._rank, self.wanted[self._rank]
-        orders = []
-        for group in groups:
-            own = field * self.source_count + self.sources[group][group.holders.index(rank)]
-            arriving = len(Field) * self.source_count + np.searchsorted(wanted, own)
-            by_consumer = [own if c == rank else arriving + (c - (c > rank)) * len(wanted) for c in group.consumers]
-            orders.append(np.column_stack(by_consumer).ravel())
-        return _join(orders)
+        def segments(group: ShardGroup, field: Field) -> Ints:
+            keys = field * len(routing.tbe_features.output) + np.array(group.features)
+            by_consumer = np.add.outer(np.searchsorted(arriving, keys), first_arriving)
+            if group.is_replicated:
+                by_consumer[:] = -1
+            by_consumer[:, -1] = field * self.source_count + self.sources[group][group.holders.index(rank)]
+            return by_consumer.ravel()
+
+        by_lookup = [
+            {field: joined(segments(group, field) for group in groups) for field in fields_of(kind)}
+            for kind, groups in routing.held.items()
+        ]
+        orders = [order[order >= 0] for fields in by_lookup for order in fields.values()]
+        self.lookup_order, self.lookup_starts = joined(orders), np.cumsum([0, *map(len, orders)])
+        self.vector_segments = joined(fields[min(fields)] for fields in by_lookup).reshape(-1, routing.world_size)
+        self.id_segments = joined(fields[Field.IDS] for fields in by_lookup).reshape(-1, routing.world_size)
 
 
 def fields_of(kind: LookupKind) -> tuple[Field, ...]:
@@ -73,5 +142,5 @@ def fields_of(kind: LookupKind) -> tuple[Field, ...]:
     return (Field.LENGTHS, Field.IDS, Field.WEIGHTS) if kind.weighted else (Field.LENGTHS, Field.IDS)
 
 
-def _join(arrays: Sequence[Ints]) -> Ints:
+def joined(arrays: Iterable[Ints | list[int]]) -> Ints:
     return np.concatenate([np.empty(0, np.int64), *arrays])

@@ -1,36 +1,21 @@
 """Who sends what to whom, worked out once from the plan."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.common.enums import ComputeKernel, DataType, Optimizer, ShardingType
+from optplan.models.common.arrays import Ints
+from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.common.errors import InvalidInput
-from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.runtime.lookups.base import LocalShard, padded
-from optplan.runtime.lookups.dense import is_large
-
-
-class LookupKind(NamedTuple):
-    """Shards share a TBE if they agree in all of these fields. A field that does not matter to them is `None`."""
-
-    kernel: ComputeKernel
-    is_sequence: bool
-    weighted: bool
-    dtype: DataType | None
-    padded_width: int | None
-    unpadded_part: float | None
-    module: str | None
-    large_table: str | None
-    batch_octave: int | None
+from optplan.runtime.lookups.table_settings import TableSettings, settings_by_table
+from optplan.runtime.routing.lookup_kinds import LookupKind, LookupKinds
 
 
 class Output(NamedTuple):
@@ -51,15 +36,15 @@ class ColumnBlock(NamedTuple):
     cache_load_factor: float | None
 
 
-class TbeFeature(NamedTuple):
-    """One feature that reads one column block. `block` counts its table's column blocks from the left."""
+class TbeFeatures(NamedTuple):
+    """For each feature of each column block of the plan: its output, its index in the batch, and its columns."""
 
-    output: int
-    block: int
-    feature: int
-    width: int
-    padded_width: int
-    row_bounds: tuple[int, ...]
+    output: Ints
+    batch_feature: Ints
+    first_column: Ints
+    width: Ints
+    padded_width: Ints
+    is_sequence: Ints
 
 
 @dataclass(eq=False)
@@ -67,62 +52,58 @@ class ShardGroup:
     """Column blocks whose vectors travel together: they have one module, sharding type, kind of TBE and holders.
 
     A holder is a rank with some of their rows, and a consumer is a rank whose batch it looks up. A consumer's vectors
-    are the sum over the holders. `pod` is set where that sum is taken within a host before it crosses to another.
+    are the sum over the holders. `features` are indices into `Routing.tbe_features`, block after block.
     """
 
     module: str
     sharding_type: ShardingType
     kind: LookupKind
     holders: tuple[int, ...]
-    consumers: range
-    pod: range | None
     blocks: list[ColumnBlock] = field(default_factory=list)
-    features: list[TbeFeature] = field(default_factory=list)
-
-    @cached_property
-    def sources(self) -> np.ndarray:
-        return np.array([feature.feature for feature in self.features])
-
-    @cached_property
-    def widths(self) -> list[int]:
-        return [feature.padded_width for feature in self.features]
+    features: list[int] = field(default_factory=list)
 
     @property
-    def splits_rows(self) -> bool:
-        return len(self.holders) > 1
-
-    def relay(self, consumer: int) -> int:
-        """The rank that sums this consumer's vectors."""
-        return consumer if self.pod is None else self.pod[consumer % len(self.pod)]
+    def is_replicated(self) -> bool:
+        """Whether this rank is the only holder and the only consumer."""
+        return self.sharding_type is ShardingType.DATA_PARALLEL
 
     def shards_on(self, rank: int) -> Iterator[LocalShard]:
         index = self.holders.index(rank)
         for table, first_column, width, bounds, load_factor in self.blocks:
-            yield LocalShard(table, bounds[index], first_column, bounds[index + 1] - bounds[index], width, load_factor)
+            rows = bounds[index + 1] - bounds[index]
+            yield LocalShard(table, bounds[index], first_column, rows, width, load_factor, settings=self.kind.settings)
 
 
 class Routing:
-    """A plan as one rank sees it. All ranks list the shard groups in the same order.
+    """A plan as one rank sees it. All ranks list the shard groups, and number the TBEs' features, in the same order.
 
     Attributes:
-        held: This rank's shard groups for each of its lookups, in the order of that TBE's features.
-        phases: The shard groups of each exchange.
-        block_widths: The widths of each output's column blocks.
+        features: The names of the features that a batch must have.
+        consumers: The ranks in the order of a TBE's bags. This one is last, so that what it sends lies together.
+        held: This rank's shard groups for each of its lookups.
+        held_features: The features of this rank's TBEs, one TBE after the other. `features_per_lookup` counts them.
+        largest_batches: The most bags that each of `features` may have in a rank's batch, on CUDA.
     """
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: Plan, rank: int, per_table: Mapping[str, TableSettings] | None = None) -> None:
         self.plan, self.rank, self.world_size = plan, rank, plan.job.topology.world_size
         self.features, self.outputs = _outputs(plan.job.tables)
         if len({output.key for output in self.outputs}) < len(self.outputs):
             raise InvalidInput("two outputs would have the same name, of the form feature@table; rename a feature")
-        self.block_widths: list[list[int]] = [[] for _ in self.outputs]
-        self.groups = self._groups()
+        self.consumers = np.append(np.delete(np.arange(self.world_size), rank), rank)
+        kinds = LookupKinds(plan.job)
+        self.groups, self.tbe_features = self._groups(kinds, settings_by_table(per_table or {}, plan.job))
         self.held: dict[LookupKind, list[ShardGroup]] = {}
-        self.phases: dict[tuple[str, ShardingType], list[ShardGroup]] = {}
+        self.largest_batches = np.full(len(self.features), np.iinfo(np.int64).max)
         for group in self.groups:
-            self.phases.setdefault((group.module, group.sharding_type), []).append(group)
+            read = self.tbe_features.batch_feature[group.features]
+            self.largest_batches[read] = self.largest_batches[read].clip(max=kinds.largest_batch(group.kind))
             if rank in group.holders:
                 self.held.setdefault(group.kind, []).append(group)
+        by_lookup = [[number for group in groups for number in group.features] for groups in self.held.values()]
+        self.held_features = np.array([number for numbers in by_lookup for number in numbers], np.int64)
+        self.features_per_lookup = np.array(list(map(len, by_lookup)), np.int64)
+        self.has_padding = bool((self.tbe_features.width < self.tbe_features.padded_width).any())
 
     def shards_of(self, kind: LookupKind) -> tuple[LocalShard, ...]:
         shards = tuple(shard for group in self.held[kind] for shard in group.shards_on(self.rank))
@@ -139,24 +120,29 @@ class Routing:
         }
         return tuple(replace(s, scratch_rows=scratch_rows[s.table.name, (s.first_row, s.first_column)]) for s in shards)
 
-    def _groups(self) -> list[ShardGroup]:
+    def _groups(
+        self, kinds: LookupKinds, settings: Mapping[str, TableSettings]
+    ) -> tuple[list[ShardGroup], TbeFeatures]:
         outputs_of = defaultdict(list)
         for index, output in enumerate(self.outputs):
             outputs_of[output.table.name].append(index)
         groups: dict[tuple[object, ...], ShardGroup] = {}
         for placement in sorted(self.plan.placements, key=self._place_in_lookup):
             table = self.plan.job.table(placement.table)
-            for number, (holders, block) in enumerate(self._blocks(table, placement)):
-                kind = _lookup_kind(self.plan.job, placement.compute_kernel, block)
+            is_replicated = placement.sharding_type is ShardingType.DATA_PARALLEL
+            for holders, block in self._blocks(table, placement):
+                everywhere = placement.shards.ranks.tolist() if is_replicated else list(holders)
+                kind = kinds.assign(table, block.width, placement.compute_kernel, settings[table.name], everywhere)
                 key = (table.module, placement.sharding_type, kind, holders)
-                if key not in groups:
-                    groups[key] = ShardGroup(*key, *self._reach(placement.sharding_type, holders))
-                groups[key].blocks.append(block)
+                (groups.get(key) or groups.setdefault(key, ShardGroup(*key))).blocks.append(block)
+        features: list[tuple[int, ...]] = []
+        for group in groups.values():
+            for table, first_column, width, *_ in group.blocks:
+                columns = first_column, width, padded(width, table.dtype)
                 for index in outputs_of[table.name]:
-                    feature, widths = self.outputs[index].feature, (block.width, padded(block.width, table.dtype))
-                    groups[key].features.append(TbeFeature(index, number, feature, *widths, block.row_bounds))
-                    self.block_widths[index].append(block.width)
-        return list(groups.values())
+                    group.features.append(len(features))
+                    features.append((index, self.outputs[index].feature, *columns, table.is_sequence))
+        return list(groups.values()), TbeFeatures(*np.array(features).T)
 
     def _place_in_lookup(self, placement: Placement) -> int:
         """Dense tables of one width lie side by side, so that one operation updates them all."""
@@ -173,14 +159,6 @@ class Routing:
                 ColumnBlock(table, columns[0], widths[0], (*first_rows, table.rows), placement.cache_load_factor),
             )
 
-    def _reach(self, sharding_type: ShardingType, holders: tuple[int, ...]) -> tuple[range, range | None]:
-        if sharding_type is ShardingType.DATA_PARALLEL:
-            return range(self.rank, self.rank + 1), None
-        size = self.plan.job.topology.ranks_per_pod
-        first = holders[0] // size * size
-        in_two_levels = sharding_type.fills_host and len(holders) > 1
-        return range(self.world_size), range(first, first + size) if in_two_levels else None
-
 
 def _outputs(tables: tuple[Table, ...]) -> tuple[list[str], list[Output]]:
     """A feature that several tables read has an output for each, named as TorchRec names them."""
@@ -194,25 +172,3 @@ def _outputs(tables: tuple[Table, ...]) -> tuple[list[str], list[Output]]:
         for table in tables
         for name in table.feature_names
     ]
-
-
-def _lookup_kind(job: Job, kernel: ComputeKernel, block: ColumnBlock) -> LookupKind:
-    table, padded_width = block.table, padded(block.width, block.table.dtype)
-    is_fused = kernel not in (ComputeKernel.DENSE, ComputeKernel.QUANT)
-    return LookupKind(
-        kernel=kernel,
-        is_sequence=table.is_sequence,
-        weighted=table.weighted,
-        dtype=None if kernel is ComputeKernel.QUANT and not table.is_sequence else table.dtype,
-        padded_width=padded_width if table.is_sequence or kernel.is_cached else None,
-        unpadded_part=block.width / padded_width if is_fused and job.optimizer is Optimizer.ROWWISE_ADAGRAD else None,
-        module=table.module if kernel is ComputeKernel.DENSE else None,
-        large_table=table.name if kernel is ComputeKernel.DENSE and is_large(table) else None,
-        batch_octave=None if table.is_sequence else _batch_octave(table, job.batch_size),
-    )
-
-
-def _batch_octave(table: Table, batch_size: int) -> int:
-    """A TBE pads every feature to its largest batch, so tables that declare very different ones are kept apart."""
-    bags = max(size * n for size, n in zip(table.feature_batch_sizes(batch_size), table.num_poolings, strict=True))
-    return round(math.log2(max(bags, 1) / batch_size))

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from optplan.analysis.difference import PlanDiff
-from optplan.runtime.comm.ranks import Channel, Exchange, Ranks
+from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.lookups.base import Context, row_chunks
 from optplan.runtime.state.table_state import HeldShard, Patch, overlap, read_all, state_names, weight_type
 
@@ -66,25 +67,35 @@ class Move:
         return messages
 
     def _run_round(self, chunks: Sequence[_Chunk]) -> None:
-        exchange, rank = Exchange(self._ranks, Channel.STATE), self._ranks.rank
+        rank, size = self._ranks.rank, self._ranks.size
+        outgoing: list[list[Tensor]] = [[] for _ in range(size)]
+        incoming: list[list[Tensor]] = [[] for _ in range(size)]
         arriving: dict[_Chunk, list[Patch]] = defaultdict(list)
         with self._ranks.together():
             for chunk in chunks:
                 for part in self._messages[chunk]:
                     if chunk.destination == rank:
                         arriving[chunk].append(self._empty_patch(chunk.table, part))
-                        for tensor in arriving[chunk][-1].values:
-                            exchange.receive(part.source, tensor)
+                        incoming[part.source] += arriving[chunk][-1].values
                     elif part.source == rank:
                         [patch] = self._own_patches(chunk.table, part.rows, part.columns)
                         copies = self._empty_patch(chunk.table, part).values
-                        for message, values in zip(copies, patch.values, strict=True):
-                            exchange.send(chunk.destination, message.copy_(values))
-        exchange.run()
+                        for copy, values in zip(copies, patch.values, strict=True):
+                            outgoing[chunk.destination].append(copy.copy_(values))
+        self._exchange(incoming, outgoing)
         with self._ranks.together():
             for (_, name, first_column, rows), patches in arriving.items():
                 [shard] = (shard for shard in self._new[name] if shard.shard.first_column == first_column)
                 shard.write(rows, [*patches, *self._own_patches(name, rows, shard.shard.columns)])
+
+    def _exchange(self, incoming: list[list[Tensor]], outgoing: list[list[Tensor]]) -> None:
+        """Swaps tensors of any type in one all-to-all. NCCL would hang on sends among some ranks of a new group."""
+        received, sent = ([sum(tensor.nbytes for tensor in peer) for peer in side] for side in (incoming, outgoing))
+        targets, sources = ([t.view(-1).view(torch.uint8) for t in chain(*side)] for side in (incoming, outgoing))
+        arrived = torch.empty(sum(received), dtype=torch.uint8, device=self._context.device)
+        self._ranks.all_to_all(arrived, torch.cat([arrived[:0], *sources]), received, sent).wait()
+        for target, values in zip(targets, arrived.split_with_sizes(list(map(len, targets))), strict=True):
+            target.copy_(values)
 
     def _fill_locally(self, name: str, shard: HeldShard) -> None:
         """Fills the chunks that need nothing from another rank."""

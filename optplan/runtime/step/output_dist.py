@@ -1,175 +1,183 @@
-"""Output distribution: one phase's vectors from their holders to their consumers, and its gradients back."""
+"""Output distribution: vectors from their holders to their consumers, and gradients back, in two exchanges each way."""
 
 from collections.abc import Sequence
-from itertools import chain
+from typing import NamedTuple
 
-import torch
+import numpy as np
+import torch.distributed as dist
 from torch import Tensor
 
+from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.buffers import Buffers
-from optplan.runtime.comm.ranks import Channel, Exchange, Ranks
-from optplan.runtime.comm.timer import Task
-from optplan.runtime.inputs.input_dist import Inputs
-from optplan.runtime.routing.routing import ShardGroup
-from optplan.runtime.step import messages
-from optplan.runtime.step.messages import Held, Matrices, allocate, pack, shapes_for, shapes_of, unpack
+from optplan.runtime.comm.matrix_copy import MatrixCopy, Places
+from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.tensors import starts_of
+from optplan.runtime.inputs.input_dist import Sizes
+from optplan.runtime.routing.routing import Routing
+from optplan.runtime.routing.vector_routes import Routes, VectorRoutes
+from optplan.runtime.step.outputs import Outputs
 
-Columns = list[list[Tensor]]
-"""For each output, the vectors or gradients of each of its blocks of columns."""
+
+class Messages(NamedTuple):
+    """A buffer with one message for each rank in turn, of these `sizes`. It has a matrix for each route."""
+
+    places: Places
+    rows: Ints
+    widths: Ints
+    sizes: list[int]
+    total: int
+
+    @classmethod
+    def of(cls, routes: Routes, peers: Ints, rows: Ints, routing: Routing) -> "Messages":
+        """Neighbours of one height lie side by side, as a TBE makes them."""
+        widths, is_first = routing.tbe_features.padded_width[routes.feature], np.ones(len(rows), bool)
+        is_first[1:] = (np.diff([peers, routes.consumer, rows]) != 0).any(0)
+        firsts, run = np.append(np.flatnonzero(is_first), len(rows)), is_first.cumsum() - 1
+        columns, starts = starts_of(widths), starts_of(rows * widths)
+        places = Places((starts - columns)[firsts][run] + columns[:-1], np.diff(columns[firsts])[run])
+        sizes = np.diff(starts[peers.searchsorted(np.arange(routing.world_size + 1))])
+        return cls(places, rows, widths, sizes.tolist(), int(starts[-1]))
+
+
+class LookupLayout:
+    """Where the vectors for each feature and consumer lie, if the outputs of a rank's lookups lie end to end."""
+
+    def __init__(self, routing: Routing, sizes: Sizes, shapes: Sequence[Sequence[int]]) -> None:
+        held, features, self._vectors = routing.held_features, routing.tbe_features, sizes.vectors
+        self._index, self._turn = np.zeros(len(features.output), np.int64), np.argsort(routing.consumers)
+        self._index[held] = np.arange(len(held))
+        self.shapes, dimensions = shapes, np.array(shapes, np.int64).reshape(-1, 2)
+        self.starts = starts_of(dimensions.prod(1))
+        # A sequence TBE has its features below one another, and a pooled one has them side by side.
+        steps = starts_of(features.padded_width[held] * np.where(features.is_sequence[held], self._vectors.sum(1), 1))
+        shifts = self.starts[:-1] - steps[starts_of(routing.features_per_lookup)[:-1]]
+        self._starts = steps[:-1] + shifts.repeat(routing.features_per_lookup)
+        self._strides = dimensions[:, 1].repeat(routing.features_per_lookup)
+        self._first_rows = self._vectors.cumsum(1) - self._vectors
+
+    def rows(self, routes: Routes) -> Ints:
+        return self._vectors[self._index[routes.feature], self._turn[routes.consumer]]
+
+    def places(self, routes: Routes) -> Places:
+        index = self._index[routes.feature]
+        strides = self._strides[index]
+        return Places(self._starts[index] + self._first_rows[index, self._turn[routes.consumer]] * strides, strides)
+
+    def that_starts_with(self, routes: Routes, messages: Messages, order: Ints) -> tuple[int, int] | None:
+        """The number and the start of the lookup whose output begins with these very messages, if there is one."""
+        if not messages.total:
+            return None
+        found, wanted = self.places(routes), messages.places.at(order)
+        lookup = int(self.starts[:-1].searchsorted(found.starts.min(), "right")) - 1
+        start, stop = self.starts[lookup : lookup + 2].tolist()
+        is_same = np.array_equal(found, (wanted.starts + start, wanted.strides)) and start + messages.total <= stop
+        return (lookup, start) if is_same else None
 
 
 class OutputDist:
-    """Holders send their partial sums to a relay, which adds them: the consumer, or a rank of the holders' host.
+    """The copies and exchanges of some shard groups, for batches of one set of sizes.
 
-    Ranks start the messages of an exchange by group and then by consumer, so that they match.
+    The first exchange takes partial sums to relays, and the second takes vectors to consumers. The outputs are then
+    assembled from the lookups' outputs and what came in, taken as one buffer. Backward runs all this in reverse.
     """
 
-    def __init__(self, groups: Sequence[ShardGroup], ranks: Ranks, buffers: Buffers) -> None:
-        self._groups, self._ranks, self._buffers = groups, ranks, buffers
-        rank = ranks.rank
-        routes = [
-            (group, consumer, group.relay(consumer))
-            for group in groups
-            for consumer in (group.consumers if rank in group.holders or rank in (group.pod or ()) else [rank])
-        ]
-        self._to_relays = [route for route in routes if rank in route[0].holders and route[2] != rank]
-        self._relayed = [(group, consumer) for group, consumer, relay in routes if relay == rank]
-        self._from_relays = [(group, group.relay(rank)) for group in groups if group.relay(rank) != rank]
-
-    def forward(self, inputs: Inputs, held: Held, columns: Columns) -> Task:
-        """Fills in this phase's `columns`."""
-        rank = self._ranks.rank
-        to_relays, to_consumers = self._exchange(), self._exchange()
-        for group, consumer, relay in self._to_relays:
-            to_relays.send(relay, pack(held[group, consumer], self._buffers))
-        parts = {route: self._parts(to_relays, *route, inputs, held) for route in self._relayed}
-        to_relays.start()
-        yield
-        to_relays.wait()
-        arrived: dict[ShardGroup, Matrices] = {}
-        for (group, consumer), by_holder in parts.items():
-            combined = self._combine(group, by_holder, inputs)
-            if consumer == rank:
-                arrived[group] = combined
-            else:
-                to_consumers.send(consumer, pack(combined, self._buffers))
-        for group, relay in self._from_relays:
-            arrived[group] = self._receive(to_consumers, relay, shapes_for(group, rank, inputs))
-        to_consumers.start()
-        yield
-        to_consumers.wait()
-        for group, message in arrived.items():
-            blocks = (
-                message[0].unsafe_split_with_sizes(group.widths, 1)
-                if messages.is_side_by_side(group, inputs)
-                else message
-            )
-            for (output, number, _, width, *_), block in zip(group.features, blocks, strict=True):
-                columns[output][number] = block if width == block.shape[1] else block[:, :width]
-
-    def backward(self, inputs: Inputs, held: Held, columns: Columns) -> Task:
-        """Fills in this phase's part of `held`, with gradients divided by the number of ranks."""
-        rank = self._ranks.rank
-        to_relays, to_holders = self._exchange(), self._exchange()
-        for group, relay in self._from_relays:
-            message, gradient = allocate(shapes_for(group, rank, inputs), self._buffers)
-            self._join(group, columns, gradient)
-            to_relays.send(relay, message)
-        gradients = {
-            (group, consumer): self._receive(to_relays, consumer, shapes_for(group, consumer, inputs))
-            for group, consumer in self._relayed
-            if consumer != rank
-        }
-        to_relays.start()
-        if any(group.pod for group in self._groups):
-            yield
-        to_relays.wait()
-        for group, consumer in self._relayed:
-            if consumer != rank:
-                self._send_to_holders(to_holders, group, gradients[group, consumer], held.get((group, consumer)))
-            else:
-                self._send_own(to_holders, group, inputs, held.get((group, rank)), columns)
-        copies = []
-        for group, consumer, relay in self._to_relays:
-            targets = held[group, consumer]
-            if messages.is_message(targets):
-                to_holders.receive(relay, targets[0])
-            else:
-                copies.append((targets, self._receive(to_holders, relay, shapes_of(targets))))
-        to_holders.start()
-        yield
-        to_holders.wait()
-        for targets, received in copies:
-            torch._foreach_copy_(targets, received)
-
-    def _exchange(self) -> Exchange:
-        return Exchange(self._ranks, Channel.VECTORS)
-
-    def _receive(self, exchange: Exchange, peer: int, shapes: Sequence[messages.Shape]) -> Matrices:
-        message, views = allocate(shapes, self._buffers)
-        exchange.receive(peer, message)
-        return views
-
-    def _parts(
-        self, exchange: Exchange, group: ShardGroup, consumer: int, inputs: Inputs, held: Held
-    ) -> list[Matrices]:
-        """Returns the matrices in which each holder's vectors for a consumer are, or will arrive."""
-        if group in inputs.places:
-            shapes = [[(count, group.widths[0])] for count in inputs.sent_ids[group].sum(1).tolist()]
-        else:
-            shapes = [shapes_for(group, consumer, inputs)] * len(group.holders)
-        return [
-            held[group, consumer] if holder == self._ranks.rank else self._receive(exchange, holder, shape)
-            for holder, shape in zip(group.holders, shapes, strict=True)
-        ]
-
-    def _combine(self, group: ShardGroup, by_holder: list[Matrices], inputs: Inputs) -> Matrices:
-        """Sums pooled vectors, and puts those of a sequence back in the order of its ids."""
-        if group in inputs.places:
-            in_order = torch.cat(list(chain(*by_holder))).index_select(0, inputs.places[group])
-            return unpack(in_order, shapes_for(group, self._ranks.rank, inputs))
-        for part in by_holder[1:]:
-            torch._foreach_add_(by_holder[0], part)
-        return by_holder[0]
-
-    def _join(self, group: ShardGroup, columns: Columns, targets: Matrices) -> None:
-        """Writes this rank's gradients for a shard group into `targets`."""
-        by_feature = []
-        for feature in group.features:
-            block = columns[feature.output][feature.block]
-            padding = feature.padded_width - feature.width
-            by_feature.append(torch.nn.functional.pad(block, (0, padding)) if padding else block)
-        if len(targets) < len(by_feature):
-            torch.cat(by_feature, 1, out=targets[0])
-        else:
-            torch._foreach_copy_(targets, by_feature)
-        if self._ranks.size > 1:
-            torch._foreach_mul_(targets, 1 / self._ranks.size)
-
-    def _send_own(
-        self, exchange: Exchange, group: ShardGroup, inputs: Inputs, own: Matrices | None, columns: Columns
+    def __init__(
+        self, routing: Routing, routes: VectorRoutes, sizes: Sizes, lookups: LookupLayout, outputs: Outputs
     ) -> None:
-        if own is not None and group not in inputs.places:
-            self._join(group, columns, own)
-            self._send_to_holders(exchange, group, own, None)
-            return
-        message, gradient = allocate(shapes_for(group, self._ranks.rank, inputs), self._buffers)
-        self._join(group, columns, gradient)
-        if group not in inputs.places:
-            self._send_to_holders(exchange, group, [message], None)
-            return
-        in_order = message.view(-1, group.widths[0])
-        as_sent = self._buffers.take(in_order.shape).index_copy_(0, inputs.places[group], in_order)
-        for holder, part in zip(group.holders, as_sent.split(inputs.sent_ids[group].sum(1).tolist()), strict=True):
-            if own is not None and holder == self._ranks.rank:
-                torch._foreach_copy_(own, unpack(part, shapes_of(own)))
-            else:
-                exchange.send(holder, part)
+        self._routes, self._made_size, self._has_padding = routes, int(lookups.starts[-1]), routing.has_padding
+        self._lay_out_sending(routing, sizes, lookups)
+        self._lay_out_assembly(routing, sizes, lookups, outputs)
 
-    def _send_to_holders(self, exchange: Exchange, group: ShardGroup, gradient: Matrices, own: Matrices | None) -> None:
-        if own is not None:
-            torch._foreach_copy_(own, gradient)
-        others = [holder for holder in group.holders if holder != self._ranks.rank]
-        message = pack(gradient, self._buffers) if others else gradient[0]
-        for holder in others:
-            exchange.send(holder, message)
+    def _lay_out_sending(self, routing: Routing, sizes: Sizes, lookups: LookupLayout) -> None:
+        routes, features = self._routes, routing.tbe_features
+        made, relayed = routes.made, routes.relayed
+
+        def packing(some: Routes, target: Places) -> MatrixCopy:
+            return MatrixCopy(lookups.places(some), target, lookups.rows(some), features.padded_width[some.feature])
+
+        rows = np.zeros(len(routes.outgoing.feature), np.int64)
+        rows[routes.made_places] = lookups.rows(made)
+        rows[routes.relayed_places] = sizes.peer_bags[relayed.consumer, routes.relayed_columns]
+        self._outgoing = Messages.of(routes.outgoing, routes.outgoing.consumer, rows, routing)
+        self._pack = packing(made, self._outgoing.places.at(routes.made_places))
+        self._in_place = (
+            None if len(relayed.feature) else lookups.that_starts_with(made, self._outgoing, routes.made_places)
+        )
+        if routes.has_relays:
+            to_relays, sums = routes.to_relays, self._outgoing.places.at(routes.relayed_places)
+            self._to_relays = Messages.of(to_relays, to_relays.sender, lookups.rows(to_relays), routing)
+            self._relayed = Messages.of(relayed, relayed.holder, rows[routes.relayed_places], routing)
+            self._pack_for_relays = packing(to_relays, self._to_relays.places)
+            self._relay = MatrixCopy(self._relayed.places, sums, *self._relayed[1:3], routes.relayed_adds)
+
+    def _lay_out_assembly(self, routing: Routing, sizes: Sizes, lookups: LookupLayout, outputs: Outputs) -> None:
+        routes, features = self._routes, routing.tbe_features
+        own, incoming = routes.own, routes.incoming
+        bags = sizes.bags[features.batch_feature[incoming.feature]]
+        rows = np.where(features.is_sequence[incoming.feature], sizes.sequence_ids[incoming.source], bags)
+        self._incoming = Messages.of(incoming, incoming.sender, rows, routing)
+        arrived = np.add(self._incoming.places, [[self._made_size], [0]])
+        terms = Routes(*np.concatenate([own, incoming], axis=1))
+        source = Places(*np.concatenate([lookups.places(own), arrived], axis=1))
+        rows = np.append(lookups.rows(own), rows)
+        target = outputs.places(terms.feature, sizes.first_vectors[terms.source], sizes)
+        widths, tensors = features.width[terms.feature], outputs.tensor_of[features.output[terms.feature]]
+        self._scatter, is_copied = MatrixCopy(target, source, rows, widths), tensors < outputs.assembled
+        self._assemble = MatrixCopy(
+            source.at(is_copied), target.at(is_copied), rows[is_copied], widths[is_copied], routes.term_adds[is_copied]
+        )
+        # Each of the other terms is a whole output, which stays in the tensor where it was made or arrived.
+        part = np.minimum(lookups.starts.searchsorted(source.starts, "right") - 1, len(lookups.shapes))
+        views = np.column_stack([tensors, part, source.starts - lookups.starts[part], rows, widths, source.strides])
+        self._views = views[~is_copied].tolist()
+
+    @property
+    def spare_size(self) -> int:
+        """The room that `backward` needs behind the gradients of the lookups."""
+        return self._incoming.total
+
+    def forward(
+        self, made: Sequence[Tensor], assembled: Tensor, results: list[Tensor], ranks: Ranks, buffers: Buffers
+    ) -> None:
+        """Fills in these groups' part of the assembled tensors, and puts the views of the others into `results`."""
+        incoming = buffers.take([self._incoming.total])
+        if self._routes.has_relays:
+            to_relays, relayed = buffers.take([self._to_relays.total]), buffers.take([self._relayed.total])
+            self._pack_for_relays.run(made, to_relays)
+            first = _exchange(relayed, self._relayed, to_relays, self._to_relays, ranks)
+        if self._routes.has_peers:
+            if self._in_place:
+                outgoing = made[self._in_place[0]].view(-1)[: self._outgoing.total]
+            else:
+                self._pack.run(made, outgoing := buffers.take([self._outgoing.total]))
+            if self._routes.has_relays:
+                first.wait()
+                self._relay.run([relayed], outgoing)
+            _exchange(incoming, self._incoming, outgoing, self._outgoing, ranks).wait()
+        parts = [*made, incoming]
+        self._assemble.run(parts, assembled)
+        for tensor, part, start, height, width, stride in self._views:
+            results[tensor] = parts[part].as_strided((height, width), (stride, 1), start)
+
+    def backward(self, gradients: Sequence[Tensor], made: Tensor, ranks: Ranks, buffers: Buffers) -> None:
+        """Fills in these groups' part of the lookups' gradients, divided by the number of ranks."""
+        size, incoming = self._outgoing.total, made.narrow(0, self._made_size, self._incoming.total)
+        if self._has_padding:
+            incoming.zero_()
+        self._scatter.run(gradients, made, 1 / ranks.size)
+        if not self._routes.has_peers:
+            return
+        outgoing = made.narrow(0, self._in_place[1], size) if self._in_place else buffers.take([size])
+        _exchange(outgoing, self._outgoing, incoming, self._incoming, ranks).wait()
+        if self._routes.has_relays:
+            to_relays, relayed = buffers.take([self._to_relays.total]), buffers.take([self._relayed.total])
+            self._relay.reverse.run([outgoing], relayed)
+            _exchange(to_relays, self._to_relays, relayed, self._relayed, ranks).wait()
+            self._pack_for_relays.reverse.run([to_relays], made)
+        if not self._in_place:
+            self._pack.reverse.run([outgoing], made)
+
+
+def _exchange(incoming: Tensor, received: Messages, outgoing: Tensor, sent: Messages, ranks: Ranks) -> dist.Work:
+    """Starts an all-to-all. Every vector and gradient that leaves a rank passes through here."""
+    return ranks.all_to_all(incoming, outgoing, received.sizes, sent.sizes)

@@ -1,181 +1,175 @@
 """One step of the sharded tables: lookups and output distribution, forward and backward."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optplan.models.common.enums import ComputeKernel, Pooling, ShardingType
+from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.common.errors import OptplanError
 from optplan.models.step.phases import PhaseKey, Stage
+from optplan.runtime.comm.all_reduce import all_reduce
 from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.ranks import Ranks
-from optplan.runtime.comm.tensors import offsets_of
 from optplan.runtime.comm.timer import Scheduler, Task
 from optplan.runtime.inputs.input_dist import InputDist, Inputs
 from optplan.runtime.lookups.base import Backward, Context, Lookup
-from optplan.runtime.lookups.dense import Replicated
-from optplan.runtime.routing.routing import LookupKind, Routing
-from optplan.runtime.step.messages import Held, lookup_views
-from optplan.runtime.step.output_dist import Columns, OutputDist
+from optplan.runtime.lookups.dense import DenseLookup, LargeDenseLookup
+from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.routing import Routing
+from optplan.runtime.step.layouts import Layouts
+from optplan.runtime.step.outputs import Outputs
 
-Pending = dict[LookupKind, tuple[Backward, torch.Size]]
-"""The backward of each lookup, and the shape of the gradient that it takes."""
+Hook = Callable[[], None] | None
+
+_FORWARD_COMPUTE, _BACKWARD_COMPUTE = PhaseKey(Stage.FORWARD_COMPUTE), PhaseKey(Stage.BACKWARD_COMPUTE)
 
 
 class StepRunner:
-    """Runs the steps of one plan."""
+    """Holds what the steps of one plan share. Ids have ranks of their own, since a prefetch sends them at any time."""
 
-    def __init__(self, routing: Routing, lookups: Mapping[LookupKind, Lookup], ranks: Ranks, context: Context) -> None:
-        self.routing, self.lookups = routing, lookups
-        self.input_dist = InputDist(routing, ranks, context.device)
-        self.is_retired = False
-        self._ranks, self._context, self._buffers = ranks, context, Buffers(context.device)
-        self._output_dists = {key: OutputDist(groups, ranks, self._buffers) for key, groups in routing.phases.items()}
-        self._dense = {kind: lookup for kind, lookup in lookups.items() if isinstance(lookup, Replicated)}
+    def __init__(
+        self,
+        routing: Routing,
+        lookups: Mapping[LookupKind, Lookup],
+        concatenate: Mapping[str, Sequence[str]],
+        ranks: Ranks,
+        id_ranks: Ranks,
+        context: Context,
+    ) -> None:
+        self.routing, self.lookups, self.ranks, self.context = routing, lookups, ranks, context
+        outputs = Outputs(routing, concatenate)
+        features = {
+            name: [routing.features[routing.outputs[index].feature] for index in indices]
+            for name, indices in outputs.concatenated.items()
+        }
+        self.input_dist = InputDist(routing, features, id_ranks, context.device)
+        self.layouts = Layouts(routing, self.input_dist.routes, outputs)
+        self.buffers, self.is_retired = Buffers(context.device), False
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
         uses_files = any(group.kind.kernel is ComputeKernel.KEY_VALUE for group in routing.groups)
-        self._guard: Callable[[], AbstractContextManager[None]] = ranks.together if uses_files else nullcontext
-        self._split_outputs = {
-            phase: sorted({feature.output for group in groups for feature in group.features if feature.block})
-            for phase, groups in routing.phases.items()
-        }
-        self._keys = [output.key for output in routing.outputs]
-        self._means = [output for output in routing.outputs if output.table.pooling is Pooling.MEAN]
+        self.guard: Callable[[], AbstractContextManager[None]] = ranks.together if uses_files else nullcontext
         # Backward must run on every rank, even one that holds no shard, so the step depends on this leaf.
-        self._anchor = torch.empty(0, device=context.device, requires_grad=True)
+        self.anchor = torch.empty(0, device=context.device, requires_grad=True)
 
     def retire(self, keep: Collection[Lookup]) -> None:
         """Closes the other lookups. Outputs that a caller still has must not keep their memory alive."""
         retired = [lookup for lookup in self.lookups.values() if lookup not in keep]
-        self.is_retired, self.lookups, self._dense, self._output_dists = True, {}, {}, {}
-        self._buffers = Buffers(self._context.device)
+        self.is_retired, self.lookups, self.buffers = True, {}, Buffers(self.context.device)
         for lookup in retired:
             lookup.close()
 
-    def run(self, inputs: Inputs, scheduler: Scheduler, training: bool) -> dict[str, Tensor]:
-        if training and not self.routing.plan.job.inference:
-            vectors = _Step.apply(self._anchor, self, inputs, scheduler)
+
+class Step:
+    """The forward of one distributed batch, and perhaps its backward.
+
+    Args:
+        meanwhile: Is called in backward once the gradients are on their way, and before the lookups take them.
+    """
+
+    def __init__(self, runner: StepRunner, inputs: Inputs, scheduler: Scheduler, meanwhile: Hook) -> None:
+        self._runner, self._inputs, self._scheduler, self._meanwhile = runner, inputs, scheduler, meanwhile
+        self._backwards: dict[LookupKind, Backward] = {}
+
+    def outputs(self, training: bool, before_backward: Hook) -> dict[str, Tensor]:
+        """Runs forward. If `training`, autograd will run backward."""
+        if training:
+            tensors = _StepFunction.apply(self._runner.anchor, self, before_backward)
         else:
             with torch.no_grad():
-                vectors = self.forward(inputs, scheduler, training=False)[0]
-        outputs = dict(zip(self._keys, vectors, strict=True))
-        if self._means or inputs.batch.inverse_indices:
-            self._finish(outputs, inputs)
-        return outputs
+                tensors = [tensor.data for tensor in self.forward(training=False)]
+        return self._layout.finish(tensors, self._inputs)
 
-    def forward(self, inputs: Inputs, scheduler: Scheduler, training: bool) -> tuple[list[Tensor], Pending]:
-        self._buffers.start_step()
-        held: Held = {}
-        pending: Pending = {}
-        with self._guard(), scheduler.phase(PhaseKey(Stage.FORWARD_COMPUTE)):
-            for kind, lookup in self.lookups.items():
-                output, backward = lookup.forward(inputs.bags[kind], training)
-                held |= lookup_views(output, self.routing.held[kind], inputs)
+    def forward(self, training: bool) -> list[Tensor]:
+        runner, made = self._runner, []
+        runner.buffers.start_step()
+        with runner.guard(), self._scheduler.phase(_FORWARD_COMPUTE):
+            for kind, lookup in runner.lookups.items():
+                output, backward = lookup.forward(self._inputs.bags[kind], training and not kind.settings.frozen)
+                made.append(output)
                 if backward is not None:
-                    pending[kind] = backward, output.shape
-        columns: Columns = [[self._anchor] * len(widths) for widths in self.routing.block_widths]
-        scheduler.run(
-            (PhaseKey(Stage.FORWARD_COMMS, *phase), self._gather(phase, inputs, held, columns))
-            for phase in self._output_dists
-        )
-        return [parts[0] for parts in columns], pending
+                    self._backwards[kind] = backward
+            layout = self._layout = runner.layouts.of(self._inputs, [output.shape for output in made])
+        assembled, tensors = layout.new_outputs(runner.buffers)
+        for phase, output_dist in layout.output_dists(Stage.FORWARD_COMMS, self._scheduler.separates_phases):
+            with self._scheduler.phase(phase):
+                output_dist.forward(made, assembled, tensors, runner.ranks, runner.buffers)
+        return tensors
 
-    def backward(self, inputs: Inputs, scheduler: Scheduler, pending: Pending, gradients: tuple[Tensor, ...]) -> None:
-        columns = [
-            [gradient] if len(widths) == 1 else list(gradient.unsafe_split_with_sizes(widths, 1))
-            for gradient, widths in zip(gradients, self.routing.block_widths, strict=True)
-        ]
-        buffers = {kind: self._buffers.take(shape) for kind, (_, shape) in pending.items()}
-        held: Held = {}
-        for kind, buffer in buffers.items():
-            held |= lookup_views(buffer, self.routing.held[kind], inputs)
-        compute = PhaseKey(Stage.BACKWARD_COMPUTE)
-        scheduler.run(
-            (PhaseKey(Stage.BACKWARD_COMMS, *phase), output_dist.backward(inputs, held, columns))
-            for phase, output_dist in self._output_dists.items()
-        )
-        if self._dense:
+    def backward(self, gradients: Sequence[Tensor]) -> None:
+        runner, scheduler, compute = self._runner, self._scheduler, _BACKWARD_COMPUTE
+        if runner.is_retired:
+            raise OptplanError("the embeddings were resharded or closed between this forward and its backward")
+        phases = self._layout.output_dists(Stage.BACKWARD_COMMS, scheduler.separates_phases)
+        spare = max((output_dist.spare_size for _, output_dist in phases), default=0)
+        flat, by_lookup = self._layout.new_gradients(spare, runner.buffers)
+        for phase, output_dist in phases:
+            with scheduler.phase(phase):
+                output_dist.backward(gradients, flat, runner.ranks, runner.buffers)
+        if self._meanwhile:
+            self._meanwhile()
+        backwards, self._backwards = self._backwards, {}
+        dense: dict[PhaseKey, list[Any]] = defaultdict(list)
+        if replicated := [kind for kind in backwards if kind.kernel is ComputeKernel.DENSE]:
             with scheduler.phase(compute):
-                for kind in self._dense:
-                    pending.pop(kind)[0](buffers[kind])
-        tasks = [
-            (PhaseKey(Stage.BACKWARD_COMMS, kind.module, ShardingType.DATA_PARALLEL), self._all_reduce(lookup))
-            for kind, lookup in self._dense.items()
-        ]
-        with self._guard():
-            scheduler.run([*tasks, (compute, self._update(pending, buffers))])  # the kernels overlap the all-reduces
-        if self._dense:
+                for kind in replicated:
+                    backwards.pop(kind)(by_lookup[kind])
+                    module = kind.module if scheduler.separates_phases else None
+                    dense[PhaseKey(Stage.BACKWARD_COMMS, module, ShardingType.DATA_PARALLEL)].append(
+                        runner.lookups[kind]
+                    )
+        all_reduces = [(phase, self._all_reduce(lookups)) for phase, lookups in dense.items()]
+        with runner.guard():
+            scheduler.run([*all_reduces, (compute, _run_all(backwards, by_lookup))])  # kernels overlap the all-reduce
+        if dense:
             with scheduler.phase(compute):
-                for lookup in self._dense.values():
-                    lookup.update()
-        self._context.optimizer.steps += 1
+                for lookup in chain(*dense.values()):
+                    if isinstance(lookup, DenseLookup):
+                        lookup.update()
+        runner.context.optimizer.steps += 1
 
-    def _gather(self, phase: tuple[str, ShardingType], inputs: Inputs, held: Held, columns: Columns) -> Task:
-        """Leaves each of this phase's outputs as one tensor."""
-        yield from self._output_dists[phase].forward(inputs, held, columns)
-        self._join_columns(self._split_outputs[phase], columns)
-
-    def _join_columns(self, outputs: Sequence[int], columns: Columns) -> None:
-        """Joins column blocks. Outputs of one height share a copy: in a small batch, calls cost more than bytes."""
-        by_height = defaultdict(list)
-        for output in outputs:
-            by_height[columns[output][0].shape[0]].append(output)
-        for height, alike in by_height.items():
-            dims = [self.routing.outputs[output].table.dim for output in alike]
-            joined = self._buffers.take([height, sum(dims)])
-            torch.cat([block for output in alike for block in columns[output]], 1, out=joined)
-            for output, vectors in zip(alike, joined.unsafe_split_with_sizes(dims, 1), strict=True):
-                columns[output] = [vectors]
-
-    def _all_reduce(self, lookup: Replicated) -> Task:
-        for gradient in lookup.to_sum():
-            yield from self._ranks.sum(gradient, self._buffers)
-
-    def _update(self, pending: Pending, buffers: dict[LookupKind, Tensor]) -> Task:
-        for kind, (backward, _) in pending.items():
-            backward(buffers[kind])
-        yield
-
-    def _finish(self, outputs: dict[str, Tensor], inputs: Inputs) -> None:
-        """Takes means, now that each bag is whole, and expands de-duplicated bags."""
-        batch = inputs.batch
-        lengths = batch.lengths.split_with_sizes(batch.bags.tolist())
-        for key, _, feature in self._means:
-            outputs[key] = outputs[key] / lengths[batch.positions[feature]].clamp(min=1)[:, None]
-        for key, table, feature in self.routing.outputs if batch.inverse_indices else ():
-            index = batch.inverse_indices.get(self.routing.features[feature])
-            if index is not None:
-                rows = _ids_of_bags(lengths[batch.positions[feature]].long(), index) if table.is_sequence else index
-                outputs[key] = outputs[key].index_select(0, rows)
+    def _all_reduce(self, lookups: Sequence[DenseLookup | LargeDenseLookup]) -> Task:
+        """The gradients of all tables but large ones are summed in one call."""
+        runner = self._runner
+        over = runner.ranks, runner.routing.plan.job.topology.ranks_per_pod, runner.buffers
+        parts = [part for lookup in lookups if isinstance(lookup, DenseLookup) for part in lookup.sums]
+        if len(parts) == 1:
+            yield from all_reduce(parts[0], *over)
+        elif parts and runner.ranks.size > 1:
+            sizes = [len(part) for part in parts]
+            joined = torch.cat(parts, out=runner.buffers.take([sum(sizes)]))
+            yield from all_reduce(joined, *over)
+            torch._foreach_copy_(parts, joined.split_with_sizes(sizes))
+        for block in chain.from_iterable(lookup.sums() for lookup in lookups if isinstance(lookup, LargeDenseLookup)):
+            yield from all_reduce(block, *over)
 
 
-class _Step(torch.autograd.Function):
+def _run_all(backwards: Mapping[LookupKind, Backward], gradients: Mapping[LookupKind, Tensor]) -> Iterator[None]:
+    for kind, backward in backwards.items():
+        backward(gradients[kind])
+    yield
+
+
+class _StepFunction(torch.autograd.Function):
     """All outputs come from one autograd node, so every rank runs the same exchanges whichever its loss uses."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, runner: StepRunner, inputs: Inputs, scheduler: Scheduler) -> tuple[Tensor, ...]:
-        vectors, pending = runner.forward(inputs, scheduler, training=True)
-        ctx.step = runner, inputs, scheduler, pending
-        return tuple(vector.data for vector in vectors)  # autograd forbids changing a function's views in place
+    def forward(ctx: Any, anchor: Tensor, step: Step, before_backward: Hook) -> tuple[Tensor, ...]:
+        ctx.step, ctx.before_backward = step, before_backward
+        return tuple(tensor.data for tensor in step.forward(training=True))  # autograd forbids changing views in place
 
     @staticmethod
+    @torch._disable_dynamo
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
-        if ctx.step is None:
+        step, ctx.step = ctx.step, None
+        if step is None:
             raise OptplanError("backward applies the optimizer, so it runs once for each forward; add the losses first")
-        (runner, inputs, scheduler, pending), ctx.step = ctx.step, None
-        if runner.is_retired:
-            raise OptplanError("the embeddings were resharded or closed between this forward and its backward")
+        if ctx.before_backward:
+            ctx.before_backward()
         with torch.no_grad():
-            runner.backward(inputs, scheduler, pending, gradients)
-        return None, None, None, None
-
-
-def _ids_of_bags(lengths: Tensor, bags: Tensor) -> Tensor:
-    """The places of the ids of these bags, among the ids of all."""
-    chosen = lengths[bags]
-    shifts = (offsets_of(lengths)[bags] - offsets_of(chosen)[:-1]).repeat_interleave(chosen)
-    return shifts + torch.arange(len(shifts), device=shifts.device)
+            step.backward(gradients)
+        return None, None, None

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from optplan import Placement, Plan, Shard, ShardingType, Table, Topology
-from optplan.models.sharding.splits import even_rows, row_shards
+from optplan.models.sharding.splits import even_rows, make_shards, row_shards
 from optplan.runtime import Batch
 
 SEQUENCE_TYPES = [ShardingType(name) for name in ("table_wise", "column_wise", "row_wise", "data_parallel")]
@@ -51,6 +51,30 @@ def plan_of(world_size, tables, sharding_type=None, *, seed=0, optimizer="sgd", 
         kind = sharding_type or rng.choice(SEQUENCE_TYPES if table.is_sequence else list(ShardingType))
         placements.append(place(table, kind, topology, rng, "quant" if inference else None))
     return Plan.from_placements(topology, tables, placements, optimizer=optimizer, inference=inference, batch_size=8)
+
+
+def even_plan(topology, choices, **options):
+    """`choices` has a table, its sharding type, and the first rank of each of its column shards."""
+    placements = []
+    for table, kind, first_ranks in choices:
+        kernel = "dense" if kind == "data_parallel" else "fused"
+        placements.append(
+            Placement(table.name, kind, kernel, make_shards(table, ShardingType(kind), topology, first_ranks))
+        )
+    return Plan.from_placements(topology, [table for table, _, _ in choices], placements, batch_size=8, **options)
+
+
+def four_types(world_size, local_world_size=2):
+    """A column-wise, a row-wise, a grid and a data-parallel table, each over all ranks."""
+    topology = Topology(world_size, local_world_size=local_world_size, device="cpu")
+    first_ranks = {
+        "column_wise": range(world_size),
+        "row_wise": [0],
+        "grid_shard": range(0, world_size, local_world_size),
+        "data_parallel": [0],
+    }
+    choices = [(Table(kind, 4 * world_size, 4 * world_size), kind, ranks) for kind, ranks in first_ranks.items()]
+    return even_plan(topology, choices)
 
 
 def assorted_tables(sharding_type=None):

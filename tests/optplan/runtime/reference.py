@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from optplan.runtime import Batch, ShardedEmbeddings
+from optplan.runtime import Batch, ShardedEmbeddings, TableSettings
 from tests.optplan.runtime.plans import random_bags, random_weights
 
 EPS = 1e-3  # large enough that rounding in a tiny gradient does not decide a step's sign
@@ -21,13 +21,15 @@ def rounded(table, weight):
 
 
 class Reference:
-    def __init__(self, plan, weights):
+    def __init__(self, plan, weights, per_table=None):
         self.plan, self.tables = plan, plan.job.tables
+        self.settings = {table.name: (per_table or {}).get(table.name, TableSettings()) for table in self.tables}
         self.weights = {t.name: rounded(t, weights[t.name]).clone().requires_grad_() for t in self.tables}
         self.looked_up = {table.name: torch.zeros(table.rows, dtype=torch.bool) for table in self.tables}
         kinds = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
-        self.optimizer = kinds.get(plan.job.optimizer, torch.optim.SGD)(self.weights.values(), lr=1)
-        self.optimizer.param_groups[0]["eps"] = EPS
+        self.optimizer = kinds.get(plan.job.optimizer, torch.optim.SGD)(
+            [{"params": weight, "eps": EPS} for weight in self.weights.values()], lr=1
+        )
 
     def forward(self, bags, weights, inverse_indices):
         readers = Counter(name for table in self.tables for name in table.feature_names)
@@ -52,7 +54,12 @@ class Reference:
 
     @torch.no_grad()
     def step(self, learning_rate):
-        self.optimizer.param_groups[0]["lr"] = learning_rate
+        for group, (name, settings) in zip(self.optimizer.param_groups, self.settings.items(), strict=True):
+            group["lr"] = learning_rate if settings.learning_rate is None else settings.learning_rate
+            if settings.frozen:
+                self.weights[name].grad.zero_()
+            else:
+                self.weights[name][self.looked_up[name]] *= 1 - group["lr"] * (settings.weight_decay or 0)
         before = {table.name: [value.clone() for value in self._values(table)] for table in self.tables}
         if self.plan.job.optimizer == "rowwise_adagrad":
             for table in self.tables:
@@ -99,7 +106,7 @@ class SideBySide:
     def __init__(self, plan, *, variable=False, seed=0, **options):
         weights = random_weights(plan.job.tables, seed)
         self.embeddings = ShardedEmbeddings(plan, weights=weights, eps=EPS, **options)
-        self.reference = Reference(plan, weights)
+        self.reference = Reference(plan, weights, options.get("per_table"))
         self.tables, self.world_size = plan.job.tables, plan.job.topology.world_size
         self.variable, self.seed, self.steps = variable, seed, 0
         self.next_batch = self._batch(0)
@@ -142,8 +149,8 @@ class SideBySide:
         return Batch.from_bags(**random_bags(self.tables, self._seed(step, this_rank()), self.variable))
 
 
-def train_and_compare(plan, variable=False, seed=0, prefetch=False):
-    SideBySide(plan, variable=variable, seed=seed).train(3, prefetch).compare_state()
+def train_and_compare(plan, variable=False, seed=0, prefetch=False, per_table=None):
+    SideBySide(plan, variable=variable, seed=seed, per_table=per_table).train(3, prefetch).compare_state()
 
 
 def all_state(embeddings):

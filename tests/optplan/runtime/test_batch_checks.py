@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 from optplan import InvalidInput, ShardingType, Table
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.inputs.batch_checks import largest_on_device, largest_per_segment
 from tests.optplan.runtime.plans import plan_of
 from tests.optplan.runtime.reference import all_state, this_rank
 
@@ -91,9 +89,3 @@ def test_ids_of_any_integer_type_and_stride_are_taken(dtype):
 def test_lists_of_weights_must_match_their_bags():
     with pytest.raises(InvalidInput, match="feature 'a'"):
         Batch.from_bags({"a": [[1, 2], [3]]}, weights={"a": [[1.0], [1.0, 1.0]]})
-
-
-def test_the_gpu_form_of_the_bounds_check_agrees():
-    values, sizes = torch.tensor([3, 9, -1, 5, 0, 2**62, -(2**63)]), np.array([2, 2, 0, 1, 2, 0])
-    expected = [9, 2**64 - 1, 0, 0, 2**63, 0]
-    assert largest_on_device(values, sizes).tolist() == largest_per_segment(values, sizes).tolist() == expected

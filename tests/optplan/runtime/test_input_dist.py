@@ -11,7 +11,7 @@ from optplan.runtime.routing.routing import Routing
 def distribute(plan):
     ranks = Ranks()
     batch = Batch.from_bags({"t": [[2**34 - 1, 2**32 + ranks.rank]]}, weights={"t": [[0.1, 3.0]]})
-    [bags] = InputDist(Routing(plan, ranks.rank), ranks, torch.device("cpu")).distribute(batch).bags.values()
+    [bags] = InputDist(Routing(plan, ranks.rank), {}, ranks, torch.device("cpu")).distribute(batch)[0].bags.values()
     return bags.ids.tolist(), bags.offsets.tolist(), bags.weights.tolist()
 
 
@@ -20,6 +20,6 @@ def test_ids_past_32_bits_arrive_whole_with_their_weights(on_ranks):
     placement = Placement("t", "row_wise", "fused", row_shards(table, [0, 1], [2**33, 2**33]))
     plan = Plan.from_placements(Topology(2, device="cpu", ddr="1 TiB"), [table], [placement])
     assert on_ranks(2, distribute, plan) == [
-        ([2**32, 2**32 + 1], [0, 1, 2], [3.0, 3.0]),
+        ([2**32 + 1, 2**32], [0, 1, 2], [3.0, 3.0]),
         ([2**33 - 1] * 2, [0, 1, 2], torch.tensor([0.1, 0.1]).tolist()),
     ]

@@ -67,7 +67,7 @@ def prefetch_before_the_peer_does(plan, flag):
     embeddings.prefetch(batch)
     flag.touch()
     assert arrived.wait(30)
-    embeddings._runner.input_dist = None  # the forward has nothing left to distribute
+    embeddings._runner.input_dist.distribute = None  # the forward has nothing left to distribute
     assert embeddings(batch)["t"].shape == (1, 4)
 
 

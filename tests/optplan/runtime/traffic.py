@@ -1,20 +1,40 @@
-"""Watches what a rank sends."""
+"""Watches what a rank sends, and counts its calls into `torch.distributed`."""
 
-from contextlib import contextmanager
+import inspect
+import traceback
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch.distributed as dist
+
+from optplan.runtime.comm import ranks
 
 
 @contextmanager
-def exchanges_on(channel):
-    """Collects a list of (peer, bytes) for each exchange in which this rank sends on a channel."""
-    exchanges, start = [], dist.batch_isend_irecv
+def exchanges_by(module):
+    """Collects the bytes that this rank sends to each rank, for each all-to-all that a module's code starts."""
+    exchanges, start = [], dist.all_to_all_single
 
-    def spy(operations):
-        sends = [(op.group_peer, op.tensor.nbytes) for op in operations if op.op is dist.isend and op.tag == channel]
-        exchanges.extend([sends] if sends else [])
-        return start(operations)
+    def spy(incoming, outgoing, received, sent, *args, **options):
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if next(each for each in callers if each["__name__"] not in (__name__, ranks.__name__)) is vars(module):
+            exchanges.append(np.multiply(sent, outgoing.itemsize).tolist())
+        return start(incoming, outgoing, received, sent, *args, **options)
 
-    with patch.object(dist, "batch_isend_irecv", spy):
+    with patch.object(dist, "all_to_all_single", spy):
         yield exchanges
+
+
+@contextmanager
+def distributed_calls():
+    """Collects the name of every function of `torch.distributed` that is called, on any thread."""
+    calls = []
+
+    def spy_on(name, function):
+        return lambda *args, **options: calls.append(name) or function(*args, **options)
+
+    with ExitStack() as stack:
+        for name, function in inspect.getmembers(dist, inspect.isfunction):
+            stack.enter_context(patch.object(dist, name, spy_on(name, function)))
+        yield calls

@@ -17,6 +17,8 @@ from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import ComputeKernel
 from optplan.models.common.errors import InvalidInput
 from optplan.models.costs.cache import BATCHES_IN_FLIGHT, WAYS, slots_for
+from optplan.runtime.comm.compiled import distinct
+from optplan.runtime.comm.tensors import starts_of, to_device
 from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard, Lookup
 from optplan.runtime.lookups.cache import kernels
 from optplan.runtime.lookups.cache.counters import Counters
@@ -36,16 +38,15 @@ class _Request:
         self.bags = bags
         self.slots: list[Ints] = []
         ids = bags.ids.cpu().numpy()
-        bags_per_feature = (len(bags.offsets) - 1) // first_features[-1]
-        self._edges = bags.offsets[[first * bags_per_feature for first in first_features]].tolist()
-        found = [kernels.distinct(ids[start:stop]) for start, stop in pairwise(self._edges)]
+        self._edges = starts_of(bags.counts)[first_features].tolist()
+        found = [distinct(ids[start:stop]) for start, stop in pairwise(self._edges)]
         self.rows, self._places = zip(*found, strict=True)
 
     def bags_of_slots(self) -> Bags:
-        ids = torch.empty_like(self.bags.ids, device="cpu")
+        ids = torch.empty_like(self.bags.ids, device="cpu").numpy()
         for slots, places, start in zip(self.slots, self._places, self._edges, strict=False):
-            kernels.spread(slots, places, ids.numpy()[start:])
-        return self.bags._replace(ids=ids.to(self.bags.ids.device))
+            kernels.spread(slots, places, ids[start:])
+        return self.bags._replace(ids=to_device(ids, self.bags.ids.device))
 
 
 class KeyValueLookup(Lookup):

@@ -3,9 +3,10 @@
 import numpy as np
 
 from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.compiled import NOWHERE, distinct
 from optplan.runtime.lookups.cache import kernels
 from optplan.runtime.lookups.cache.counters import Counters
-from optplan.runtime.lookups.cache.kernels import NOWHERE, Bytes
+from optplan.runtime.lookups.cache.kernels import Bytes
 from optplan.runtime.lookups.cache.row_store import RowStore
 from optplan.runtime.lookups.cache.slots import Slots
 
@@ -75,7 +76,7 @@ class RowCache:
         slots = kernels.find(rows, self._by_set(self._tags))
         if used := len(self._scratch_in_use):
             missed = np.flatnonzero(slots == NOWHERE)
-            places = kernels.distinct(np.concatenate([self._tags[self._scratch_in_use], rows[missed]]))[1][used:]
+            places = distinct(np.concatenate([self._tags[self._scratch_in_use], rows[missed]]))[1][used:]
             slots[missed[places < used]] = self._scratch_in_use[places[places < used]]
         return slots
 

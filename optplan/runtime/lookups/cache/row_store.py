@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.compiled import NOWHERE
 from optplan.runtime.lookups.cache import kernels
 from optplan.runtime.lookups.cache.folder import PAGE_BYTES, MappedFile
-from optplan.runtime.lookups.cache.kernels import NOWHERE, Bytes
+from optplan.runtime.lookups.cache.kernels import Bytes
 
 _NEW_BYTES_AT_ONCE = 2**20
 _EMPTY_PAGE = np.zeros(PAGE_BYTES, np.uint8)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.lookups.cache.row_store import RowStore
 
 _STAGING_BYTES = 2**24
@@ -56,7 +57,8 @@ class DeviceSlots:
             shape = len(some_slots), store.entry_bytes
             entries = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
             store.transfer(some_positions, (entries.numpy(),), np.arange(len(entries)), to_disk=False)
-            for array, values in zip(self._arrays, entries.to(self._device).split(self._widths, 1), strict=True):
+            parts = entries.to(self._device, non_blocking=True).split(self._widths, 1)
+            for array, values in zip(self._arrays, parts, strict=True):
                 array.index_copy_(0, some_slots, values)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
@@ -69,4 +71,4 @@ class DeviceSlots:
     def _parts(self, positions: Ints, slots: Ints) -> Iterator[tuple[Ints, Tensor]]:
         step = max(1, _STAGING_BYTES // sum(self._widths))
         for start in range(0, len(slots), step):
-            yield positions[start : start + step], torch.from_numpy(slots[start : start + step]).to(self._device)
+            yield positions[start : start + step], to_device(slots[start : start + step], self._device)

@@ -11,7 +11,7 @@ from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.models.common.text_files import read_text
 from optplan.models.common.validation import choice, format_version, whole_number
 from optplan.plan import Plan
-from optplan.runtime.lookups.optimizers import checked_learning_rate
+from optplan.runtime.lookups.table_settings import checked_learning_rate
 
 FORMAT_VERSION = 1
 FILE_NAME = "optplan-checkpoint.json"

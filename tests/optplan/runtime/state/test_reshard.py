@@ -7,23 +7,23 @@ from torch.testing import assert_close
 
 from optplan import InvalidInput, Optimizer, OptplanError, Placement, Plan, Shard, Table, diff
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.comm.ranks import Channel
 from optplan.runtime.lookups import base
+from optplan.runtime.state import reshard
 from optplan.runtime.state.table_state import HeldShard
-from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of, topology_of
+from tests.optplan.runtime.plans import assorted_tables, batch_of, even_plan, plan_of, topology_of
 from tests.optplan.runtime.reference import SideBySide, all_state, this_rank
-from tests.optplan.runtime.traffic import exchanges_on
+from tests.optplan.runtime.traffic import distributed_calls, exchanges_by
 
 
 def train_across_a_move(old, new):
     run = SideBySide(old).train(2, prefetch=True)
     before = all_state(run.embeddings)
-    with exchanges_on(Channel.STATE) as exchanges, patch.object(base, "CHUNK_VALUES", 150):
+    with exchanges_by(reshard) as exchanges, patch.object(base, "CHUNK_VALUES", 150):
         run.embeddings.reshard(new)
     assert run.embeddings.plan == new
     assert_close(all_state(run.embeddings), before, atol=0, rtol=0)
     run.train(2).compare_state()
-    return sum(size for exchange in exchanges for _, size in exchange)
+    return sum(map(sum, exchanges))
 
 
 @pytest.mark.parametrize(("world_size", "optimizer"), [*((2, optimizer) for optimizer in Optimizer), (4, "adam")])
@@ -33,6 +33,19 @@ def test_training_goes_on_with_the_same_numbers_and_only_the_diff_is_sent(on_ran
         tables = [replace(table, dim=table.dim + 1) for table in tables]
     old, new = (plan_of(world_size, tables, seed=seed, optimizer=optimizer) for seed in (1, 2))
     assert sum(on_ranks(world_size, train_across_a_move, old, new)) == diff(old, new).moved_bytes > 0
+
+
+def calls_of_a_move(old, new):
+    embeddings = ShardedEmbeddings(old)
+    with distributed_calls() as calls:
+        embeddings.reshard(new)
+    return calls
+
+
+def test_a_move_between_two_ranks_is_made_of_collectives_that_all_ranks_call(on_ranks):
+    old, new = (even_plan(topology_of(4), [(Table("t", 9, 8), "table_wise", [rank])]) for rank in (1, 2))
+    first, *others = on_ranks(4, calls_of_a_move, old, new)
+    assert others == [first] * 3 and set(first) == {"all_gather_object", "all_to_all_single"}
 
 
 def step(embeddings):

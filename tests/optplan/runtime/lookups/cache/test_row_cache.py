@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optplan.runtime.lookups.cache import Counters, kernels, row_store
+from optplan.runtime.comm.compiled import distinct
+from optplan.runtime.lookups.cache import Counters, row_store
 from optplan.runtime.lookups.cache.folder import Folder, MappedFile
 from optplan.runtime.lookups.cache.row_cache import RowCache, ScratchPadFull
 from optplan.runtime.lookups.cache.row_store import RowStore
@@ -30,7 +31,7 @@ def use(cache, *rows, changed=False):
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 30) | st.integers(0, 2**40), max_size=200))
 def test_distinct_numbers_rows_in_order_of_first_use(ids):
-    rows, places = kernels.distinct(np.array(ids, np.int64))
+    rows, places = distinct(np.array(ids, np.int64))
 
     assert rows.tolist() == list(dict.fromkeys(ids))
     assert rows[places].tolist() == ids

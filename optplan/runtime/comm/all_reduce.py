@@ -1,0 +1,51 @@
+"""Sums a tensor over the ranks, in a way that loads every link between hosts alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+
+from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.buffers import Buffers
+from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.timer import Task
+
+
+def all_reduce(tensor: Tensor, ranks: Ranks, ranks_per_pod: int, buffers: Buffers) -> Task:
+    """Sums a flat tensor in place. NCCL knows the hosts, but gloo's ring would send all through one rank of each."""
+    first = ranks.rank - ranks.rank % ranks_per_pod
+    pod, across = range(first, first + ranks_per_pod), range(ranks.rank - first, ranks.size, ranks_per_pod)
+    levels = [peers for peers in (pod, across) if len(peers) > 1]
+    if tensor.is_cpu and (len(levels) == 2 or ranks.size == 2):
+        yield from _sum_among(levels, tensor, ranks, buffers)
+    elif levels:
+        work = dist.all_reduce(tensor, group=ranks.group, async_op=True)
+        yield
+        work.wait()
+
+
+def _sum_among(levels: Sequence[range], tensor: Tensor, ranks: Ranks, buffers: Buffers) -> Task:
+    """Each peer of the first level sums a slice, has it summed over the other levels, and gives it to the others."""
+    peers, *others = levels
+
+    def exchange(incoming: Tensor, outgoing: Tensor, received: Ints, sent: Ints) -> Task:
+        sizes = np.zeros((2, ranks.size), np.int64)
+        sizes[:, peers] = received, sent
+        work = ranks.all_to_all(incoming.view(-1), outgoing.view(-1), *sizes.tolist())
+        yield
+        work.wait()
+
+    if len(peers) == 2 and not others:  # one swap moves as many bytes, in half the rounds
+        theirs, whole = buffers.take(tensor.shape), len(tensor) * (np.array(peers) != ranks.rank)
+        yield from exchange(theirs, tensor, whole, whole)
+        tensor.add_(theirs)
+        return
+    slices = np.diff(np.arange(len(peers) + 1) * len(tensor) // len(peers))
+    own = np.full(len(peers), slices[peers.index(ranks.rank)])
+    copies = buffers.take([len(peers), int(own[0])])
+    yield from exchange(copies, tensor, own, slices)
+    total = copies.sum(0)
+    if others:
+        yield from _sum_among(others, total, ranks, buffers)
+    yield from exchange(tensor, copies.copy_(total), slices, own)

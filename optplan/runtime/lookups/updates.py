@@ -1,0 +1,110 @@
+"""FBGEMM's update rules, for where its kernels cannot apply them. FP16 weights are rounded stochastically."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optplan.models.common.enums import Optimizer
+from optplan.runtime.lookups import update_cpu
+from optplan.runtime.lookups.base import Context, LocalShard, row_chunks
+from optplan.runtime.lookups.initial_weights import hashed_bits, key_of
+from optplan.runtime.lookups.optimizers import OptimizerSettings
+
+_VALUES_ON_DEVICE = 2**23  # a step on this many has temporaries of about the room that a plan keeps for a gradient
+_NO_ROWS, _NO_HALF_ROWS = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint16)
+
+
+class Rows(NamedTuple):
+    """Some rows to train.
+
+    Attributes:
+        values: The weights and then each optimizer state, with their padding.
+        width: The number of columns that are not padding.
+        key: Seeds the noise of rounding. It is the same for all copies of a data-parallel table, which so stay equal.
+    """
+
+    values: Sequence[Tensor]
+    width: int
+    key: int
+
+    @classmethod
+    def of(cls, values: Sequence[Tensor], shard: LocalShard, context: Context) -> "Rows":
+        return cls(values, shard.width, key_of(f"{context.seed}:{shard.table.name}:{shard.first_row}:{shard.columns}"))
+
+    def between(self, start: int, stop: int) -> "Rows":
+        return Rows([tensor[start:stop] for tensor in self.values], self.width, self.key ^ start)
+
+    def key_in(self, optimizer: OptimizerSettings) -> int:
+        """The seed for one step's noise."""
+        return key_of(f"{self.key}:{optimizer.steps}")
+
+
+def update_on_cpu(rows: Rows, optimizer: OptimizerSettings, entries: tuple[np.ndarray, ...], gradient: Tensor) -> None:
+    """Takes one step on the rows that `entries` lists, as `update_cpu.group_by_row` does."""
+    weights, *states = (tensor.numpy() for tensor in rows.values)
+    both = (weights, _NO_HALF_ROWS) if weights.itemsize == 4 else (_NO_ROWS, weights.view(np.uint16))
+    rates = optimizer.learning_rate, optimizer.decay_factor, optimizer.eps, rows.width
+    constants = np.array([*rates, *(1 - beta for beta in optimizer.betas), *optimizer.bias_corrections], np.float32)
+    values, kind = (*both, *states, _NO_ROWS, _NO_ROWS)[:4], getattr(update_cpu, optimizer.kind.name)
+    update_cpu.step_rows(values, entries, gradient.numpy().reshape(-1), kind, constants, rows.key_in(optimizer))
+
+
+def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looked_up: Tensor | None) -> None:
+    """Takes one step from a contiguous gradient of all rows, which may have more columns than they do.
+
+    If `looked_up` is given, the rows for which it is zero stay as they are.
+    """
+    if optimizer.kind is Optimizer.SGD and looked_up is None and rows.values[0].dtype == torch.float32:
+        rows.values[0].add_(gradient, alpha=-optimizer.learning_rate)
+    elif gradient.is_cpu:
+        chosen = np.arange(len(gradient)) if looked_up is None else np.flatnonzero(looked_up.numpy())
+        entries = chosen, np.arange(len(chosen) + 1), chosen * gradient.shape[1], np.ones(len(chosen), np.float32)
+        update_on_cpu(rows, optimizer, entries, gradient)
+    else:
+        for start, stop in row_chunks(0, len(gradient), gradient.shape[1], _VALUES_ON_DEVICE):
+            some = rows.between(start, stop)
+            updated = _updated(some, optimizer, gradient[start:stop, : rows.values[0].shape[1]])
+            for tensor, new in zip(some.values, updated, strict=True):
+                tensor.copy_(new if looked_up is None else torch.where(looked_up[start:stop, None] > 0, new, tensor))
+
+
+def decay_rows(rows: Rows, optimizer: OptimizerSettings, ids: Tensor) -> None:
+    """Decays each of these rows once, however often it is listed, and without a stall. Negative ids are ignored."""
+    if not len(ids):
+        return
+    weights, done = rows.values[0], ids.new_full([], -1)
+    ids = torch.where(ids < 0, ids.max(), ids).long().sort().values
+    for start, stop in row_chunks(0, len(ids), weights.shape[1], _VALUES_ON_DEVICE):
+        factors, chosen = torch.where(ids[start:stop] > done, optimizer.decay_factor, 1.0), ids[start:stop].clamp(min=0)
+        decayed = weights.index_select(0, chosen) * factors[:, None]
+        weights.index_copy_(0, chosen, _rounded(decayed, weights.dtype, rows.key_in(optimizer), chosen))
+        done = ids[stop - 1]
+
+
+def _updated(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor) -> list[Tensor]:
+    weights, *states = rows.values
+    if optimizer.kind is Optimizer.ADAM:
+        mean_bias, square_bias = optimizer.bias_corrections
+        terms = zip(states, (gradient, gradient.square()), optimizer.betas, strict=True)
+        states = [state.lerp(term, 1 - beta) for state, term, beta in terms]
+        gradient = states[0] / (states[1] / square_bias).sqrt_().add_(optimizer.eps).mul_(mean_bias)
+    elif states:
+        squares = gradient.square()
+        states = [states[0] + (squares.sum(1, keepdim=True) / rows.width if optimizer.is_rowwise else squares)]
+        gradient = gradient / states[0].sqrt().add_(optimizer.eps)
+    stepped = (weights.float() * optimizer.decay_factor).sub_(gradient, alpha=optimizer.learning_rate)
+    numbers = torch.arange(len(weights), device=weights.device)
+    return [_rounded(stepped, weights.dtype, rows.key_in(optimizer), numbers), *states]
+
+
+def _rounded(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tensor:
+    """Rounds to one of the two nearest numbers of a type, with the chances that keep the mean."""
+    if dtype == torch.float32:
+        return values
+    spacing = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(2**-14, 2**15).mul_(2**-10)
+    exact, noise = values / spacing, (hashed_bits(key, rows, range(values.shape[1])) & (2**24 - 1)) * 2**-24
+    below = exact.floor()
+    return below.add_(noise < exact.sub_(below)).mul_(spacing).to(dtype)

@@ -1,0 +1,125 @@
+"""The tensors that a step returns, and where each feature's vectors lie in them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optplan.models.common.arrays import Ints
+from optplan.models.common.enums import Pooling
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_SHARDS
+from optplan.models.common.validation import listed, mapping, suggestion, text
+from optplan.runtime.comm.matrix_copy import Places
+from optplan.runtime.comm.tensors import offsets_of, ranges, starts_of, to_device
+from optplan.runtime.inputs.input_dist import Inputs, Sizes
+from optplan.runtime.routing.routing import Routing
+
+
+def checked_concatenations(given: object) -> dict[str, list[str]]:
+    """Copies the argument `concatenate`."""
+    return {
+        text("a name in concatenate", name): list(map(str, listed(f"concatenate[{name!r}]", keys, MAX_SHARDS)))
+        for name, keys in mapping("concatenate", given).items()
+    }
+
+
+class Outputs:
+    """A step makes one tensor for each list of outputs that it concatenates, and one for each other output.
+
+    The first `assembled` tensors lie end to end in one buffer. Each of the others comes whole from one holder, so it is
+    not copied, but is a view of where it was made or arrived. The gradients of all lie end to end, in the same order.
+
+    Attributes:
+        members: The outputs in each tensor, as indices into `Routing.outputs`.
+        tensor_of: The tensor that each output is in.
+    """
+
+    def __init__(self, routing: Routing, concatenate: Mapping[str, Sequence[str]]) -> None:
+        self._routing, outputs = routing, routing.outputs
+        self.concatenated = _indices_of(concatenate, routing)
+        terms = np.zeros(len(outputs), np.int64)
+        for group in routing.groups:
+            np.add.at(terms, routing.tbe_features.output[group.features], len(group.holders))
+        taken = {index for indices in self.concatenated.values() for index in indices}
+        alone = [index for index in range(len(outputs)) if index not in taken]
+        self.members = [*self.concatenated.values(), *([index] for index in sorted(alone, key=lambda i: terms[i] == 1))]
+        self.assembled = len(self.members) - np.count_nonzero(terms[alone] == 1)
+
+        self.tensor_of, self._first_columns = np.zeros((2, len(outputs)), np.int64)
+        self._widths = np.zeros(len(self.members), np.int64)
+        for tensor, indices in enumerate(self.members):
+            for index in indices:
+                self.tensor_of[index], self._first_columns[index] = tensor, self._widths[tensor]
+                self._widths[tensor] += outputs[index].table.dim
+        self._names = dict(zip(self.concatenated, range(len(self.members)), strict=False))
+        self._names |= {outputs[index].key: int(self.tensor_of[index]) for index in alone}
+        self._features = np.array([outputs[indices[0]].feature for indices in self.members])
+        self._is_sequence = np.array([outputs[indices[0]].table.is_sequence for indices in self.members])
+        self._means = sorted(
+            {int(self.tensor_of[index]) for index, output in enumerate(outputs) if output.table.pooling is Pooling.MEAN}
+        )
+
+    def shapes(self, sizes: Sizes) -> Ints:
+        """The height and the width of each tensor."""
+        heights = np.where(self._is_sequence, sizes.sequence_ids[self._features], sizes.bags[self._features])
+        return np.column_stack([heights, self._widths])
+
+    def places(self, features: Ints, first_rows: Ints, sizes: Sizes) -> Places:
+        """Where the vectors of these TBE features go, from these rows on, if all tensors lie end to end."""
+        outputs = self._routing.tbe_features.output[features]
+        tensors, columns = self.tensor_of[outputs], self._routing.tbe_features.first_column[features]
+        starts, strides = starts_of(self.shapes(sizes).prod(1))[tensors], self._widths[tensors]
+        return Places(starts + first_rows * strides + self._first_columns[outputs] + columns, strides)
+
+    def finish(self, tensors: Sequence[Tensor], inputs: Inputs) -> dict[str, Tensor]:
+        """Orders sequences, takes means now that each bag is whole, expands de-duplicated bags, and names them all."""
+        tensors, batch = list(tensors), inputs.batch
+        for index, places in inputs.places.items():
+            tensors[self.tensor_of[index]] = tensors[self.tensor_of[index]].index_select(0, places)
+        if self._means or batch.inverse_indices:
+            by_position = batch.lengths.split_with_sizes(batch.bags.tolist())
+            lengths = [by_position[position] for position in batch.positions.tolist()]
+            for tensor in self._means:
+                tensors[tensor] = tensors[tensor].div_(self._divisors(tensor, lengths))
+            for index, (_, table, feature) in enumerate(self._routing.outputs if batch.inverse_indices else ()):
+                bags = batch.inverse_indices.get(self._routing.features[feature])
+                if bags is not None:
+                    rows = _ids_of_bags(lengths[feature].long(), bags) if table.is_sequence else bags
+                    tensors[self.tensor_of[index]] = tensors[self.tensor_of[index]].index_select(0, rows)
+        return {name: tensors[tensor] for name, tensor in self._names.items()}
+
+    def _divisors(self, tensor: int, lengths: Sequence[Tensor]) -> Tensor:
+        outputs = [self._routing.outputs[index] for index in self.members[tensor]]
+        if len(outputs) == 1:
+            return lengths[outputs[0].feature].clamp(min=1)[:, None]
+        ones = torch.ones_like(lengths[outputs[0].feature])
+        by_output = [lengths[feature] if table.pooling is Pooling.MEAN else ones for _, table, feature in outputs]
+        by_column = to_device(np.repeat(np.arange(len(outputs)), [table.dim for _, table, _ in outputs]), ones.device)
+        return torch.stack(by_output, 1).clamp_(min=1).float().index_select(1, by_column)
+
+
+def _indices_of(concatenate: Mapping[str, Sequence[str]], routing: Routing) -> dict[str, list[int]]:
+    index = {output.key: place for place, output in enumerate(routing.outputs)}
+    times = Counter(key for keys in concatenate.values() for key in keys)
+    for name, keys in concatenate.items():
+        if not keys:
+            raise InvalidInput(f"concatenate[{name!r}] lists no outputs")
+        if name in index and name not in times:
+            raise InvalidInput(f"concatenate[{name!r}] has the name of another output")
+        for key in keys:
+            if key not in index:
+                raise InvalidInput(f"concatenate[{name!r}]: no output is named {key!r}; {suggestion(key, index)}")
+            if times[key] > 1:
+                raise InvalidInput(f"concatenate[{name!r}]: output {key!r} is listed {times[key]} times")
+            if routing.outputs[index[key]].table.is_sequence:
+                raise InvalidInput(f"concatenate[{name!r}]: output {key!r} is a sequence, and not one vector a sample")
+    return {name: [index[key] for key in keys] for name, keys in concatenate.items()}
+
+
+def _ids_of_bags(lengths: Tensor, bags: Tensor) -> Tensor:
+    """The places of the ids of these bags, among the ids of all."""
+    chosen = lengths.index_select(0, bags)
+    return ranges(offsets_of(lengths).index_select(0, bags), chosen, int(chosen.sum()))
