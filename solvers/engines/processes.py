@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from optplan.solvers.program.program import EngineLimits, Program, Solution
 
 _POLL_SECONDS = 0.01
+# HiGHS can spin at its root for ever, where it counts no work. CPU time, unlike the clock, does not depend on the load.
+_CPU_SECONDS, _CPU_SECONDS_PER_WORK = 10.0, 10.0
 
 
 class Engine(StrEnum):
@@ -66,7 +69,8 @@ class EngineProcess:
         give_up: Callable[[], bool],
     ) -> "Solution | None":
         """Returns `None`, and kills the process, as soon as `give_up` says so."""
-        threading.Thread(target=self._send, args=[pickle.dumps((engine, program, limits))], daemon=True).start()
+        request = engine, program, limits, _CPU_SECONDS + _CPU_SECONDS_PER_WORK * limits.work
+        threading.Thread(target=self._send, args=[pickle.dumps(request)], daemon=True).start()
         while not give_up():
             try:
                 kind, payload = self._replies.get(timeout=_POLL_SECONDS)
@@ -75,7 +79,11 @@ class EngineProcess:
             if kind == "done":
                 return payload
             if kind == "died":
-                raise EngineDied(f"the {engine} engine ended with status {self._process.wait()}")
+                status = self._process.wait()
+                fate = (
+                    "ran far past its share of the work" if status == -signal.SIGPROF else f"ended with status {status}"
+                )
+                raise EngineDied(f"the {engine} engine {fate}")
             if kind == "failed":
                 raise OptplanError(f"the {engine} engine failed: {payload}")
             report(payload)

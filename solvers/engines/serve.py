@@ -5,6 +5,7 @@ import importlib
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 from typing import Any
@@ -47,7 +48,8 @@ def main() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     while True:
-        engine, program, limits = requests.get()
+        engine, program, limits, cpu_seconds = requests.get()
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
         replies.bound = -float("inf")
         try:
             solve = importlib.import_module(f"optplan.solvers.engines.{engine}").solve

@@ -109,3 +109,13 @@ def test_the_engine_starts_with_a_path_object_on_the_import_path(job, tmp_path, 
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
     processes._close_idle()
     assert optimize(job, solver="lp", work_limit=0.1).gap < 0.1
+
+
+def test_an_engine_that_runs_far_past_its_work_is_given_up(job, monkeypatch):
+    monkeypatch.setattr(processes, "_CPU_SECONDS", 1e-3)
+    monkeypatch.setattr(processes, "_CPU_SECONDS_PER_WORK", 0)
+
+    with pytest.warns(RuntimeWarning, match="ran far past its share of the work"):
+        plan = optimize(job, work_limit=0.3)
+
+    assert plan.report.termination == "work_limit"
