@@ -112,13 +112,13 @@ def _step_curves(table: TableProfile, ids: float) -> tuple[Floats, Floats]:
     """Returns the rows held and fetched, with a column for each size of cache and a running total over the curves."""
     totals = np.zeros((2, max(len(table.miss_curves), 1) + 1, len(_STEPS_HELD)))
     for index, (curve, rows) in enumerate(zip(table.miss_curves, np.diff(table.curve_edges), strict=True)):
-        held, held_after = _footprint(curve, int(rows), np.stack([_STEPS_HELD, _STEPS_HELD + 1]) * ids)
+        held, held_after = footprint(curve, int(rows), np.stack([_STEPS_HELD, _STEPS_HELD + 1]) * ids)
         points = np.stack([held, np.maximum(held_after - held, 0)])
         totals[:, index + 1] = totals[:, index] + points
     return totals[0], totals[1]
 
 
-def _footprint(curve: MissCurve, rows: int, windows: Floats) -> Floats:
+def footprint(curve: MissCurve, rows: int, windows: Floats) -> Floats:
     """Solves dF/dw = miss rate(F), which is an exponential on each straight piece of the curve."""
     points = {**dict(zip(curve.cache_rows, curve.miss_rates, strict=True)), rows: 0.0}
     sizes, rates = np.array(list(points), np.float64), np.array(list(points.values())) + _TINY
