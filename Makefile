@@ -7,6 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 
 demo: $(VENV)/.runtime  ## Compares the solvers on MLPerf DLRM, and trains the plan's scaled-down twin for a few steps
 	$(BIN)/optplan compare --example mlperf-dlrm --time-limit 5 -o $(VENV)/demo-plan.json
+	@printf '\nThose times are modelled for eight GPUs. Now the best plan trains here, cut down to two CPU ranks.\n\n'
 	$(BIN)/optplan bench --plan $(VENV)/demo-plan.json
 
 test: install

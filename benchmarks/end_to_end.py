@@ -9,24 +9,20 @@ TorchRec's planner plans twice, with its own bandwidths and with the measured on
 
 import argparse
 import logging
-import os
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from torch import Tensor
-from torchrec import KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel
 
 from benchmarks.calibration_workloads import add_workload_arguments, scaled_job, uncalibrated
-from optplan import InvalidInput, Plan, ShardingType, Topology, optimize
-from optplan.measure.timing import Workload, time_in_turns
-from optplan.runtime import Batch, ShardedEmbeddings
+from optplan import InvalidInput, Plan, Topology, optimize
+from optplan.measure.clock import time_in_turns
+from optplan.measure.torchrec_step import keyed, torchrec_step
+from optplan.measure.workload import Workload
+from optplan.runtime import ShardedEmbeddings
 from optplan.runtime.launch import LocalRanks
-from optplan.torchrec import JobModel, stock_plan, to_sharding_plan
+from optplan.torchrec import stock_plan
 
 
 def silence_torchrec() -> None:
@@ -34,46 +30,12 @@ def silence_torchrec() -> None:
     warnings.simplefilter("ignore")
 
 
-def keyed(batch: Batch) -> KeyedJaggedTensor:
-    """A new one for each step, as from a data loader."""
-    return KeyedJaggedTensor(list(batch.features), batch.ids, lengths=batch.lengths)
-
-
-def our_step(plan: Plan, workload: Workload) -> Callable[[], None]:
-    embeddings = ShardedEmbeddings(plan)
-    return partial(workload.step, lambda batch: embeddings(keyed(batch)))
-
-
-def torchrec_step(plan: Plan, workload: Workload) -> Callable[[], None]:
-    model = JobModel(plan.job)
-    [optimizer_class] = next(model.parameters())._optimizer_classes
-    sharding = to_sharding_plan(plan, model)
-    sharded = DistributedModelParallel(model, device=workload.device, plan=sharding, sharders=model.sharders())
-    replicated = [name for name in plan if plan[name].sharding_type is ShardingType.DATA_PARALLEL]
-    weights = [weight for name, weight in sharded.named_parameters() if name.split(".")[-2] in replicated]
-    optimizers = [optimizer_class(weights, lr=0.01)] if weights else []  # TorchRec leaves these tables to the user
-
-    def forward(batch: Batch) -> dict[str, Tensor]:
-        [output] = sharded(keyed(batch)).values()
-        if plan.job.tables[0].is_sequence:
-            return {feature: vectors.values() for feature, vectors in output.items()}
-        return output.to_dict()
-
-    def step() -> None:
-        workload.step(forward)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-    return step
-
-
 def measure(plans: list[Plan], rounds: int) -> np.ndarray:
     """Median milliseconds, by runtime (TorchRec's, then ours) and plan. NaN if TorchRec cannot run the plan."""
-    os.environ["LOCAL_WORLD_SIZE"] = str(plans[0].job.topology.local_world_size)
     silence_torchrec()
     workload = Workload(plans[0].job)
-    steps = {(1, index): our_step(plan, workload) for index, plan in enumerate(plans)}
+    as_keyed = Workload(workload.job, map(keyed, workload.batches))  # so that both runtimes get the same kind of batch
+    steps = {(1, index): as_keyed.step_of(ShardedEmbeddings(plan)) for index, plan in enumerate(plans)}
     for index, plan in enumerate(plans):
         with suppress(InvalidInput):
             steps[0, index] = torchrec_step(plan, workload)

@@ -47,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
 
     batch_size = min(real.batch_size, _LARGEST_DEFAULT_BATCH) if args.batch_size is None else args.batch_size
     with LocalRanks(topology.world_size, topology.device) as ranks:
-        job = twin.twin_job(real, topology, batch_size, memory)
+        flags = {key: value for key, value in options.job_options(args).items() if key != "profile"}
+        job = replace(twin.twin_job(real, topology, batch_size, memory), **flags)
         plan = twin.twin_plan(given, job) if given else _solve(job, kernels, args)
         measured = ranks.run(network.measure, plan, steps)
     print(as_text(report.report(plan, measured, sum(table.rows for table in real.tables))))
@@ -91,11 +92,11 @@ def _given_plan(args: argparse.Namespace) -> Plan | None:
 def _job(args: argparse.Namespace, kernels: list[ComputeKernel]) -> Job:
     if args.job is None and args.example is None:
         args.example = _DEFAULT_EXAMPLE
-    job = options.job_from(args)
+    job = options.job_from(argparse.Namespace(job=args.job, example=args.example, profile=args.profile))
     inference = ComputeKernel.QUANT in kernels if kernels else job.inference
     dtype = args.dtype or (DataType.INT8 if inference and not job.inference else None)
     tables = [replace(table, dtype=dtype or table.dtype) for table in job.tables]
-    return Job(job.topology, tables, batch_size=job.batch_size, optimizer=job.optimizer, inference=inference)
+    return replace(job, tables=tuple(tables), inference=inference)
 
 
 def _solve(job: Job, kernels: list[ComputeKernel], args: argparse.Namespace) -> Plan:

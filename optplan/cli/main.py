@@ -23,6 +23,7 @@ COMMANDS = {
     "compare": "run every solver on a job, side by side",
     "export": "write a job's integer program as an LP or MPS file",
     "bench": "run a job, scaled down, on this machine, and compare the model with the clock",
+    "trial": "time TorchRec's plan and some of optplan's on your cluster, and save the fastest",
     "audit": "price the plan in a TorchRec job's log, and show what optplan's would save",
     "show": "print a saved plan",
     "explain": "show what a table's other choices would cost",

@@ -17,7 +17,7 @@ from optplan.torchrec.convert.job_model import JobModel, torchrec_names
 from optplan.torchrec.convert.placements import placement_of_sharding
 
 
-def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan:
+def stock_plan(job: Job, time_limit: float = 60, *, sharders: list[Any] | None = None, **planner_options: Any) -> Plan:
     """The plan that `EmbeddingShardingPlanner` makes for a job, priced as ours are. `report.seconds` is its time.
 
     The plan fits by TorchRec's estimate of memory, which may be lower than ours. `time_limit` stops only its search,
@@ -28,7 +28,7 @@ def stock_plan(job: Job, time_limit: float = 60, **planner_options: Any) -> Plan
     logging.root.addFilter(_is_news)
     started = time.perf_counter()
     try:
-        theirs = EmbeddingShardingPlanner(**arguments | planner_options).plan(model, model.sharders())
+        theirs = EmbeddingShardingPlanner(**arguments | planner_options).plan(model, sharders or model.sharders())
     except PlannerError as error:
         raise NoPlanFound(f"TorchRec's planner found no plan: {error}") from None
     except RuntimeError as error:

@@ -1,15 +1,13 @@
 """A plan as one HTML page, which needs no script or network to read."""
 
-from collections.abc import Sequence
-
-from optplan.display.text import Block
+from optplan.display.text import Printable
 from optplan.result.priced_plan import PricedPlan, require_plan
 
 __all__ = ["as_page"]
 
 
 def as_page(
-    plan: PricedPlan, against: PricedPlan | None = None, name: str = "the other plan", measured: Sequence[Block] = ()
+    plan: PricedPlan, against: PricedPlan | None = None, name: str = "the other plan", measured: Printable | None = None
 ) -> str:
     """Returns the text of a self-contained HTML page.
 

@@ -1,6 +1,5 @@
 """The sections of the report, and the page around them."""
 
-from collections.abc import Sequence
 from importlib.resources import files
 
 from optplan.display.charts.curves import draw_progress
@@ -20,7 +19,7 @@ from optplan.display.summary import (
     summary_lines,
     table_grid,
 )
-from optplan.display.text import Block, Grid, as_html, counted, escaped
+from optplan.display.text import Grid, Printable, as_html, counted, escaped
 from optplan.models.common.enums import Memory
 from optplan.models.common.units import format_bytes
 from optplan.result.priced_plan import PricedPlan
@@ -29,10 +28,10 @@ from optplan.solvers.control.settings import OPTIMAL_GAP
 _MOST_ROWS_OPEN = 12
 
 
-def page(plan: PricedPlan, against: PricedPlan | None, name: str, measured: Sequence[Block]) -> str:
+def page(plan: PricedPlan, against: PricedPlan | None, name: str, measured: Printable | None) -> str:
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     title = escaped(f"Plan for {describe_job(plan.job)}")
-    sections = [_section("Measured", "", as_html(measured))] if measured else []
+    sections = [_section("Measured", "", measured._repr_html_())] if measured else []
     sections += [] if against is None else [_comparison(plan, against, name)]
     sections += [_time(plan), _memory(plan), _placement(plan), _search(plan), _inputs(plan)]
     return f"""<!DOCTYPE html>

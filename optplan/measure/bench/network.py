@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from optplan.measure.bench.memory import allocated_bytes, peak_bytes
-from optplan.measure.timing import Timing, Workload, time_in_turns, time_phases
+from optplan.measure.clock import time_in_turns
+from optplan.measure.timing import Timing, time_phases
+from optplan.measure.workload import Workload
 from optplan.models.inputs.job import Job
 from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks
@@ -60,7 +61,8 @@ def measure(plan: Plan, steps: int) -> Measurement:
     def median_ms(step: Callable[[], object]) -> float:
         return float(time_in_turns([step], 1, steps, workload.device)[0])
 
-    alone = Timing(median_ms(partial(workload.step, embeddings)), time_phases(embeddings, workload, steps))
+    step = workload.step_of(embeddings)
+    alone = Timing(median_ms(step), time_phases(embeddings, step, steps))
     peak = peak_bytes(workload.device) - before
     network_step = _network_step(embeddings, Ranks())
     whole = median_ms(lambda: network_step(next(workload.batches)))

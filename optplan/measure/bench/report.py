@@ -1,10 +1,11 @@
-"""A plan's modelled figures beside the measured ones."""
+"""What `bench` measured, beside the modelled figures where a model describes this machine."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from optplan.display.text import Block, Grid, counted
 from optplan.measure.bench.network import Measurement
+from optplan.measure.workload import timed_dense_ms
 from optplan.models.common.units import format_bytes
 from optplan.plan import Plan
 
@@ -15,8 +16,10 @@ def report(plan: Plan, measured: Sequence[Measurement], real_rows: int) -> list[
     choices = Counter(f"{placement.sharding_type} ({placement.compute_kernel})" for placement in plan.placements)
     timing, modelled = measured[0].embeddings, {phase.name: f"{phase.ms:.2f}" for phase in plan.phases}
     phases = [(phase.name, modelled.get(phase.name, "0.00"), f"{phase.ms:.2f}") for phase in timing.phases]
+    dense_ms = timed_dense_ms(job)
+    step = "embeddings" + f" and about {dense_ms:g} ms of dense layers" * bool(dense_ms)
     times = [
-        ("embeddings", f"{plan.critical_path_ms:.2f}", f"{timing.step_ms:.2f}"),
+        (step, f"{plan.critical_path_ms + dense_ms:.2f}", f"{timing.step_ms:.2f}"),
         ("with the MLP", "", f"{measured[0].network_ms:.2f}"),
     ]
     planned = zip(plan.state_bytes, plan.price.used[topology.fast_memory], measured, strict=True)
@@ -29,8 +32,8 @@ def report(plan: Plan, measured: Sequence[Measurement], real_rows: int) -> list[
         f"{counted(topology.world_size, f'{topology.device.upper()} rank')}; batch {job.batch_size:,} per rank, "
         f"{'inference' if job.inference else job.optimizer}",
         "Plan: " + ", ".join(f"{count} {choice}" for choice, count in choices.most_common()),
-        Grid(("phase, between barriers", "modelled ms", "measured ms"), "<>>", phases),
-        Grid(("step", "modelled ms", "measured ms"), "<>>", times),
+        _time_grid("phase, between barriers", phases, plan),
+        _time_grid("step", times, plan),
         Grid(
             ("rank", "state, modelled", "state, measured", "total, modelled", "process growth, measured"),
             ">>>>>",
@@ -38,5 +41,14 @@ def report(plan: Plan, measured: Sequence[Measurement], real_rows: int) -> list[
         ),
     ]
     if topology.calibration is None:
-        blocks.append("The model is not calibrated for this machine: see `optplan calibrate` and --topology.")
+        blocks += [
+            "These times are this machine's, for a scaled-down job. They say nothing of the real cluster's.",
+            "No modelled time is shown, as the model is not calibrated here: see `optplan calibrate` and --topology.",
+        ]
     return blocks
+
+
+def _time_grid(title: str, rows: list[tuple[str, str, str]], plan: Plan) -> Grid:
+    if plan.job.topology.calibration is None:
+        return Grid((title, "measured ms"), "<>", [(name, measured) for name, _, measured in rows])
+    return Grid((title, f"ms, {plan.cost_model} model", "measured ms"), "<>>", rows)

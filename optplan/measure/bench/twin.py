@@ -1,11 +1,13 @@
 """Scales a job, or a plan, down to a few ranks on one machine."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from optplan.models.common.enums import ComputeKernel, ShardingType
-from optplan.models.inputs.job import Job
+from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
@@ -19,7 +21,8 @@ _FEWEST_ROWS = 64
 def twin_job(job: Job, topology: Topology, batch_size: int, memory: int) -> Job:
     """The same tables, with their rows cut by one factor until weights and state take about `memory` bytes.
 
-    Constraints and profiles are left out, since they speak of the real ranks and rows.
+    It keeps the job's options, but for constraints and profiles, which speak of the real ranks and rows, and for the
+    perf model, as a clock sees the default one's phases. A calibration on either side decides the cost model afresh.
     """
     optimizer = OptimizerSettings(job.optimizer)
     full_size = sum(
@@ -28,14 +31,25 @@ def twin_job(job: Job, topology: Topology, batch_size: int, memory: int) -> Job:
         for table in job.tables
     )
     tables = [_scaled(table, min(1, memory / full_size), batch_size / job.batch_size) for table in job.tables]
-    return Job(topology, tables, batch_size=batch_size, optimizer=job.optimizer, inference=job.inference)
+    options = _options(job)
+    options.update(batch_size=batch_size, constraints=None, profile=None, perf_model=None)
+    if job.topology.calibration or topology.calibration:
+        options["cost_model"] = None
+    if job.replicas != "auto":
+        options["replicas"] = math.gcd(job.replicas, topology.world_size)
+    return Job(topology, tables, **options)
 
 
 def twin_plan(plan: Plan, twin: Job) -> Plan:
     """Every table keeps its sharding type and columns, and neighbouring ranks fold into one. All rows are in memory."""
-    placements = [_folded(plan[table.name], table, plan.job.topology, twin.topology) for table in twin.tables]
-    options = {"batch_size": twin.batch_size, "optimizer": twin.optimizer, "inference": twin.inference}
-    return Plan.from_placements(twin.topology, twin.tables, placements, **options)
+    if twin.replicas == "auto":
+        twin = replace(twin, replicas=math.gcd(plan.replicas, twin.topology.world_size))
+    placements = [_folded(plan[table.name], table, plan.job.replica, twin.replica) for table in twin.tables]
+    return Plan.from_placements(twin.topology, twin.tables, placements, **_options(twin))
+
+
+def _options(job: Job) -> dict[str, Any]:
+    return {key: getattr(job, key) for key in JOB_OPTIONS}
 
 
 def _scaled(table: Table, rows_factor: float, batch_factor: float) -> Table:
@@ -55,4 +69,4 @@ def _folded(placement: Placement, table: Table, real: Topology, local: Topology)
     folded = make_shards(table, kind, local, first_ranks).array.copy()
     folded[:, [2, 4]] = pieces[:, [2, 4]].repeat(span, axis=0)
     kernel = ComputeKernel.FUSED if placement.compute_kernel.is_offloaded else placement.compute_kernel
-    return Placement(table.name, kind, kernel, folded)
+    return Placement(table.name, kind, kernel, folded, exchange=placement.exchange)

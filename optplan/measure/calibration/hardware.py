@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.stats import theilslopes
 
-from optplan.measure.timing import time_in_turns
+from optplan.measure.clock import time_in_turns
 from optplan.models.common.enums import Device
 from optplan.models.inputs.topology import Topology
 from optplan.runtime.comm.ranks import Ranks

@@ -14,8 +14,9 @@ from optplan.measure.calibration.fit import Sample, cross_validated_fit
 from optplan.measure.calibration.hardware import measure_topology
 from optplan.measure.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.measure.calibration.report import Report
+from optplan.measure.clock import Progress
 from optplan.measure.steal import StealMeter
-from optplan.measure.timing import Progress, time_plans
+from optplan.measure.timing import time_plans
 from optplan.models.common.enums import Device
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import choice, number
@@ -46,7 +47,7 @@ def calibrate(
         progress: Called between measurements with the part that is done, from 0 to 1.
     """
     seconds = number("seconds", seconds, 0, MAX_SECONDS)
-    device = _chosen_device(device)
+    device = chosen_device(device)
     if dist.is_initialized():
         ranks = Ranks()
         if world_size not in (None, ranks.size):
@@ -61,7 +62,7 @@ def calibrate(
 @contextmanager
 def launched_ranks(device: Device | str | None) -> Iterator[None]:
     """Joins the process group that `torchrun` describes in the environment."""
-    on_gpu = _chosen_device(device) is Device.CUDA
+    on_gpu = chosen_device(device) is Device.CUDA
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
@@ -71,7 +72,7 @@ def launched_ranks(device: Device | str | None) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _chosen_device(given: Device | str | None) -> Device:
+def chosen_device(given: Device | str | None) -> Device:
     best = Device.CUDA if torch.cuda.is_available() else Device.CPU
     if given is not None and choice("device", given, Device) is Device.CPU:
         return Device.CPU

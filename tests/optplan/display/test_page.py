@@ -89,7 +89,7 @@ def test_a_plan_slower_than_one_seen_on_the_way_says_why():
 def test_names_stay_text(name):
     def page(text):
         plan = solved(plan_of([Table(text, 100, 8, module=text + "m")], options={"perf_model": Named(text)}))
-        return Page(plan, plan, text, [text])
+        return Page(plan, plan, text, plan)
 
     hostile, plain = page(name), page("plain")
     assert (hostile.tags, hostile.attributes) == (plain.tags, plain.attributes)

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from optplan import ShardingType, Table, Topology
+from optplan import Plan, ShardingType, Table, Topology
 from optplan.cli.main import main
 from optplan.measure.bench.twin import twin_job, twin_plan
 from optplan.models.step.phases import Stage
 from optplan.runtime.synthetic import random_batch
 from tests.optplan.runtime.plans import assorted_tables, plan_of
+from tests.optplan.sample_plans import place
 
 SMALL = ["--memory", "2MiB", "--batch-size", "16", "--steps", "1", "--solver", "greedy", "--time-limit", "0.5"]
 
@@ -28,12 +29,12 @@ def bench(capsys, *arguments):
         ("--solver torchrec --sharding-types table_wise --world-size 1", "26 table_wise (fused)"),
     ],
 )
-def test_flags_choose_the_plan_and_both_kinds_of_figure_are_printed(capsys, arguments, plan):
+def test_flags_choose_the_plan_and_its_times_and_memory_are_printed(capsys, arguments, plan):
     if "torchrec" in arguments:
         pytest.importorskip("torchrec")
     code, text = bench(capsys, *arguments.split())
     assert code == 0 and f"Plan: {plan}\n" in text
-    assert re.search(r"embeddings +[\d.]+ +[\d.]+\n", text)
+    assert re.search(r"step +measured ms\n.*\nembeddings +[\d.]+\n", text)  # and no GPU's modelled time beside it
     assert re.search(r"\n +0 +([\d.]+ .iB) +\1 ", text)  # the modelled state is the measured one
 
 
@@ -50,8 +51,18 @@ def test_each_phase_of_a_calibrated_plan_is_modelled_and_measured(capsys):
 
 def test_a_saved_plan_runs_as_its_twin(capsys, tmp_path):
     plan_of(4, assorted_tables()).save(tmp_path / "plan.json")
-    code, text = bench(capsys, "--plan", tmp_path / "plan.json")
-    assert code == 0 and text.startswith("13 tables")
+    code, text = bench(capsys, "--plan", tmp_path / "plan.json", "--pipelined", "--dense-ms", 2)
+    assert code == 0 and text.startswith("13 tables") and "and about 2 ms of dense layers" in text
+
+
+def test_a_twin_keeps_every_option_that_is_not_of_the_real_ranks_or_rows():
+    options = {"cost_model": "torchrec", "pipelined": True, "dense_ms": 3, "wire": "bf16", "sync_every": 5}
+    table = Table("t", 1000, 8)
+    placement = replace(place(table), exchange="distinct_rows")
+    plan = Plan.from_placements(Topology(8), [table], [placement], replicas=4, **options)
+    twin = twin_plan(plan, twin_job(plan.job, Topology(2), 4, 2**20))
+    assert {key: getattr(twin.job, key) for key in options} == options
+    assert (twin.replicas, twin["t"].exchange) == (2, "distinct_rows")
 
 
 @pytest.mark.parametrize(

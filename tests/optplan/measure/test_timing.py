@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from optplan.measure.clock import steady_medians, time_in_turns
 from optplan.measure.steal import StealMeter
-from optplan.measure.timing import steady_medians, time_in_turns
 
 
 class VirtualMachine:
@@ -26,7 +26,7 @@ class VirtualMachine:
 def machine(tmp_path, monkeypatch):
     machine = VirtualMachine(tmp_path / "stat")
     monkeypatch.setattr("optplan.measure.steal._COUNTERS", machine.counters)
-    monkeypatch.setattr("optplan.measure.timing.time", machine)
+    monkeypatch.setattr("optplan.measure.clock.time", machine)
     return machine
 
 
