@@ -12,6 +12,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement, Shard
 from optplan.models.step.perf_models import BusiestRank, CriticalPath, PerfModel, ShardTimes
 from optplan.plan import Plan
+from optplan.planning.capacity import sweep
 from optplan.planning.comparison import compare
 from optplan.planning.optimize import optimize
 from optplan.store import PlanStore
@@ -44,6 +45,7 @@ __all__ = [
     "plots",
     "read_job",
     "read_tables",
+    "sweep",
 ]
 
 released_paths.install()

@@ -21,6 +21,7 @@ COMMANDS = {
     "profile": "measure sample batches, so that plans size caches and see skewed ids",
     "calibrate": "time this hardware, so that plans answer to the clock",
     "compare": "run every solver on a job, side by side",
+    "sweep": "plan a job for several GPUs and cluster sizes, and find the smallest that fits",
     "export": "write a job's integer program as an LP or MPS file",
     "bench": "run a job, scaled down, on this machine, and compare the model with the clock",
     "trial": "time TorchRec's plan and some of optplan's on your cluster, and save the fastest",

@@ -58,7 +58,8 @@ def finish(ax: Axes, title: str, x_label: str, y_label: str, legend: Sequence[Ar
         ax.set_axisbelow(True)
     labels = [literal(str(handle.get_label())) for handle in legend]
     beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
-    ax.legend(legend, labels, **beside, frameon=False, fontsize=8.5, labelcolor=INK, handlelength=1.5)
+    if legend:
+        ax.legend(legend, labels, **beside, frameon=False, fontsize=8.5, labelcolor=INK, handlelength=1.5)
     return ax
 
 
