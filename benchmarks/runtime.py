@@ -4,6 +4,7 @@
 
 Both sides get the same placement, the fused kernel and the same KeyedJaggedTensors. A step is the embeddings' forward
 and backward, from a prebuilt gradient for each feature. The sides take turns, and each figure is a median.
+The type `dlrm` is a whole training step of TorchRec's DLRM through `shard`, and each side there has its own plan.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
+from runtime_dlrm import dlrm_steps
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
@@ -32,13 +34,14 @@ from optplan.torchrec import JobModel, to_sharding_plan
 Step = Callable[[Batch], None]
 
 BARE = "bare_tbe"
+DLRM = "dlrm"
 BATCHES = 4
 STEPS_PER_TURN = 2
 
 
 def make_plan(args: argparse.Namespace, case: str, batch_size: int, pooling: float) -> Plan:
     topology = Topology(1 if case == BARE else 2, device="cpu")
-    kind = ShardingType.TABLE_WISE if case == BARE else ShardingType(case)
+    kind = ShardingType.TABLE_WISE if case in (BARE, DLRM) else ShardingType(case)
     kernel = "dense" if kind is ShardingType.DATA_PARALLEL else "fused"
     rows = min(args.rows, 1000) if kind is ShardingType.DATA_PARALLEL else args.rows
     tables = [Table(f"t{index}", rows, args.dim, pooling_factors=pooling) for index in range(args.tables)]
@@ -94,14 +97,19 @@ def bare_step(plan: Plan, gradients: list[torch.Tensor], batches: list[Batch]) -
     return lambda batch: tbe(batch.ids, offsets[batch]).backward(gradient)
 
 
-def measure(plan: Plan, seconds: float) -> tuple[float, float]:
-    """This rank's median seconds per step: ours, and the peer's."""
+def measure(plan: Plan, seconds: float, is_dlrm: bool) -> list[float]:
+    """This rank's median seconds per step: ours, the peer's, and for the DLRM that of its dense part alone."""
     job, rank = plan.job, dist.get_rank()
     torch.set_num_threads(1)
     batches = [random_batch(job.tables, job.batch_size, seed=BATCHES * rank + index) for index in range(BATCHES)]
     gradients = [torch.randn(job.batch_size, table.dim) for table in job.tables]
-    peer = bare_step(plan, gradients, batches) if dist.get_world_size() == 1 else torchrec_step(plan, gradients)
-    times: dict[Step, list[float]] = {our_step(plan, gradients): [], peer: []}
+    if is_dlrm:
+        logging.disable(logging.WARNING)
+        steps = [lambda batch, step=step: step(keyed(batch)) for step in dlrm_steps(job, list(map(keyed, batches)))]
+    else:
+        peer = bare_step(plan, gradients, batches) if dist.get_world_size() == 1 else torchrec_step(plan, gradients)
+        steps = [our_step(plan, gradients), peer]
+    times: dict[Step, list[float]] = {step: [] for step in steps}
     for step, batch in product(times, batches):
         step(batch)
     stream, deadline, is_done = cycle(batches), time.perf_counter() + seconds, torch.zeros(1)
@@ -113,13 +121,14 @@ def measure(plan: Plan, seconds: float) -> tuple[float, float]:
                 step(next(stream))
             samples.append((time.perf_counter() - start) / STEPS_PER_TURN)
         dist.all_reduce(is_done.fill_(time.perf_counter() > deadline))
-    ours, theirs = (float(np.median(samples)) for samples in times.values())
-    return ours, theirs
+    return [float(np.median(samples)) for samples in times.values()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--types", nargs="+", default=["table_wise", "column_wise", "row_wise", "data_parallel", BARE])
+    parser.add_argument(
+        "--types", nargs="+", default=["table_wise", "column_wise", "row_wise", "data_parallel", DLRM, BARE]
+    )
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[128, 2048])
     parser.add_argument("--pooling", nargs="+", type=float, default=[2, 10])
     parser.add_argument("--tables", type=int, default=26)
@@ -132,9 +141,11 @@ def main() -> None:
     with LocalRanks(1) as one, LocalRanks(2) as two:
         for case, batch_size, pooling in product(args.types, args.batch_sizes, args.pooling):
             ranks = one if case == BARE else two
-            ours, theirs = np.max(ranks.run(measure, make_plan(args, case, batch_size, pooling), args.seconds), 0) * 1e3
+            plan = make_plan(args, case, batch_size, pooling)
+            ours, theirs, *dense = np.max(ranks.run(measure, plan, args.seconds, case == DLRM), 0) * 1e3
+            name = f"{case}, whose dense part takes {dense[0]:.2f} ms" if dense else case
             print(
-                f"| {case} | {batch_size} | {pooling:g} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True
+                f"| {name} | {batch_size} | {pooling:g} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True
             )
 
 

@@ -141,7 +141,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         """
         if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels cannot be reached
             with torch.inference_mode(False), torch.no_grad():
-                return self.forward(batch)
+                return ShardedEmbeddings.forward(self, batch)
         self._open_runner()
         training = torch.is_grad_enabled() and not self._is_frozen and not self.plan.job.inference
         before_backward = None

@@ -1,4 +1,4 @@
-"""optplan inside a TorchRec job: a drop-in planner, and plans that convert both ways."""
+"""optplan inside a TorchRec job: a drop-in planner, the runtime in one line, and plans and checkpoints that convert."""
 
 from optplan.torchrec.checkpoints.load import load_checkpoint
 from optplan.torchrec.checkpoints.save import save_checkpoint
@@ -8,6 +8,7 @@ from optplan.torchrec.layout_changes import CheckpointWarning
 from optplan.torchrec.planner import OptimalShardingPlanner
 from optplan.torchrec.profiling import profile_batches
 from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning
+from optplan.torchrec.sharded.shard import shard
 from optplan.torchrec.stock import stock_plan
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "load_checkpoint",
     "profile_batches",
     "save_checkpoint",
+    "shard",
     "stock_plan",
     "to_sharding_plan",
 ]

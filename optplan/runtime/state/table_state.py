@@ -77,7 +77,11 @@ class HeldShard(NamedTuple):
                     state[down].add_(given.to(context.device), alpha=width / shard.width)
                 else:
                     state[down, across] = given
-        self.lookup.write(self.place, rows.start - self.rows.start, [weights, *states])
+        self.write_values(rows, [weights, *states])
+
+    def write_values(self, rows: range, values: Sequence[Tensor]) -> None:
+        """Sets whole rows of the shard. Weights alone leave the state as it is."""
+        self.lookup.write(self.place, rows.start - self.rows.start, values)
 
 
 def held_shards(lookups: Iterable[Lookup]) -> dict[str, list[HeldShard]]:

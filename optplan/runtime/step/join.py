@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from enum import IntEnum
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.algorithms import Join, JoinHook
+from torch.distributed.algorithms import Join, Joinable, JoinHook
 
 from optplan.models.common.errors import OptplanError
 from optplan.runtime.comm.tensors import to_device
@@ -112,11 +112,24 @@ class Shadow(JoinHook):
                     steps.pop(number - _OPEN_STEPS, None)
 
 
+class _Hooks(JoinHook):
+    def __init__(self, parts: Sequence[JoinHook]) -> None:
+        self.parts = parts
+
+    def main_hook(self) -> None:
+        for hook in self.parts:
+            hook.main_hook()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        for hook in self.parts:
+            hook.post_hook(is_last_joiner)
+
+
 class _ShadowingJoin(Join):
     """Starts the shadows before `Join` waits for anything, so that the order of its joinables does not matter."""
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        for hook in self._join_hooks:
+        for hook in (part for each in self._join_hooks for part in getattr(each, "parts", [each])):
             if isinstance(hook, Shadow):
                 hook.leave(serves=self._enable and (kind is None or self._throw_on_early_termination))
         super().__exit__(kind, error, traceback)
@@ -128,10 +141,7 @@ def adapt_calling_join(module: torch.nn.Module) -> None:
     The first joinable tells joined ranks that another step follows, so it must be the first to run: the one that wraps
     the module, if there is any.
     """
-    selves = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
-    join = next((found for found in selves if isinstance(found, Join)), None)
-    if join is None:
-        raise OptplanError("join_hook is for torch.distributed.algorithms.Join to call")
+    join = _calling_join()
     if not isinstance(join, _ShadowingJoin):
         join.__class__ = _ShadowingJoin if type(join) is Join else type("Join", (_ShadowingJoin, type(join)), {})
 
@@ -139,3 +149,18 @@ def adapt_calling_join(module: torch.nn.Module) -> None:
         return other is not module and isinstance(other, torch.nn.Module) and module in other.modules()
 
     join._joinables = sorted(join._joinables, key=wraps, reverse=True)
+
+
+def hook_of_parts(whole: Joinable, parts: Sequence[Joinable], **options: Any) -> JoinHook:
+    """The hook of a joinable that stands for several others, which take its place in the calling `Join`."""
+    join = _calling_join()
+    join._joinables = [part for each in join._joinables for part in (parts if each is whole else [each])]
+    return _Hooks([part.join_hook(**options) for part in parts])
+
+
+def _calling_join() -> Join:
+    selves = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
+    join = next((found for found in selves if isinstance(found, Join)), None)
+    if join is None:
+        raise OptplanError("join_hook is for torch.distributed.algorithms.Join to call")
+    return join

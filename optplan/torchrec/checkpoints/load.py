@@ -53,7 +53,8 @@ def load_checkpoint(
     call(dcp.load, values, folder, state.ranks)
     with state.ranks.together(), naming_failures(folder, "the checkpoint is damaged, and was only partly loaded"):
         state.commit_dense()
-        for key, table in state.tables.items():
+        # Of a shared collection's paths, the first must win: TorchRec may have left another unsharded and untrained.
+        for key, table in reversed(state.tables.items()):
             _load_table(saved, f"{model_key}.{key}", table, match.sources.get(key))
         steps = int(saved.read(match.steps_key, range(1))) if match.steps_key else None
         for name, loaded in match.dense_values.items():

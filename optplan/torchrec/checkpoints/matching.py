@@ -59,13 +59,15 @@ class Match:
         self.sources: dict[str, SavedState] = {}
         self.into_dense: dict[str, SavedState] = {}
         self.dense_values: dict[str, dict[str, Any]] = {}
-        self.steps_key = f"{optimizer_key}.{STEPS}" if f"{optimizer_key}.{STEPS}" in saved.entries else None
+        self.steps_key: str | None = None
         self._recut: list[str] = []
         self._restarted: list[str] = []
         self._dropped: list[str] = []
         self._refuse(list(self._weight_faults(state)))
         if optimizer_key is None:
             return
+        if f"{optimizer_key}.{STEPS}" in saved.entries:
+            self.steps_key = f"{optimizer_key}.{STEPS}"
         self._labels = self._labels_by_parameter(optimizer_key, {*state.tables, *state.dense})
         faults = [fault for key, table in state.tables.items() for fault in self._match_table(key, table)]
         faults += [fault for key in state.dense for fault in self._match_dense(key, dense.get(key))]

@@ -41,7 +41,10 @@ class Block(Protocol):
 
 @dataclass(frozen=True)
 class FusedTable:
-    """A table that is trained in backward. All but `blocks` is the same on every rank."""
+    """A table that is trained in backward. All but `blocks` is the same on every rank.
+
+    Several ranks may hold the same block, of which a checkpoint has one copy.
+    """
 
     name: str
     shape: tuple[int, int]
@@ -49,7 +52,6 @@ class FusedTable:
     column_starts: list[int]
     states: States
     blocks: list[Block]
-    is_replicated: bool = False
 
     def pieces(self) -> Iterator[tuple[Block, range]]:
         """Each block with a few of its rows: few enough to copy, even from a piece that has all columns."""

@@ -9,6 +9,8 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import text
 from optplan.torchrec.checkpoints.model_parallel_state import ModelParallelState
 from optplan.torchrec.checkpoints.model_state import ModelState
+from optplan.torchrec.checkpoints.runtime_state import RuntimeState
+from optplan.torchrec.sharded.collections import ShardedCollection
 
 
 def state_of(model: nn.Module) -> ModelState:
@@ -16,7 +18,9 @@ def state_of(model: nn.Module) -> ModelState:
         model = model._orig_mod if isinstance(model, OptimizedModule) else model.module
     if isinstance(model, DistributedModelParallel):
         return ModelParallelState(model)
-    raise InvalidInput(f"model must be a DistributedModelParallel, not {type(model).__name__}")
+    if isinstance(model, nn.Module) and any(isinstance(module, ShardedCollection) for module in model.modules()):
+        return RuntimeState(model)
+    raise InvalidInput(f"model must be a DistributedModelParallel or what shard returned, not {type(model).__name__}")
 
 
 def check_keys(model_key: object, optimizer_key: object) -> None:

@@ -98,7 +98,7 @@ class _PiecePlanner(dcp.DefaultSavePlanner):
             if optimizer_key is not None:
                 paths += [(optimizer_key, "state", key, f"{table.name}.{name}") for name in table.states]
             self._paths |= {".".join(path): path for path in paths}
-            for block, rows in _pieces(table) if state.ranks.rank == 0 or not table.is_replicated else ():
+            for block, rows in _pieces(table):
                 for part, path in enumerate(paths):
                     data = _describe(table, block, rows, part)
                     self._sources[MetadataIndex(".".join(path), data.chunk.offsets)] = block, rows, part, data

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -132,3 +133,15 @@ def contents(path):
     with warnings.catch_warnings(action="ignore"):
         dcp.load(values, checkpoint_id=path, no_dist=True)
     return values
+
+
+def peak_growth(function, *args, **options):
+    """The most resident memory, in MiB, that a call needs beyond what the process had."""
+
+    def figure(name):
+        return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = figure("VmRSS")
+    function(*args, **options)
+    return figure("VmHWM") - before

@@ -6,7 +6,6 @@ import shutil
 import sys
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -24,7 +23,7 @@ from optplan import InvalidInput, OptplanError
 from optplan.runtime.lookups import base
 from optplan.torchrec import load_checkpoint, save_checkpoint
 from optplan.torchrec.checkpoints import save
-from tests.optplan.torchrec.checkpoints.jobs import SHAPES, Job, contents, with_warnings
+from tests.optplan.torchrec.checkpoints.jobs import SHAPES, Job, contents, peak_growth, with_warnings
 from tests.optplan.torchrec.test_training import ManagedCollision
 from tests.optplan.torchrec.training import random_features
 
@@ -239,18 +238,6 @@ def test_a_map_of_managed_collisions_loads_only_on_as_many_ranks(on_ranks, tmp_p
         assert losses == expected
     with pytest.raises(InvalidInput, match="another number of ranks"):
         on_ranks(1, managed_collisions, tmp_path, False)
-
-
-def peak_growth(function, *args, **options):
-    """The most resident memory, in MiB, that a call needs beyond what the process had."""
-
-    def figure(name):
-        return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = figure("VmRSS")
-    function(*args, **options)
-    return figure("VmHWM") - before
 
 
 def memory_used(path):

@@ -1,0 +1,1 @@
+"""A TorchRec model on optplan's runtime."""
