@@ -66,7 +66,7 @@ def scaled_job(name: str, args: argparse.Namespace) -> Job:
 
 def uncalibrated(job: Job) -> Job:
     """With the measured bandwidths, but TorchRec's formulas."""
-    return replace(job, topology=replace(job.topology, calibration=None))
+    return replace(job, topology=replace(job.topology, calibration=None), cost_model="torchrec")
 
 
 def _tables(name: str) -> Sequence[Table]:

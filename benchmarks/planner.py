@@ -1,9 +1,10 @@
 """Plan quality and planning time of each of optplan's solvers beside TorchRec's planner.
 
-    python benchmarks/planner.py [JOB.toml ...] [--time-limit SECONDS] [--rounds N]
+    python benchmarks/planner.py [JOB.toml ...] [--time-limit SECONDS] [--rounds N] [--cost-model NAME]
 
 Without job files it runs the shipped examples. The planners take turns in each round, and the medians are printed.
-Critical paths are modelled; seconds are measured, and leave out imports and the one-time compilation of the search.
+Critical paths are by one cost model, whichever planner made the plan; seconds are measured, and leave out imports and
+the one-time compilation of the search.
 "drop-in" is `OptimalShardingPlanner` on the job's TorchRec model, offered every sharding type. "drop-in, enumerator" is
 the same with its constraints inside an enumerator, so that TorchRec costs every option.
 """
@@ -22,10 +23,12 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 
 from optplan import NoPlanFound, Plan, ShardingType, examples, optimize
-from optplan.display.summary import format_gap, format_ms
+from optplan.display.summary import describe_size, format_gap, format_ms
 from optplan.display.text import Grid, as_text
 from optplan.files import read_job
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
+from optplan.plan import priced_plan
 from optplan.solvers.control.settings import Solver
 from optplan.solvers.warm_up import warm_up
 from optplan.torchrec import JobModel, OptimalShardingPlanner, stock_plan
@@ -53,9 +56,13 @@ def run_drop_in(own_enumerator: bool, job: Job, args: argparse.Namespace) -> Run
     started = time.perf_counter()
     if own_enumerator:
         arguments["enumerator"] = EmbeddingEnumerator(arguments["topology"], job.batch_size, arguments["constraints"])
-    planner = OptimalShardingPlanner(**arguments, stats=NoopEmbeddingStats(), time_limit=args.time_limit)
+    arguments |= {"stats": NoopEmbeddingStats(), "time_limit": args.time_limit, "cost_model": job.cost_model}
+    planner = OptimalShardingPlanner(**arguments)
     planner.plan(model, model.sharders())
-    return planner.last_plan, time.perf_counter() - started
+    plan, seconds = planner.last_plan, time.perf_counter() - started
+    if own_enumerator and job.cost_model != "torchrec":  # its time and its bound are by TorchRec's estimates
+        plan = priced_plan(plan.job.but(cost_model=job.cost_model, perf_model=job.perf_model), plan.placements)
+    return plan, seconds
 
 
 PLANNERS: dict[str, Callable[[Job, argparse.Namespace], Run]] = {
@@ -105,6 +112,7 @@ def main() -> None:
     parser.add_argument("--planners", nargs="+", choices=PLANNERS, default=list(PLANNERS), metavar="NAME")
     parser.add_argument("--time-limit", type=float, default=10, help="for optplan (default: %(default)s)")
     parser.add_argument("--stock-time-limit", type=float, default=60, help="for TorchRec (default: %(default)s)")
+    parser.add_argument("--cost-model", metavar="NAME", help="hardware or torchrec (default: the job's)")
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -113,7 +121,8 @@ def main() -> None:
         warm_up(solver)
     for source in args.jobs or examples.NAMES:
         job = examples.load(source) if source in examples.NAMES else read_job(source)
-        title = f"{Path(source).stem}: {len(job.tables):,} tables on {job.topology.world_size} ranks"
+        job = job.naming(cost_model_of(job.naming(args.cost_model or job.cost_model)).job.priced_by)
+        title = f"{Path(source).stem}: {describe_size(job)}, by the {job.cost_model} model"
         print(as_text([title, table_of(measure(job, args), args.planners)]), end="\n\n", flush=True)
 
 

@@ -19,12 +19,10 @@ def draw(stock: Plan, ours: Plan, path: Path) -> None:
     figure, (upper, lower) = pyplot.subplots(2, sharex=True, figsize=(9, 4.9), layout="constrained")
     keys = timeline(stock, upper, "TorchRec's default planner") | timeline(ours, lower, "optplan")
     upper.label_outer()
-    lower.set_xlabel("modelled time of the embeddings in one training step (ms)")
+    lower.set_xlabel(f"time of the embeddings in one training step (ms), by the {ours.cost_model} cost model")
     verdict = f"{stock.critical_path_ms / ours.critical_path_ms:.2f}\N{MULTIPLICATION SIGN} as fast, modelled"
-    centre = (ours.critical_path_ms + stock.critical_path_ms) / 2
-    lower.text(centre, 3.3, verdict, ha="center", va="bottom", color=INK, fontsize=11, fontweight="bold")
     bound = math.floor(100 * ours.lower_bound_ms) / 100  # rounded down, so that it stays true
-    lower.text(centre, 3.7, f"proven lower bound: {bound:.2f} ms", ha="center", va="top", color=MUTED)
+    lower.set_title(f"{verdict}; proven lower bound {bound:.2f} ms", loc="right", color=INK, fontsize=11)
 
     names = sorted(keys, key=lambda name: (name == "waiting", name.endswith("comms")))
     handles = [keys[name] for name in names]
