@@ -18,7 +18,7 @@ from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.validation import number, whole_number
 from optplan.models.inputs.job import Job
 from optplan.plan import Plan
-from optplan.planning.optimize import optimize
+from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings
 
@@ -59,7 +59,12 @@ def run(args: argparse.Namespace) -> None:
             launched.follow()
             return
         _check(args)
-        job, given = options.job_from(args), {path: Plan.load(path) for path in args.against}
+        given = {path: Plan.load(path) for path in args.against}
+        job = (
+            _job_of(given[args.against[0]], args)
+            if given and not (args.job or args.example)
+            else options.job_from(args)
+        )
         device = chosen_device(args.device or (Device.CPU if job.topology.device is Device.CPU else None))
         rules = Rules(device, args.rounds, args.steps, args.warm_up, args.timeout, args.storage_dir)
         choices = {"plans": args.plans, "given": given, "runtime": args.runtime}
@@ -79,6 +84,11 @@ def _check(args: argparse.Namespace) -> None:
     number("--timeout", args.timeout, 1, 10**6)
     if args.storage_dir is not None and not os.path.isdir(args.storage_dir):
         raise InvalidInput(f"--storage-dir: there is no folder {args.storage_dir}")
+
+
+def _job_of(plan: Plan, args: argparse.Namespace) -> Job:
+    """A TorchRec job has no job file, but its plans hold the job. They hold only the name of a user's perf model."""
+    return as_job(plan.job, perf_model="critical_path", **options.job_options(args))
 
 
 def _solve(args: argparse.Namespace, job: Job, share: float) -> Plan:

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from optplan import Constraints, OptplanError, Placement, Plan, Table, Topology, optimize, read_job
+from optplan import Constraints, InvalidInput, OptplanError, Placement, Plan, Table, Topology, optimize, read_job
 from optplan.cli.main import main
 from optplan.measure.trial import entrants
 from optplan.measure.trial.entrants import BEST, STOCK, Entrant, choose_entrants, distance, most_unlike
@@ -212,3 +212,12 @@ def test_a_mistake_is_refused_before_any_planning(run, tmp_path, monkeypatch, ar
         monkeypatch.setenv(*setting.split("="))
     code, text = run(arguments)
     assert code == 2 and message in text
+
+
+def test_without_a_job_file_the_job_is_the_first_plans(run, monkeypatch):
+    def stop(job, *_, **__):
+        raise InvalidInput(f"{len(job.tables)} tables, and a wire of {job.wire}")
+
+    mixed_plan().save("ours.json")
+    monkeypatch.setattr("optplan.measure.trial.session.run_trial", stop)
+    assert f"{len(mixed_plan())} tables, and a wire of bf16" in run("--against ours.json --wire bf16")[1]
