@@ -14,6 +14,7 @@ from optplan.models.common.validation import suggestion
 from optplan.models.step.phases import PhaseKey, Stage
 
 COMPONENTS = ("input_dist", "prefetch", "fwd_compute", "fwd_comms", "bwd_comms", "bwd_compute")
+OF_TORCHREC = " of TorchRec's "  # follows a perf model's name in a plan whose candidates TorchRec's enumerator costed
 
 
 @dataclass(frozen=True)

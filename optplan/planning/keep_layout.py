@@ -87,7 +87,7 @@ def plan_keeping_layout(
     layouts = _layouts(job, previous, states)
     if start and any(Layout.of(start[name], states[name]) != layout for name, layout in layouts.items()):
         start = None
-    first = _part(settings, _KEPT_SHARE)
+    first = settings.part(_KEPT_SHARE)
     if show := settings.progress:
         first = replace(first, progress=lambda progress: show(progress._replace(lower_bound_ms=0.0)))
     try:
@@ -97,7 +97,7 @@ def plan_keeping_layout(
     assert kept.report is not None
     report, kept, free = kept.report, replace(kept, lower_bound_ms=0.0), None
     if report.termination != Termination.INTERRUPTED:
-        second = replace(_part(settings, 1 - _KEPT_SHARE), progress=None)
+        second = replace(settings.part(1 - _KEPT_SHARE), progress=None)
         with suppress(Infeasible, NoPlanFound):  # the kept widths need not be among the usual candidates
             free = search(model, second, start=kept, previous=previous, **options)
     if free:
@@ -117,11 +117,6 @@ def plan_keeping_layout(
 def _shard_state(job: Job) -> ShardState:
     """A quantised shard has a scale and a shift for each of its rows."""
     return ShardState.ROW if job.inference or job.optimizer is Optimizer.ROWWISE_ADAGRAD else ShardState.NONE
-
-
-def _part(settings: Settings, share: float) -> Settings:
-    work = settings.work_limit
-    return replace(settings, time_limit=settings.time_limit * share, work_limit=work and work * share)
 
 
 def _layouts(job: Job, previous: Plan, states: Mapping[str, ShardState]) -> dict[str, Layout]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from optplan.models.common.enums import Memory
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import suggestion
+from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.network import network_bytes
 from optplan.models.costs.pricing import Price
 from optplan.models.inputs.job import Job
@@ -51,6 +52,7 @@ class PricedPlan:
     lower_bound_ms: float = 0.0
     report: SolveReport | None = None
     replayed: bool = False  # whether it came from a store without solving
+    costs: CostModel | None = None  # what priced it, where its job does not say all of that; files do not hold it
 
     @cached_property
     def fingerprint(self) -> str:

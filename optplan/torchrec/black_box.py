@@ -20,9 +20,7 @@ def best_rated(model: PerfModel, costs: EnumeratorModel, settings: Settings, **p
     """Runs the greedy solver with the model as its rating: once freely, and once for each sharding type alone."""
     offered = {kind for allowed in costs.job.constraints.values() for kind in allowed.sharding_types or ()}
     alone = [kind for kind in ShardingType if kind in offered and len(offered) > 1 and not plan_options.get("previous")]
-    share = 1 / (len(alone) + 1)
-    work_limit = settings.work_limit and settings.work_limit * share
-    part = replace(settings, time_limit=settings.time_limit * share, work_limit=work_limit)
+    part = settings.part(1 / (len(alone) + 1))
 
     def rate(placements: Sequence[Placement]) -> float:
         return model.rate(costs.options(placements))

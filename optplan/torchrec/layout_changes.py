@@ -28,7 +28,7 @@ def report_layout(plan: Plan, previous: Plan | None, tables: Mapping[str, ModelT
         for line in layout_cost_lines(plan):
             print(f"optplan: {line}")
     elif message := _changes(plan, previous, tables) if previous else _possible_changes(plan, tables):
-        warnings.warn(message, CheckpointWarning, stacklevel=4)
+        warnings.warn(message, CheckpointWarning, stacklevel=5)
 
 
 def _shard_state(table: ModelTable) -> ShardState:

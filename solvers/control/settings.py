@@ -1,7 +1,7 @@
 """How to solve, as opposed to what."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -62,6 +62,10 @@ class Settings:
             raise InvalidInput(f"progress must be a function, not {self.progress!r}")
         if self.rating is not None and self.solver is not Solver.GREEDY:
             raise InvalidInput(f"only the greedy solver can use a black-box rating, not {self.solver}")
+
+    def part(self, share: float) -> "Settings":
+        """The same settings with this share of the time and the work."""
+        return replace(self, time_limit=self.time_limit * share, work_limit=self.work_limit and self.work_limit * share)
 
 
 def _positive(field: str, value: float) -> float:

@@ -1,6 +1,6 @@
 """Prices each split of one table, on its best ranks, beside other tables that stay put."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -52,14 +52,26 @@ class Alternative:
 
 
 class RestOfPlan:
-    """A plan with one table taken out, beside which that table's placements can be priced."""
+    """A plan with one table taken out, beside which that table's placements can be priced.
 
-    def __init__(self, model: CostModel, placements: Sequence[Placement], name: str) -> None:
+    `used` is the memory that the whole plan is known to take, if that is not what this model says.
+    """
+
+    def __init__(
+        self,
+        model: CostModel,
+        placements: Sequence[Placement],
+        name: str,
+        used: Mapping[Memory, Sequence[int]] | None = None,
+    ) -> None:
         self._model, job = model, model.job
         self._job, self._table, constraints = job, job.table(name), job.constraints_of(name)
         others = [placement for placement in placements if placement.table != name]
         self._rest = rank_loads(model, others)
         self._capacity = np.array([job.replica.capacity(memory) for memory in Memory], dtype=np.float64)
+        if used:
+            known = np.array([used[memory][: job.replica.world_size] for memory in Memory])
+            self._capacity += rank_loads(model, placements).used - known
 
         ranks = np.arange(job.replica.world_size)
         mates = [p for p in others if constraints.group and job.constraints_of(p.table).group == constraints.group]

@@ -26,6 +26,7 @@ class Explanation(Printable):
     current: Alternative
     alternatives: tuple[Alternative, ...]
     priced_by: str = "the plan's model"
+    caveat: str = ""
 
     def describe(self, full: bool = False) -> str:
         """What `print` shows. With `full`, it lists every alternative."""
@@ -51,7 +52,7 @@ class Explanation(Printable):
             blocks.append("It has no other choice.")
         if hidden := len(self.alternatives) - len(shown):
             blocks.append(f"--full or .describe(full=True) lists {counted(hidden, 'more choice')}.")
-        return blocks
+        return blocks + [self.caveat] * bool(self.caveat)
 
     def _highlights(self) -> list[Alternative]:
         """The fastest few that fit and that do not, and the best of each sharding type and of each kernel."""

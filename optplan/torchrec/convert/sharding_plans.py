@@ -1,17 +1,18 @@
 """Reads the placements in a TorchRec `ShardingPlan`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 
 from torchrec.distributed.types import ShardingPlan
 
-from optplan.models.common.errors import PlanMismatch
+from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan, priced_plan
-from optplan.torchrec.convert.placements import placement_of_sharding
+from optplan.torchrec.convert.placements import as_planned, placement_of_sharding
 from optplan.torchrec.reading.model_tables import ModelTable
 
 
@@ -26,9 +27,20 @@ def current_placements(sharding_plan: ShardingPlan, job: Job, tables: Mapping[st
             raise PlanMismatch(
                 f"table {table.name!r} is {table.rows:,} x {table.dim}, and {placed.rows:,} x {placed.dim} in the plan"
             )
-        if (last := placement.shards.ranks.max()) >= job.topology.world_size:
-            raise PlanMismatch(f"table {table.name!r} is on rank {last}, and the world has {job.topology.world_size}")
+        if (last := placement.shards.ranks.max()) >= job.replica.world_size:
+            raise PlanMismatch(f"table {table.name!r} is on rank {last}, and the world has {job.replica.world_size}")
     return [found[table.name][1] for table in job.tables]
+
+
+def previous_plan(given: object, job: Job, tables: Mapping[str, ModelTable]) -> Plan | None:
+    """The drop-in's `previous` as a plan of ours."""
+    if isinstance(given, ShardingPlan):
+        return earlier_plan(given, job, tables)
+    if isinstance(given, str | os.PathLike):
+        return Plan.load(given)
+    if not isinstance(given, Plan | None):
+        raise InvalidInput(f"previous must be a Plan, a ShardingPlan or a path, not {type(given).__name__}")
+    return given
 
 
 def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, ModelTable]) -> Plan:
@@ -37,8 +49,14 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
     if not found:
         raise PlanMismatch("the previous sharding plan has none of this model's tables")
     ranks = max(placement.shards.ranks.max() for _, placement in found.values()) + 1
-    topology = job.topology if ranks <= job.topology.world_size else Topology(ranks, warn=False)
-    then = Job(topology, [table for table, _ in found.values()], optimizer=job.optimizer, inference=job.inference)
+    fits = ranks <= job.replica.world_size
+    then = Job(
+        job.topology if fits else Topology(ranks, warn=False),
+        [table for table, _ in found.values()],
+        optimizer=job.optimizer,
+        inference=job.inference,
+        replicas=job.replicas if fits else 1,
+    )
     placements = tuple(found[table.name][1] for table in then.tables)
     return priced_plan(then, placements)
 
@@ -49,7 +67,7 @@ def _placed(sharding_plan: ShardingPlan, tables: Mapping[str, ModelTable]) -> di
     for table in tables.values():
         sharding = sharding_plan.plan.get(table.options[0].path, {}).get(table.options[0].name)
         if sharding is not None:
-            placement = placement_of_sharding(table.table, sharding, table.cache_load_factor)
+            placement = as_planned(table, placement_of_sharding(table.table, sharding, table.cache_load_factor))
             rows, dim = (placement.shards.array[:, 1:3] + placement.shards.array[:, 3:]).max(axis=0)
             found[table.name] = replace(table.table, rows=rows, dim=dim), placement
     return found

@@ -36,7 +36,7 @@ def to_torchrec_topology(topology: Topology) -> TorchRecTopology:
 
 
 def from_torchrec_topology(reserved: TorchRecTopology) -> Topology:
-    """`reserved` is what a storage reservation has left for the tables, so nothing more is kept back."""
+    """Keeps nothing back of its memory, as a storage reservation has done that."""
     local_world_size = min(reserved.local_world_size, reserved.world_size)
     figures: dict[str, Any] = {ours: getattr(reserved, theirs) * 1000 for ours, theirs in _BANDWIDTHS.items()}
     figures |= {memory.value: [max(0, getattr(d.storage, memory)) for d in reserved.devices] for memory in Memory}
@@ -46,5 +46,6 @@ def from_torchrec_topology(reserved: TorchRecTopology) -> Topology:
         pod_size=reserved.intra_group_size // reserved.local_world_size,
         device=Device.CPU if reserved.compute_device == "cpu" else Device.CUDA,
         reserved_fraction=0,
+        warn=False,  # the warnings speak of our units
         **figures,
     )

@@ -1,4 +1,4 @@
-"""The cost model for what our formulas do not cover: TorchRec's enumerator costs every candidate."""
+"""The cost model for a job that ours do not cover alone: TorchRec's enumerator lists and sizes every candidate."""
 
 import copy
 import hashlib
@@ -15,16 +15,16 @@ from torchrec.distributed.planner.types import Enumerator, ShardingOption
 from optplan.models.common.arrays import Flags, Floats
 from optplan.models.common.enums import ComputeKernel, Memory, ShardingType
 from optplan.models.common.errors import InvalidInput
-from optplan.models.costs.cost_model import CostModel
+from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement, Shard
-from optplan.models.step.perf_models import PerfModel, ShardTimes
+from optplan.models.step.perf_models import OF_TORCHREC, CriticalPath, PerfModel, ShardTimes
 from optplan.torchrec.convert.placements import as_option
 from optplan.torchrec.costs.estimates import TIMES, estimate, has_stock_estimators, shard_costs
-from optplan.torchrec.costs.option_splits import costed_candidates
+from optplan.torchrec.costs.option_splits import Candidate, costed_candidates
 from optplan.torchrec.reading.model_tables import ModelTable, is_standard, nearest_kernel
 
 
@@ -38,24 +38,48 @@ def estimated_options(
 
 
 class EnumeratorModel(CostModel):
-    """An enumerator's figures as a cost model. Its `job` only names the tables, and holds a digest of the figures."""
+    """An enumerator's options and their memory as a cost model, with the times of `timer`, or else the enumerator's.
+
+    Its `job` is only the nearest one of ours, and holds a digest of the figures. A pickle of it has the figures that
+    are known so far, which are enough to explain a plan, and nothing of the TorchRec model.
+    """
 
     has_other_kernels = True
 
-    def __init__(self, job: Job, tables: Mapping[str, ModelTable], enumerator: Enumerator, rated_by: str = "") -> None:
+    def __init__(
+        self,
+        job: Job,
+        tables: Mapping[str, ModelTable],
+        enumerator: Enumerator,
+        timer: type[CostModel] | None = None,
+        rated_by: str = "",
+    ) -> None:
         super().__init__(job)
         self._tables, self._enumerator = tables, enumerator
+        self._timer = timer(job.but(perf_model=CriticalPath())) if timer else None
         ordered = [tables[table.name] for table in job.tables]
         self._absorbs = super().types_absorb and not rated_by and _are_types_alike(job, ordered, enumerator)
-        self._candidates = costed_candidates(job, ordered, enumerator, self._absorbs)
-        self._known: dict[int, dict[tuple[object, ...], Floats]] = {}
+        self._sizes_decide = has_stock_estimators(enumerator)
+        self._candidates = costed_candidates(job, ordered, enumerator, self._absorbs, reads_profile=bool(timer))
+        distinct = {id(candidates): candidates for candidates in self._candidates}  # alike tables share theirs
+        known = {key: self._figures_of(candidates) for key, candidates in distinct.items()}
+        self._known = [known[id(candidates)] for candidates in self._candidates]
         digest = hashlib.blake2b(digest_size=16)
         for candidate in chain.from_iterable(self._candidates):
-            digest.update(candidate.costs.astype("<f8").tobytes())
-        self.job = replace(job, perf_model=_OfEstimates(job.perf_model, rated_by, digest.hexdigest()))
+            digest.update(candidate.costs[:, len(TIMES) if timer else 0 :].astype("<f8").tobytes())
+        source = "options" if timer else "estimates"
+        self.job = job.but(perf_model=_OfEnumerator(job.perf_model, source, rated_by, digest.hexdigest()))
 
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
+        if self._timer:
+            return self._timer.shard_times(batch)
         return batch.times(None, **dict(zip(TIMES, self._figures(batch), strict=False)))
+
+    def shared_times(self, batch: ShardBatch) -> ShardTimes | None:
+        return self._timer.shared_times(batch) if self._timer else None
+
+    def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
+        return self._timer.fixed_times(batch) if self._timer else super().fixed_times(batch)
 
     def memory(self, batch: ShardBatch) -> ShardMemory:
         used = dict(zip(Memory, self._figures(batch)[len(TIMES) :], strict=True))
@@ -65,8 +89,7 @@ class EnumeratorModel(CostModel):
         return [tuple(candidate.split for candidate in candidates) for candidates in self._candidates]
 
     def table_key(self, index: int) -> Hashable:
-        table = self.job.tables[index]
-        return table.module, table.rows, table.dim, *((c.split, c.costs.tobytes()) for c in self._candidates[index])
+        return super().table_key(index), *((each.split, each.costs.tobytes()) for each in self._candidates[index])
 
     @property
     def types_absorb(self) -> bool:
@@ -74,7 +97,7 @@ class EnumeratorModel(CostModel):
 
     @cached_property
     def rows_matter(self) -> Flags:
-        return np.full(len(self.job.tables), not has_stock_estimators(self._enumerator))
+        return super().rows_matter | (not self._sizes_decide)
 
     def preferring(self, sharding_type: ShardingType) -> Self:
         """The same model, in which a table that may have this sharding type has no other."""
@@ -82,7 +105,6 @@ class EnumeratorModel(CostModel):
         narrowed._candidates = [
             [c for c in each if c.split.sharding_type is sharding_type] or each for each in self._candidates
         ]
-        narrowed._known = {}
         return narrowed
 
     def options(self, placements: Sequence[Placement]) -> list[ShardingOption]:
@@ -90,13 +112,27 @@ class EnumeratorModel(CostModel):
             return estimated_options(self._tables, self._enumerator, placements)
         return [self._listed_option(placement) for placement in placements]
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, object]:
+        lists = {id(each): [candidate._replace(option=None) for candidate in each] for each in self._candidates}
+        return vars(self) | {
+            "job": self.job.but(perf_model=CriticalPath()),  # other ranks may lack the class of a user's
+            "_candidates": [lists[id(each)] for each in self._candidates],
+            "_tables": None,
+            "_enumerator": None,
+        }
+
     def _figures(self, batch: ShardBatch) -> Floats:
         """Returns `shard_costs` with a column for each shard. One that no candidate has is estimated on first use."""
         shards, found = batch.shards, []
         columns = shards.table, shards.cache_load_factor, shards.first_row, shards.rows, shards.width
         for table, factor, first_row, rows, width in zip(*(column.tolist() for column in columns), strict=True):
-            known = self._known_figures(table)
-            key = batch.sharding_type, batch.kernel, factor, first_row * self.rows_matter[table], rows, width
+            known = self._known[table]
+            key = batch.sharding_type, batch.kernel, factor, 0 if self._sizes_decide else first_row, rows, width
             if key not in known:
                 name, shard = self.job.tables[table].name, Shard(0, (first_row, 0), (rows, width))
                 [option] = self.options([Placement(name, batch.sharding_type, batch.kernel, [shard], factor or None)])
@@ -104,16 +140,14 @@ class EnumeratorModel(CostModel):
             found.append(known[key])
         return np.array(found).T
 
-    def _known_figures(self, table: int) -> dict[tuple[object, ...], Floats]:
-        candidates = self._candidates[table]
-        if id(candidates) not in self._known:  # tables that cost the same share their candidates
-            known = self._known[id(candidates)] = {}
-            for split, option, costs in candidates:
-                for shard, figures in zip(option.shards, costs, strict=True):
-                    first_row = shard.offset[0] * self.rows_matter[table]
-                    key = split.sharding_type, split.kernel, split.cache_load_factor, first_row, *shard.size
-                    known[key] = np.maximum(known.get(key, 0), figures)
-        return self._known[id(candidates)]
+    def _figures_of(self, candidates: list[Candidate]) -> dict[tuple[object, ...], Floats]:
+        known: dict[tuple[object, ...], Floats] = {}
+        for split, option, costs in candidates:
+            for shard, figures in zip(option.shards, costs, strict=True):
+                first_row = 0 if self._sizes_decide else shard.offset[0]
+                key = split.sharding_type, split.kernel, split.cache_load_factor, first_row, *shard.size
+                known[key] = np.maximum(known.get(key, 0), figures)
+        return known
 
     def _listed_option(self, placement: Placement) -> ShardingOption:
         kind, sizes = placement.sharding_type, [list(shard.size) for shard in placement.shards]
@@ -127,15 +161,16 @@ class EnumeratorModel(CostModel):
         raise InvalidInput(f"table {placement.table!r}: the enumerator does not offer its {kind} split")
 
 
-class _OfEstimates(PerfModel):
+class _OfEnumerator(PerfModel):
     """A perf model under another name, so that a plan is never taken for one that our own costs would give."""
 
-    def __init__(self, model: PerfModel, rated_by: str, digest: str) -> None:
-        self._model, self._rated_by, self.version = model, rated_by, f"{model.version}, {digest}"
+    def __init__(self, model: PerfModel, source: str, rated_by: str, digest: str) -> None:
+        self._model, self.version = model, f"{model.version}, {digest}"
+        self._name = f"{model.name}{OF_TORCHREC}{source}" + f", rated by {rated_by}" * bool(rated_by)
 
     @property
     def name(self) -> str:
-        return f"{self._model.name} of TorchRec's estimates" + f", rated by {self._rated_by}" * bool(self._rated_by)
+        return self._name
 
     def phases(self, shard: ShardTimes) -> Mapping[str, ArrayLike]:
         return self._model.phases(shard)
@@ -147,6 +182,7 @@ def _are_types_alike(job: Job, tables: Sequence[ModelTable], enumerator: Enumera
         is_standard(enumerator)
         and has_stock_estimators(enumerator)
         and not job.inference
+        and all(table.takes_any_columns or table.id_map_bytes for table in tables)  # the latter are only row-wise
         and all(table.has_every_pair and table.column_width in (None, table.table.dim) for table in tables)
         and not any(nearest_kernel(kernel) is ComputeKernel.KEY_VALUE for table in tables for kernel in table.kernels)
     )

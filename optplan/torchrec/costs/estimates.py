@@ -36,13 +36,18 @@ def has_stock_estimators(enumerator: Enumerator) -> bool:
 
 def cost_key(enumerator: Enumerator, table: ModelTable) -> Hashable:
     """Returns a key that is equal for two tables only if they have the same options, at the same costs."""
-    if not (is_standard(enumerator) and has_stock_estimators(enumerator)) or table.has_buckets:
+    if (
+        not (is_standard(enumerator) and has_stock_estimators(enumerator))
+        or table.has_buckets
+        or table.id_map_bytes
+        or table.cache_statistics
+    ):
         return table.name
     option = table.options[0]
     given = [(reader._constraints or {}).get(option.name) for reader in (enumerator, *enumerator._estimators)]
     return (
         (option.path, option.tensor.shape, option.tensor.dtype, option.has_feature_processor, *option.input_lengths),
-        (table.optimizer, *getattr(option.tensor, "_optimizer_classes", ())),
+        (table.optimizer, table.column_width, *getattr(option.tensor, "_optimizer_classes", ())),
         tuple((option.sharding_type, option.compute_kernel) for option in table.options),
         tuple(repr(constraints and replace(constraints, feature_names=None)) for constraints in given),
     )
@@ -74,7 +79,10 @@ def shard_costs(job: Job, table: ModelTable, option: ShardingOption) -> Floats:
         if perf is None or storage is None:
             raise InvalidInput(f"table {table.name!r}: the enumerator must estimate both perf and storage")
         state = table.optimizer.uncounted_bytes(option.tensor, *shard.size)
-        used = [getattr(storage, memory) + int(state * homes.get(memory, 0)) for memory in Memory]
+        id_map = {job.topology.fast_memory: int(table.id_map_bytes * shard.size[0])}
+        used = [
+            getattr(storage, memory) + int(state * homes.get(memory, 0)) + id_map.get(memory, 0) for memory in Memory
+        ]
         rows.append([perf.prefetch_compute, perf.fwd_compute, perf.fwd_comms, perf.bwd_comms, perf.bwd_compute, *used])
     # Solvers take pieces to be alike. If a user's estimator tells them apart, each counts as the dearest.
     pieces = len({shard.offset[1] for shard in option.shards})
@@ -83,14 +91,17 @@ def shard_costs(job: Job, table: ModelTable, option: ShardingOption) -> Floats:
 
 def _homes_of_state(job: Job, table: ModelTable, option: ShardingOption) -> dict[Memory, float]:
     """The part of a shard's fused optimizer state that is in each memory."""
-    match nearest_kernel(option.compute_kernel) if not job.inference else None:
+    match nearest_kernel(option.compute_kernel) if not (job.inference or table.is_virtual) else None:
         case ComputeKernel.FUSED:
             return {job.topology.fast_memory: 1}
         case ComputeKernel.FUSED_UVM:
             return {Memory.DDR: 1}
         case ComputeKernel.FUSED_UVM_CACHING:
-            return {Memory.DDR: 1, Memory.HBM: table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR}
-        case ComputeKernel.KEY_VALUE if option.compute_kernel == ComputeKernel.KEY_VALUE:  # not a virtual table
+            return {
+                Memory.DDR: 1,
+                Memory.HBM: option.cache_load_factor or table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR,
+            }
+        case ComputeKernel.KEY_VALUE if option.compute_kernel == ComputeKernel.KEY_VALUE:
             return {Memory.SSD: 1}
     return {}
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torchrec.distributed.planner.types import Enumerator, Shard, ShardingOption
 from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets
+from torchrec.distributed.types import CacheParams
 
 from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import ComputeKernel, ShardingType
@@ -16,7 +17,9 @@ from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split, splits_of_tables
 from optplan.models.sharding.splits import even_rows, span_of
+from optplan.torchrec.convert.placements import exchange_of
 from optplan.torchrec.costs.estimates import cost_key, estimate, has_stock_estimators, shard_costs
+from optplan.torchrec.reading.cache_statistics import load_factors
 from optplan.torchrec.reading.model_tables import ModelTable, is_standard, nearest_kernel
 
 _Offer = tuple[Split, ShardingOption]
@@ -31,17 +34,23 @@ class Candidate(NamedTuple):
 
 
 def costed_candidates(
-    job: Job, tables: Sequence[ModelTable], enumerator: Enumerator, types_absorb: bool
+    job: Job, tables: Sequence[ModelTable], enumerator: Enumerator, types_absorb: bool, reads_profile: bool
 ) -> list[list[Candidate]]:
-    """Lists and costs each table's candidates. Tables that must cost the same share one answer."""
-    keys = [cost_key(enumerator, table) for table in tables]
+    """Lists and costs each table's candidates. Tables that must cost the same share one answer.
+
+    Unless the model that times them `reads_profile`, a miss curve is no reason to try several sizes of cache.
+    """
+    profiles = [job.profile_of(table.name) if reads_profile else None for table in tables]
+    sizes = [load_factors(table, bool(each and each.miss_curves)) for table, each in zip(tables, profiles, strict=True)]
+    keys = [(cost_key(enumerator, table), each) for table, each in zip(tables, sizes, strict=True)]
     examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
     if is_standard(enumerator):
         any_kernel = {name: replace(allowed, compute_kernels=None) for name, allowed in job.constraints.items()}
         splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None), types_absorb)
-        found = {i: _usable(tables[i], _widened(job, tables[i], splits[i], enumerator)) for i in examples.values()}
+        offers = {i: _sized(_widened(job, tables[i], splits[i], enumerator), sizes[i]) for i in examples.values()}
     else:
-        found = {i: _usable(tables[i], _listed(job, tables[i])) for i in examples.values()}
+        offers = {i: _listed(job, tables[i]) for i in examples.values()}
+    found = {i: _usable(tables[i], each) for i, each in offers.items()}
     if is_standard(enumerator) or job.profile:
         estimate(enumerator, [option for offers in found.values() for option in offers.values()])
     costed = {
@@ -53,7 +62,7 @@ def costed_candidates(
 def _listed(job: Job, table: ModelTable) -> Iterator[_Offer]:
     """An enumerator with rules of its own offers just its options, as far as their pieces are equal."""
     for option in table.options:
-        span, width = span_of(ShardingType(option.sharding_type), job.topology), option.shards[0].size[1]
+        span, width = span_of(ShardingType(option.sharding_type), job.replica), option.shards[0].size[1]
         sizes = [list(shard.size) for shard in option.shards]
         rows = [height for height, _ in sizes[:span]]
         if len(rows) == span and sizes == [[height, width] for height in rows] * (table.table.dim // width):
@@ -73,7 +82,7 @@ def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: E
         for option in options:
             if table.column_width and kind is ShardingType.COLUMN_WISE:
                 widths = [table.column_width]
-            elif table.table.dtype.is_integer:  # its columns are packed, so only TorchRec's own split is known to work
+            elif not table.takes_any_columns:  # only TorchRec's own split is known to work
                 widths = [option.shards[0].size[1]]
             for width in widths:
                 split, widened = _split(table, option, width, rows), copy.copy(option)
@@ -81,10 +90,22 @@ def _widened(job: Job, table: ModelTable, splits: Sequence[Split], enumerator: E
                 yield split, widened
 
 
+def _sized(offers: Iterable[_Offer], load_factors: tuple[float, ...]) -> Iterator[_Offer]:
+    """Offers a cache in managed memory at each of these sizes."""
+    for split, option in offers:
+        for factor in load_factors if split.kernel is ComputeKernel.FUSED_UVM_CACHING else (split.cache_load_factor,):
+            sized = option
+            if factor != split.cache_load_factor:
+                sized = copy.copy(option)
+                sized.shards = [copy.copy(shard) for shard in option.shards]
+                sized.cache_params = replace(option.cache_params or CacheParams(), load_factor=factor)
+            yield split._replace(cache_load_factor=factor), sized
+
+
 def _rows(job: Job, table: ModelTable, kind: ShardingType, enumerator: Enumerator) -> list[int]:
     """The rows on each rank of one piece."""
-    span, option = span_of(kind, job.topology), table.options[0]
-    if kind is ShardingType.ROW_WISE and table.has_buckets:
+    span, option = span_of(kind, job.replica), table.options[0]
+    if kind is ShardingType.ROW_WISE and table.has_buckets and not table.is_virtual:
         buckets = enumerator._get_num_buckets(option.name, option.module[1])
         sizes, _ = calculate_shard_sizes_and_offsets(option.tensor, span, span, kind.value, num_buckets=buckets)
         return [rows for rows, _ in sizes]
@@ -104,7 +125,7 @@ def _split(table: ModelTable, option: ShardingOption, width: int, rows: list[int
     kind, kernel = ShardingType(option.sharding_type), nearest_kernel(option.compute_kernel)
     cached = (option.cache_load_factor or table.cache_load_factor or DEFAULT_CACHE_LOAD_FACTOR) * kernel.is_cached
     is_even = not kind.splits_rows or rows == even_rows(table.table.rows, len(rows)).tolist()
-    return Split(kind, kernel, width, cached, None if is_even else tuple(rows))
+    return Split(kind, kernel, width, cached, None if is_even else tuple(rows), exchange_of(table, kind))
 
 
 def _usable(table: ModelTable, offers: Iterable[_Offer]) -> dict[Split, ShardingOption]:
@@ -122,6 +143,10 @@ def _usable(table: ModelTable, offers: Iterable[_Offer]) -> dict[Split, Sharding
 
 
 def _is_safe(table: ModelTable, split: Split) -> bool:
+    if split.sharding_type.splits_columns and split.width == table.table.dim and not table.takes_any_columns:
+        is_whole = not split.sharding_type.splits_rows
+        if is_whole and any(option.sharding_type == ShardingType.TABLE_WISE for option in table.options):
+            return False
     if split.sharding_type is ShardingType.COLUMN_WISE:
         # Two key_value shards of a table must not share a rank, and a solver may put them so.
         may_split = split.kernel is not ComputeKernel.KEY_VALUE

@@ -2,27 +2,43 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torchrec.distributed.planner.constants import POOLING_FACTOR
 
 from optplan.torchrec.reading.model_tables import ModelTable
 
+_HOW_TO_MEASURE = """Measure the traffic, which is where optplan gains:
+    profile = optplan.torchrec.profile_batches(model, itertools.islice(loader, 100))
+    planner = OptimalShardingPlanner(..., profile=profile)
+`optplan profile` does that for files. For a one-hot table, say so: ParameterConstraints(pooling_factors=[1.0])."""
+
 
 class DefaultTrafficWarning(UserWarning):
-    """The planner was not told the batch size or the pooling factors, so its plan and bound are for made-up traffic."""
+    """The planner was not told the batch size or some pooling factors, so it claims no gap."""
 
 
-def warn_of_default_traffic(tables: Sequence[ModelTable], guessed_batch_size: int | None) -> None:
-    # A factor that the user gave is another object than TorchRec's constant, even if it is 1.0 too.
-    unknown = [t.name for t in tables if all(factor is POOLING_FACTOR for factor in t.options[0].input_lengths)]
-    guesses = []
-    if guessed_batch_size:
-        guesses.append(f"No batch_size was given, so it is taken to be {guessed_batch_size}: pass batch_size=.")
-    if unknown:
-        guesses.append(
-            f"{len(unknown):,} of {len(tables):,} tables, such as {unknown[0]!r}, have no pooling factors, so each "
-            "is taken to get one id a sample: measure them with `optplan profile`, and pass profile='profile.json'."
-        )
-    if guesses:
-        message = " ".join([*guesses, "The plan and its bound hold only for these guesses."])
-        warnings.warn(message, DefaultTrafficWarning, stacklevel=3)
+class Guesses(NamedTuple):
+    """The tables that have no pooling factors, the batch size if none was given, and whether that is all there is."""
+
+    tables: list[str]
+    batch_size: int | None
+    nothing_is_known: bool
+
+    @classmethod
+    def of(cls, tables: Sequence[ModelTable], guessed_batch_size: int | None) -> "Guesses | None":
+        # A factor that the user gave is another object than TorchRec's constant, even if it is 1.0 too.
+        unknown = [t.name for t in tables if all(factor is POOLING_FACTOR for factor in t.options[0].input_lengths)]
+        nothing = len(unknown) == len(tables) and not any(table.cache_statistics for table in tables)
+        return cls(unknown, guessed_batch_size, nothing) if unknown or guessed_batch_size else None
+
+    def warn(self, total: int, outcome: str) -> None:
+        parts = []
+        if self.batch_size:
+            parts.append(f"No batch_size was given, so it is taken to be {self.batch_size}: pass batch_size=.")
+        if self.tables:
+            parts.append(
+                f"{len(self.tables):,} of {total:,} tables, such as {self.tables[0]!r}, have no pooling factors."
+            )
+        parts += [f"{outcome}, and no gap is claimed.", *[_HOW_TO_MEASURE] * bool(self.tables)]
+        warnings.warn(" ".join(parts), DefaultTrafficWarning, stacklevel=5)

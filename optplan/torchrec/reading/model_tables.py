@@ -9,20 +9,32 @@ from itertools import product, repeat
 from typing import Any
 
 import torch
+import torchrec
 from torch import nn
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import Enumerator, ShardingOption
-from torchrec.distributed.planner.utils import get_num_poolings
+from torchrec.distributed.planner.utils import get_num_poolings, sharder_name
+from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
 from optplan.models.common.enums import ComputeKernel, DataType, Pooling, ShardingType
 from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_ROWS
 from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.table import DEFAULT_MODULE, Table
 from optplan.torchrec.reading.optimizers import FusedOptimizer, optimizer_of
 
 _DATA_TYPES = {torch.float32: DataType.FP32, torch.float16: DataType.FP16, torch.bfloat16: DataType.FP16}
+_WRAPPED_SHARDERS = ("_e_sharder", "_ebc_sharder", "_embedding_collection_sharder")
+_TAKE_ANY_COLUMNS = (
+    torchrec.EmbeddingBagCollection,
+    torchrec.EmbeddingCollection,
+    FeatureProcessedEmbeddingBagCollection,
+    EmbeddingTower,
+    EmbeddingTowerCollection,
+)
 
 
 @dataclass(frozen=True)
@@ -35,13 +47,29 @@ class ModelTable:
     table: Table
     options: list[ShardingOption]
     constraints: ParameterConstraints
-    fused_params: Mapping[str, Any]
+    sharder: Any  # that of its module, or the one to which that hands the tables
     config: Any  # its `EmbeddingBagConfig` or `EmbeddingConfig`, if its module has one
     column_width: int | None = None  # the only width that its column-wise shards may have
 
     @property
     def name(self) -> str:
         return self.table.name
+
+    @property
+    def module(self) -> nn.Module:
+        return self.options[0].module[1]
+
+    @property
+    def tower(self) -> str | None:
+        return self.options[0].dependency
+
+    @property
+    def fused_params(self) -> Mapping[str, Any]:
+        return getattr(self.sharder, "fused_params", None) or {}
+
+    @property
+    def cache_statistics(self) -> Any:
+        return getattr(self.options[0].cache_params, "stats", None)
 
     @property
     def kernels(self) -> set[str]:
@@ -59,8 +87,33 @@ class ModelTable:
     @property
     def has_buckets(self) -> bool:
         """Such a table is split between its buckets, and TorchRec does handle the uneven row shards that result."""
-        is_managed = isinstance(self.options[0].module[1], BaseManagedCollisionEmbeddingCollection)
-        return is_managed or self.constraints.use_virtual_table or getattr(self.config, "use_virtual_table", False)
+        is_managed = isinstance(self.module, BaseManagedCollisionEmbeddingCollection)
+        return is_managed or _has_virtual_ids(self.constraints, self.config)
+
+    @cached_property
+    def is_virtual(self) -> bool:
+        """Whether it keeps only the rows that it has seen. Under an ordinary kernel, a small one keeps them all."""
+        has_kernel = any(kernel.endswith("_virtual_table") for kernel in self.kernels)
+        is_sparse = has_kernel or self.constraints.use_virtual_table or self.options[0].tensor.shape[0] > MAX_ROWS
+        return is_sparse and _has_virtual_ids(self.constraints, self.config)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.table.dtype.is_integer or self.options[0].compute_kernel.startswith(ComputeKernel.QUANT)
+
+    @property
+    def takes_any_columns(self) -> bool:
+        """Whether its module is known to run column shards of any width, and to treat a single one as a whole table."""
+        return isinstance(self.module, _TAKE_ANY_COLUMNS) and not self.is_quantised
+
+    @cached_property
+    def id_map_bytes(self) -> float:
+        """What a managed-collision module keeps for each row, beside the weights. TorchRec's estimate leaves it out."""
+        maps = getattr(getattr(self.module, "_managed_collision_collection", None), "_managed_collision_modules", {})
+        if self.options[0].name not in maps:
+            return 0
+        id_map = maps[self.options[0].name]
+        return sum(tensor.nbytes for tensor in (*id_map.buffers(), *id_map.parameters())) / self.table.rows
 
     @property
     def has_every_pair(self) -> bool:
@@ -96,7 +149,7 @@ def find_tables(
         options_of[option.fqn].append(option)
     constraints = getattr(enumerator, "_constraints", constraints) or {}
     times_named = Counter(options[0].name for options in options_of.values())
-    fused_params = {sharder.module_type: getattr(sharder, "fused_params", None) for sharder in sharders}
+    sharder_of = {sharder_name(sharder.module_type): _innermost(sharder) for sharder in sharders}
     modules = dict(options[0].module for options in options_of.values())
     configs = {path: _configs(module) for path, module in modules.items()}
     tables = []
@@ -109,7 +162,7 @@ def find_tables(
         if profile and name in profile.by_name:
             _apply_pooling_factors(options, features or [name], dict(profile.by_name[name].pooling_factors))
         table = _describe(name, first, given, config, features)
-        tables.append(ModelTable(table, options, given, fused_params.get(type(first.module[1])) or {}, config))
+        tables.append(ModelTable(table, options, given, sharder_of.get(sharder_name(type(first.module[1]))), config))
     return tables
 
 
@@ -123,7 +176,8 @@ def by_collection(tables: Iterable[ModelTable]) -> list[list[ModelTable]]:
 def _enumerate(model: nn.Module, sharders: list[Any], enumerator: Enumerator) -> list[ShardingOption]:
     try:
         if is_standard(enumerator):
-            return _list_only(model, sharders, enumerator)
+            # Making, costing and copying a shard for every rank can take TorchRec minutes.
+            return uncosted_options(model, sharders, enumerator, on_one_rank=True)
         return enumerator.enumerate(model, sharders)
     except RuntimeError as error:
         if "No available sharding type" not in str(error):
@@ -131,8 +185,10 @@ def _enumerate(model: nn.Module, sharders: list[Any], enumerator: Enumerator) ->
         raise InvalidInput(str(error)) from None
 
 
-def _list_only(model: nn.Module, sharders: list[Any], enumerator: EmbeddingEnumerator) -> list[ShardingOption]:
-    """Lists options without making, costing and copying a shard for every rank, which can take TorchRec minutes."""
+def uncosted_options(
+    model: nn.Module, sharders: list[Any], enumerator: EmbeddingEnumerator, on_one_rank: bool = False
+) -> list[ShardingOption]:
+    """What a standard enumerator lists, before it costs them."""
     found: list[ShardingOption] = []
 
     def take(options: list[ShardingOption]) -> None:
@@ -140,12 +196,21 @@ def _list_only(model: nn.Module, sharders: list[Any], enumerator: EmbeddingEnume
         options.clear()
 
     lister = copy.copy(enumerator)
-    lister._world_size = lister._local_world_size = 1
-    lister._device_memory_sizes = lister._last_stored_module = None
+    if on_one_rank:
+        lister._world_size, lister._local_world_size, lister._device_memory_sizes = 1, 1, None
+    lister._last_stored_module = None
     lister.populate_estimates = take
     lister.enumerate(model, sharders)
     enumerator._sharder_map, enumerator._sharder_data_map = lister._sharder_map, lister._sharder_data_map
     return found
+
+
+def _innermost(sharder: Any) -> Any:
+    return next((_innermost(getattr(sharder, name)) for name in _WRAPPED_SHARDERS if hasattr(sharder, name)), sharder)
+
+
+def _has_virtual_ids(given: ParameterConstraints, config: Any) -> bool:
+    return bool(given.use_virtual_table or getattr(config, "use_virtual_table", False))
 
 
 def _configs(module: nn.Module) -> dict[str, Any]:
@@ -167,9 +232,11 @@ def _describe(
 ) -> Table:
     pooling = Pooling.MEAN if getattr(getattr(config, "pooling", None), "name", None) == "MEAN" else Pooling.SUM
     weighted = given.is_weighted if option.is_weighted is None else option.is_weighted
+    rows, dim = option.tensor.shape
     return Table(
         name,
-        *option.tensor.shape,
+        min(rows, MAX_ROWS) if _has_virtual_ids(given, config) else rows,
+        dim,
         pooling=pooling if option.is_pooled else Pooling.NONE,
         dtype=_DATA_TYPES.get(
             option.tensor.dtype, DataType.FP32 if option.tensor.is_floating_point() else DataType.INT8

@@ -1,7 +1,7 @@
 """The placements that TorchRec 1.8 accepts and then gets wrong. None of them is ever handed to it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from optplan.models.common.enums import ComputeKernel, Device, Pooling, ShardingType
 from optplan.models.inputs.job import Job
@@ -47,7 +47,8 @@ class Collection:
         is_shared = any(self._readers[feature] > 1 for feature in table.feature_names)
         return kind in DIVIDED_LATER and not (is_shared and table.pooling is Pooling.SUM)
 
-    def first_fault(self, job: Job, placements: Sequence[Placement]) -> str | None:
+    def first_fault(self, job: Job, placements: Sequence[Placement], in_buckets: Container[str] = ()) -> str | None:
+        """The tables `in_buckets` are split between those, and may have uneven row shards."""
         tables = [job.table(placement.table) for placement in placements]
         pairs = list(zip(tables, placements, strict=True))
         divides = any(table.pooling is Pooling.MEAN and p.sharding_type in DIVIDED_LATER for table, p in pairs)
@@ -56,7 +57,7 @@ class Collection:
             kind = placement.sharding_type
             if table.is_sequence and kind is ShardingType.COLUMN_WISE:
                 sequence_widths.update(placement.shards.widths.tolist())
-            fault = self._placement_fault(job, placement) or self.type_fault(table, kind)
+            fault = self._placement_fault(job, placement, table.name in in_buckets) or self.type_fault(table, kind)
             if len(sequence_widths) > 1:
                 fault = f"an EmbeddingCollection needs one width for all column shards, not {sorted(sequence_widths)}"
             if divides and not self.suits_row_wise_mean(table, kind):
@@ -65,8 +66,8 @@ class Collection:
                 return f"table {table.name!r} ({kind}) cannot go to TorchRec: {fault}"
         return None
 
-    def _placement_fault(self, job: Job, placement: Placement) -> str | None:
-        if is_uneven(job, placement):
+    def _placement_fault(self, job: Job, placement: Placement, has_buckets: bool) -> str | None:
+        if is_uneven(job, placement) and not has_buckets:
             return "TorchRec gives wrong numbers for uneven row-wise shards, and crashes if some ranks have none"
         if placement.compute_kernel is not ComputeKernel.KEY_VALUE:
             return None

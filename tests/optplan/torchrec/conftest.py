@@ -1,9 +1,9 @@
 import pytest
 
 
-@pytest.fixture(params=["own costs", "enumerator's costs"])
+@pytest.fixture(params=["own costs", "enumerator's options", "enumerator's costs"])
 def planner(request):
-    """Makes planners. In the second kind, the constraints are inside an enumerator, and TorchRec costs the options."""
+    """Makes planners. Two kinds have the constraints inside an enumerator, which in the last gives the times."""
     from torchrec.distributed.planner import Topology
     from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
     from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -17,6 +17,8 @@ def planner(request):
             options["constraints"] = constraints
         else:
             options["enumerator"] = EmbeddingEnumerator(topology, 512, constraints)
+        if request.param == "enumerator's costs":
+            options["cost_model"] = "torchrec"
         defaults = {"storage_reservation": FixedPercentageStorageReservation(0), "solver": "greedy", "work_limit": 0.05}
         return OptimalShardingPlanner(topology, 512, **defaults | options)
 

@@ -1,4 +1,4 @@
-"""The drop-in planner's figures are TorchRec's, whoever costs the options."""
+"""Who costs the drop-in planner's options, and that TorchRec's figures are its own, whoever works them out."""
 
 import copy
 import random
@@ -8,10 +8,14 @@ import pytest
 
 import optplan
 from optplan import examples
+from optplan.models.costs.hardware_model import HardwareModel
+from optplan.models.costs.pricing import price
 
 torchrec = pytest.importorskip("torchrec")
 
+import torch  # noqa: E402
 from fbgemm_gpu.split_embedding_configs import EmbOptimType  # noqa: E402
+from torchrec.distributed import fbgemm_qcomm_codec as codecs  # noqa: E402
 from torchrec.distributed import types  # noqa: E402
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder  # noqa: E402
 from torchrec.distributed.planner import ParameterConstraints, Topology  # noqa: E402
@@ -24,9 +28,8 @@ from optplan.torchrec import (  # noqa: E402
     OptimalShardingPlanner,
     stock_plan,
 )
-from optplan.torchrec.costs.enumerator_model import EnumeratorModel  # noqa: E402
 from optplan.torchrec.costs.estimates import estimate  # noqa: E402
-from tests.optplan.torchrec.small_models import GIB, META, bags, shardings, traffic  # noqa: E402
+from tests.optplan.torchrec.small_models import GIB, META, QUICK, SHAPES, bags, shardings, traffic  # noqa: E402
 
 
 @pytest.mark.parametrize("own_enumerator", [False, True])
@@ -70,30 +73,85 @@ def test_both_kinds_of_costs_give_the_same_phases(seed):
 
     made.plan(model)
 
-    assert not isinstance(made._costs(model, [EmbeddingBagCollectionSharder()]).model, EnumeratorModel)
+    assert made.last_plan.costs is None
     assert made.last_plan.critical_path_ms == pytest.approx(_calculate_critical_path(made._best_plan).total(), rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"topology": Topology(4, "cuda", bwd_compute_multiplier=5)},
-        {"topology": Topology(4, "mtia")},
-        {"sharder": {"prefetch_pipeline": True}},
-        {"sharder": {"optimizer": EmbOptimType.LAMB}},
-        {"constraints": traffic(output_dtype=torchrec.DataType.FP16)},
-        {"constraints": traffic(compute_kernels=["key_value"])},
-    ],
-)
-def test_what_we_do_not_model_is_costed_by_torchrec(change):
-    sharders = [EmbeddingBagCollectionSharder(fused_params=change.get("sharder"))]
-    topology, constraints = change.get("topology", Topology(4, "cuda")), change.get("constraints", traffic())
-    made = OptimalShardingPlanner(topology, 512, constraints=constraints, solver="greedy", work_limit=0.05)
+class OwnEstimator(EmbeddingPerfEstimator):
+    pass
 
-    made.plan(bags(), sharders)
 
-    assert type(made._costs(bags(), sharders).model) is EnumeratorModel
+def with_own_estimator():
+    topology = Topology(4, "cuda")
+    estimators = [OwnEstimator(topology), EmbeddingStorageEstimator(topology)]
+    return {"enumerator": EmbeddingEnumerator(topology, 512, traffic(), estimators)}
+
+
+def planned(fused_params=None, wire=None, topology=None, **options):
+    config = wire and codecs.QCommsConfig(*(codecs.CommType[name] for name in wire))
+    registry = config and codecs.get_qcomm_codecs_registry(config, device=torch.device("cuda"))
+    made = OptimalShardingPlanner(topology or Topology(4, "cuda"), 512, **{"constraints": traffic()} | QUICK | options)
+    made.plan(bags(), [EmbeddingBagCollectionSharder(fused_params, registry)])
+    return made
+
+
+ONLY_TORCHREC_TIMES = {
+    "compute multipliers": {"topology": Topology(4, "cuda", bwd_compute_multiplier=5)},
+    "mtia device": {"topology": Topology(4, "mtia")},
+    "mixed widths": {"wire": ("FP16", "FP32")},
+    "8 bits": {"wire": ("FP8", "FP8")},
+    "own estimates": with_own_estimator(),
+}
+HARDWARE_TIMES = [
+    {"fused_params": {"prefetch_pipeline": True}},
+    {"fused_params": {"optimizer": EmbOptimType.LAMB}},
+    {"wire": ("FP16", "BF16")},
+    {"constraints": traffic(output_dtype=torchrec.DataType.FP16)},
+    {"constraints": traffic(compute_kernels=["key_value"])},
+    {"enumerator": EmbeddingEnumerator(Topology(4, "cuda"), 512, traffic())},
+]
+
+
+@pytest.mark.parametrize("cause", ONLY_TORCHREC_TIMES)
+def test_what_only_torchrec_can_time_gets_its_times_unless_a_model_is_named(cause):
+    made = planned(**ONLY_TORCHREC_TIMES[cause])
+    with pytest.warns(UserWarning, match=f"the hardware model's, which leaves out .*{cause}"):
+        named = planned(**ONLY_TORCHREC_TIMES[cause], cost_model="hardware")
+
+    assert (made.last_plan.cost_model, named.last_plan.cost_model) == ("torchrec", "hardware")
     assert made.last_plan.critical_path_ms == pytest.approx(_calculate_critical_path(made._best_plan).total(), rel=1e-6)
+
+
+@pytest.mark.parametrize("change", HARDWARE_TIMES)
+def test_all_else_gets_the_hardware_models_times(change):
+    plan = planned(**change).last_plan
+
+    job = plan.job.but(perf_model=optplan.CriticalPath())
+    assert plan.critical_path_ms == pytest.approx(price(HardwareModel(job), plan.placements).critical_path_ms)
+
+
+def test_quantised_collectives_halve_the_outputs_that_are_sent():
+    whole = {"constraints": traffic(sharding_types=["table_wise"]), "topology": Topology(4, "cuda", local_world_size=1)}
+
+    plain, narrow = (planned(wire=wire, **whole).last_plan for wire in (None, ("BF16", "BF16")))
+
+    outputs = sum(dim for _, dim in SHAPES.values()) * 512 * 3 * 2  # to three other ranks, and their gradients back
+    assert narrow.job.wire == "bf16"
+    assert sum(plain.network_bytes) - sum(narrow.network_bytes) == pytest.approx(2 * outputs, abs=8)
+    assert narrow.critical_path_ms < plain.critical_path_ms
+
+
+@pytest.mark.parametrize("change", [{}, *ONLY_TORCHREC_TIMES.values(), *HARDWARE_TIMES])
+def test_every_plan_is_explained_and_a_saved_one_says_what_it_lacks(change, tmp_path):
+    plan = planned(**change).last_plan
+    plan.save(tmp_path / "plan.json")
+
+    live, saved = plan.explain("b"), optplan.Plan.load(tmp_path / "plan.json").explain("b")
+
+    assert live.current.critical_path_ms == pytest.approx(plan.critical_path_ms)
+    assert live.alternatives and saved.alternatives and live.current.fits and saved.current.fits
+    assert not live.caveat
+    assert ("not saved with it" in " ".join(str(saved).split())) == (plan.costs is not None)
 
 
 def test_costing_without_repeats_gives_torchrecs_own_figures():

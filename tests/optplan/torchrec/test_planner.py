@@ -126,8 +126,10 @@ def test_mean_tables_are_split_by_rows_only_if_their_whole_collection_is(planner
 
     assert {each.sharding_type for each in free.values()} == {"table_wise"}
     assert {each.sharding_type for each in forced.values()} == {"row_wise"}
-    with pytest.raises(InvalidInput, match=r"'d' has no sharding that can run: beside a mean table"):
-        planner(constraints=constraints).plan(model)
+    made = planner(constraints=constraints)
+    with pytest.warns(UserWarning, match=r"(?s)returns TorchRec's own.*'d' has no sharding that can run.*Beware"):
+        assert shardings(made.plan(model))["d"].sharding_type == "table_wise"
+    assert made.last_plan.lower_bound_ms == 0
 
 
 @pytest.mark.parametrize("dim", [128, 512])
@@ -140,14 +142,6 @@ def test_sequence_tables_of_a_collection_share_one_column_width(planner, dim):
     found = shardings(planner(constraints=constraints).plan(model))
 
     assert {shard.shard_sizes[1] for each in found.values() for shard in each.sharding_spec.shards} == {128}
-
-
-def test_embedding_towers_are_refused(planner):
-    from torchrec.distributed.embedding_tower_sharding import EmbeddingTowerSharder
-    from torchrec.modules.embedding_tower import EmbeddingTower
-
-    with pytest.raises(InvalidInput, match="tower"):
-        planner().plan(EmbeddingTower(bags(), torch.nn.Identity()), [EmbeddingTowerSharder()])
 
 
 def test_a_quantised_model_is_planned_for_inference():

@@ -17,18 +17,10 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from optplan.torchrec import (  # noqa: E402
     DefaultTrafficWarning,
     JobModel,
-    OptimalShardingPlanner,
     stock_plan,
     to_sharding_plan,
 )
 from tests.optplan.torchrec.small_models import META, SHAPES, bags, shardings, traffic  # noqa: E402
-
-
-def test_default_traffic_warns_and_says_how_to_pass_a_profile():
-    with pytest.warns(DefaultTrafficWarning, match=r"No batch_size.* 3 of 4 tables.*`optplan profile`.*profile="):
-        OptimalShardingPlanner(Topology(2, "cuda"), constraints=traffic("a"), solver="greedy", work_limit=0.05).plan(
-            bags()
-        )
 
 
 def test_a_pooling_factor_of_one_is_not_taken_for_the_default(planner):

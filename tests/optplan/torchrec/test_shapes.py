@@ -2,7 +2,7 @@
 
 import os
 import random
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -14,9 +14,10 @@ torchrec = pytest.importorskip("torchrec")
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+from torchrec.distributed import model_parallel  # noqa: E402
 
 from optplan.runtime.launch import LocalRanks  # noqa: E402
-from optplan.torchrec import JobModel, to_sharding_plan  # noqa: E402
+from optplan.torchrec import JobModel, dmp_collection_arguments, to_sharding_plan  # noqa: E402
 from optplan.torchrec.reading.shapes import DIVIDED_LATER, Collection  # noqa: E402
 from tests.optplan.torchrec.training import largest_difference, random_features, shard_like, train  # noqa: E402
 
@@ -145,3 +146,58 @@ def test_shapes_for_which_torchrec_gives_wrong_numbers_are_refused(ranks, reason
 def test_shapes_that_torchrec_cannot_run_are_refused(reason):
     with pytest.raises(InvalidInput, match=reason):
         to_sharding_plan(CRASHES[reason], JobModel(CRASHES[reason].job))
+
+
+@contextmanager
+def dmp_collection_on_the_cpu():
+    """It asserts a GPU and gives each shard's device an index. All else that it does here runs on a CPU."""
+    construct, remote_device = model_parallel.DMPCollection.__init__, model_parallel._remote_device
+    code = construct.__code__
+    construct.__code__ = code.replace(co_consts=tuple("cpu" if each == "mtia" else each for each in code.co_consts))
+    with mock.patch.object(model_parallel, "_remote_device", lambda name: remote_device(name.rpartition(":")[0])):
+        yield
+    construct.__code__ = code
+
+
+def with_replicas(plan):
+    """Returns this rank's shards, its loss and the unsharded one, and its weights before and after an averaging."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(TOPOLOGY.local_world_size)
+    torch.manual_seed(0)
+    unsharded, model = JobModel(plan.job).to_empty(device="cpu"), JobModel(plan.job)
+    weights = {name: weight.uniform_(-1, 1) for name, weight in unsharded.state_dict().items()}
+    arguments = dmp_collection_arguments(plan) | {"plan": to_sharding_plan(plan, model), "global_pg": dist.group.WORLD}
+    with dmp_collection_on_the_cpu():
+        sharded = model_parallel.DMPCollection(model, torch.device("cpu"), **arguments)
+    parts = {}
+    for name, tensor in sharded.state_dict().items():
+        local = tensor.to_local()
+        for part, (row, column) in zip(local.local_shards(), local.local_offsets(), strict=False):
+            if part.numel():
+                part.detach().copy_(weights[name][row : row + len(part), column : column + part.shape[1]])
+                parts[name.split(".")[-2], row, column] = part.detach()
+    features = random_features({table.name: table.rows for table in plan.job.tables}, 6, seed=dist.get_rank())
+    loss = loss_of(sharded, features)
+    loss.backward()
+    before = {key: part.clone() for key, part in parts.items()}
+    sharded.sync(include_optimizer_state=False)
+    return (loss.item(), loss_of(unsharded, features).item()), before, parts
+
+
+def test_a_plan_with_replicas_runs_in_dmp_collection_on_consecutive_ranks(ranks):
+    tables = [Table(name, 50, 8) for name in "abcd"]
+    choices = [("table_wise", [1]), ("column_wise", [1, 0]), ("row_wise", [0]), ("table_row_wise", [0])]
+    placements = [
+        Placement(table.name, kind, "fused", make_shards(table, ShardingType(kind), TOPOLOGY.replica(2), starts))
+        for table, (kind, starts) in zip(tables, choices, strict=True)
+    ]
+    plan = Plan.from_placements(TOPOLOGY, tables, placements, optimizer="adagrad", replicas=2)
+
+    losses, before, after = zip(*ranks.run(with_replicas, plan, timeout=60), strict=True)
+
+    for rank in range(4):
+        held = {(each.table, *shard.offset) for each in placements for shard in each.shards if shard.rank == rank % 2}
+        assert set(after[rank]) == held
+        assert losses[rank][0] == pytest.approx(losses[rank][1], abs=1e-5)
+        for key in held:
+            assert not torch.equal(before[rank][key], before[rank ^ 2][key])
+            torch.testing.assert_close(after[rank][key], (before[rank][key] + before[rank ^ 2][key]) / 2)

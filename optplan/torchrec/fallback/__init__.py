@@ -1,0 +1,1 @@
+"""TorchRec's own plan, and when it is the better answer."""
