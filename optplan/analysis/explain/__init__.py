@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from optplan.analysis.explain.alternatives import Alternative, RestOfPlan, Shortfall
@@ -40,10 +41,10 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
             f"{current.critical_path_ms:.6g} ms; price it afresh with Plan.from_placements, and explain that plan"
         )
     constraints = job.constraints_of(table)
-    if plan.costs:
-        splits = model.splits()[job.table_index[table]]
-    else:
-        splits = splits_of(job, job.table(table), constraints, model.tries_distinct_rows)
+    splits = model.splits()[job.table_index[table]] if plan.costs else ()
+    if not plan.costs:
+        with suppress(InvalidInput):  # TorchRec's planner may have placed a table for which we have no split
+            splits = splits_of(job, job.table(table), constraints, model.tries_distinct_rows)
     alternatives = [
         each
         for each in map(rest.best_for, splits)

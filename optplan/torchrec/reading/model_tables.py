@@ -104,7 +104,8 @@ class ModelTable:
     @property
     def takes_any_columns(self) -> bool:
         """Whether its module is known to run column shards of any width, and to treat a single one as a whole table."""
-        return isinstance(self.module, _TAKE_ANY_COLUMNS) and not self.is_quantised
+        is_sequence_in_tower = self.tower is not None and isinstance(self.config, torchrec.EmbeddingConfig)
+        return isinstance(self.module, _TAKE_ANY_COLUMNS) and not (self.is_quantised or is_sequence_in_tower)
 
     @cached_property
     def id_map_bytes(self) -> float:
@@ -233,11 +234,12 @@ def _describe(
     pooling = Pooling.MEAN if getattr(getattr(config, "pooling", None), "name", None) == "MEAN" else Pooling.SUM
     weighted = given.is_weighted if option.is_weighted is None else option.is_weighted
     rows, dim = option.tensor.shape
+    is_pooled = option.is_pooled or option.dependency is not None  # a tower's sequences never leave its host
     return Table(
         name,
         min(rows, MAX_ROWS) if _has_virtual_ids(given, config) else rows,
         dim,
-        pooling=pooling if option.is_pooled else Pooling.NONE,
+        pooling=pooling if is_pooled else Pooling.NONE,
         dtype=_DATA_TYPES.get(
             option.tensor.dtype, DataType.FP32 if option.tensor.is_floating_point() else DataType.INT8
         ),

@@ -111,6 +111,15 @@ def tower(rng, names, device):
     return EmbeddingTower(torchrec.EmbeddingBagCollection(bag_configs(rng, names), device=device), Interaction(names))
 
 
+class SequenceInteraction(Interaction):
+    def forward(self, sequences):
+        return super().forward({name: sequences[name].to_padded_dense(5).sum(dim=1) for name in self.names})
+
+
+def tower_of_sequences(rng, names, device):
+    return EmbeddingTower(sequences(rng, names, device), SequenceInteraction(names))
+
+
 def towers(rng, names, device):
     return EmbeddingTowerCollection([tower(rng, names[:1], device), tower(rng, names[1:], device)])
 
@@ -123,7 +132,7 @@ KINDS = {
     kind.__name__: kind
     for kind in (
         bags, weighted_bags, sequences, position_weighted, fused_bags, managed_bags,
-        managed_sequences, tower, towers, plain_bag,
+        managed_sequences, tower, tower_of_sequences, towers, plain_bag,
     )
 }  # fmt: skip
 

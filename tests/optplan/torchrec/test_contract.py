@@ -129,7 +129,10 @@ def test_what_only_torchrec_can_plan_gets_its_plan(shape, arguments, is_describe
         plan = planner.plan(model, sharders)
 
     assert plan == EmbeddingShardingPlanner(**JOB | arguments).plan(model, sharders)
-    assert planner.last_plan.lower_bound_ms == 0 if is_described else planner.last_plan is None
+    assert (planner.last_plan is not None) == is_described
+    if is_described:
+        assert planner.last_plan.lower_bound_ms == 0
+        assert planner.last_plan.explain("a").current.placement == planner.last_plan["a"]
 
 
 @pytest.mark.parametrize(
