@@ -75,7 +75,7 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
     ]
     for split in np.flatnonzero(has_row_weights).tolist():
         weights = splits[owner[split]][position[split]].row_weights
-        parts.append(_uneven_runs(job, split, *uneven_split(job, table[split], weights)))
+        parts.append(_uneven_runs(job, split, *uneven_split(job, table[split], weights), skewed[split]))
     runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
     of = runs.split
     shards = ShardColumns(
@@ -132,10 +132,13 @@ def _single_runs(split: Ints, rows: Ints, span: Ints) -> _Runs:
     return _Runs(split, rank, rank + 1, first_row, next_row - first_row, np.zeros(len(rank), bool))
 
 
-def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints) -> _Runs:
+def _uneven_runs(job: Job, split: int, ranks: Ints, rows: Ints, skewed: bool) -> _Runs:
     uneven = not np.array_equal(rows, even_rows(int(rows.sum()), job.replica.world_size))
+    differs = (ranks[1:] != ranks[:-1] + 1) | (rows[1:] != rows[:-1]) | skewed
+    first, last = np.append(True, differs), np.append(differs, True)
+    start, first_row = ranks[first], (np.cumsum(rows) - rows)[first]
     return _Runs(
-        np.full_like(ranks, split), ranks, ranks + 1, np.cumsum(rows) - rows, rows, np.full(len(ranks), uneven)
+        np.full_like(start, split), start, ranks[last] + 1, first_row, rows[first], np.full(len(start), uneven)
     )
 
 

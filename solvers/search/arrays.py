@@ -57,6 +57,7 @@ class Model(NamedTuple):
     first_stay: Ints
     stay_piece: Ints
     stay_start: Ints
+    stay_stop: Ints
     stay_kept: Floats
 
 

@@ -50,7 +50,8 @@ def shift(model: Model, state: State, scratch: Scratch, slot: int, start: int, s
         for rank in range(len(row)):
             row[rank] += amount
     for stay in range(model.first_stay[candidate], model.first_stay[candidate + 1]):
-        if model.stay_start[stay] == start and model.stay_piece[stay] == slot - model.first_slot[item]:
+        is_there = model.stay_start[stay] <= start < model.stay_stop[stay]
+        if is_there and model.stay_piece[stay] == slot - model.first_slot[item]:
             state.totals[MOVED] -= sign * model.stay_kept[stay]
     state.starts[slot] = start if sign > 0 else -1
     state.stops[slot] = start + model.span[candidate] if sign > 0 else -1
@@ -100,7 +101,8 @@ def best_start(model: Model, state: State, parameters: Parameters, scratch: Scra
         score[place] = total
     for stay in range(model.first_stay[candidate], model.first_stay[candidate + 1]):
         if model.stay_piece[stay] == slot - model.first_slot[item]:
-            score[model.stay_start[stay] // span] -= parameters.move_price * model.stay_kept[stay]
+            for place in range(model.stay_start[stay] // span, model.stay_stop[stay] // span):
+                score[place] -= parameters.move_price * model.stay_kept[stay]
     if avoid >= 0:
         score[avoid // span] = _FORBIDDEN / 2
     _forbid(model, state, scratch, item, places)

@@ -71,6 +71,7 @@ class SearchSpace:
             first_stay=np.searchsorted(moves.stays.candidate, np.arange(len(candidates.kind) + 1)),
             stay_piece=moves.stays.piece,
             stay_start=moves.stays.start,
+            stay_stop=moves.stays.stop,
             stay_kept=moves.stays.kept,
         )
         # One layout for every array, or the code would be compiled again for each.
