@@ -129,8 +129,7 @@ def test_solvers_weigh_the_fixed_cost_of_a_collective(solver):
 def test_tables_that_differ_in_one_way_are_not_priced_as_one(difference):
     tables = [TABLE, Table("u", 1000, 64, pooling_factors=5, **difference)]
     job = job_of(random_calibration(0), tables, world_size=1)
-    plans = itertools.product(*(placements_of(job, table) for table in job.tables))
-    assert_solved(job, "auto", min(price(cost_model_of(job), plan).critical_path_ms for plan in plans))
+    assert_solved(job, "auto", optimum(job))
 
 
 @pytest.mark.parametrize(
