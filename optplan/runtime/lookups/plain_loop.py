@@ -40,9 +40,14 @@ def is_faster() -> bool:
 
 
 def _least_seconds(tasks: Sequence[Callable[[], None]]) -> list[float]:
-    least = [float("inf")] * len(tasks)
-    for index, task in [*enumerate(tasks)] * _TRIALS:
-        start = time.perf_counter()
-        task()
-        least[index] = min(least[index], time.perf_counter() - start)
+    """Runs on one thread. On a busy machine, several would spend nearly all of the time waiting for each other."""
+    least, threads = [float("inf")] * len(tasks), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for index, task in [*enumerate(tasks)] * _TRIALS:
+            start = time.perf_counter()
+            task()
+            least[index] = min(least[index], time.perf_counter() - start)
+    finally:
+        torch.set_num_threads(threads)
     return least
