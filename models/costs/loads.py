@@ -48,6 +48,8 @@ def batch_loads(model: CostModel, shards: ShardColumns) -> Iterator[BatchLoads]:
         if batch.exchange is Exchange.DISTINCT_ROWS:
             shared.append(asking_times(batch, model.table_columns))
             fixed[batch.module, batch.exchange] = _phases(job, asking_setup(batch))
+        if job.replica_count > 1:
+            fixed["replicas",] = _phases(job, batch.times(1, input_dist=replicas.agreement_ms(job)))
         if replicas.averages(job):
             held[PhaseKey(Stage.REPLICA_SYNC)] = replicas.sync_ms(batch)
             fixed[Stage.REPLICA_SYNC,] = {PhaseKey(Stage.REPLICA_SYNC): np.array([replicas.sync_latency_ms(job)])}

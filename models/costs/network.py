@@ -28,9 +28,9 @@ def network_bytes(job: Job, placements: Sequence[Placement]) -> Floats:
         sent += all_reduce_share(world_size, near) * wire.all_reduced_bytes(batch).sum()
         sent += _exchanged(batch, ranks[positions])
         if replicas.averages(job):
-            averaged = replicas.averaged_bytes(batch) * all_reduce_share(
-                job.replica_count, replicas.replicas_in_a_pod(job)
-            )
+            (summed, listed), copies = replicas.averaged_bytes(batch), job.replica_count
+            together = replicas.replicas_in_a_pod(job)
+            averaged = summed * all_reduce_share(copies, together) + listed * (copies - together)
             is_everywhere = batch.sharding_type is ShardingType.DATA_PARALLEL
             sent += averaged.sum() if is_everywhere else np.bincount(ranks[positions], averaged, world_size)
     return np.tile(sent, job.replica_count)

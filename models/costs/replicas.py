@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from optplan.models.common.arrays import Floats
+from optplan.models.common.arrays import Flags, Floats, Ints
+from optplan.models.common.enums import Optimizer, ShardingType
 from optplan.models.costs import collectives, wire
-from optplan.models.costs.memory import optimizer_bytes_per_row
+from optplan.models.costs.memory import STATES_PER_WEIGHT
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.inputs.job import Job
 
 _PASSES = 4  # the rows are gathered into a buffer, and scattered back
-_CALLS = 2  # one says which rows were touched, and one sums them
+_CALLS = 3  # two say how many rows were touched and which, and one sums them
 
 
 def averages(job: Job) -> bool:
@@ -20,22 +21,44 @@ def replicas_in_a_pod(job: Job) -> int:
     return max(job.topology.ranks_per_pod // job.replica.world_size, 1)
 
 
-def averaged_bytes(batch: ShardBatch) -> Floats:
-    """What each shard all-reduces with its copies, for each step: the rows that any touched, or all if that is less."""
-    job = batch.job
-    row_bytes = batch.padded_width * wire.FP32_BYTES + optimizer_bytes_per_row(batch)
+def is_whole_cheaper(
+    job: Job, rows: Ints, row_bytes: Floats | Ints, most: Floats | Ints, total: Floats | Ints
+) -> Flags:
+    """Whether a shard is averaged whole, given the most rows that one replica touched and the sum over all.
+
+    The runtime decides this before it sends any id. An all-gather sends half of what an all-reduce does.
+    """
+    return most * row_bytes + total * wire.id_bytes(job) / 2 >= rows * row_bytes
+
+
+def averaged_bytes(batch: ShardBatch) -> tuple[Floats, Floats]:
+    """For each step, the values that each shard all-reduces with its copies, and the ids that it sends to each.
+
+    Those are of the rows that any copy touched. A data-parallel table is averaged whole. No padding travels.
+    """
+    job, rows = batch.job, batch.shards.rows
+    values = batch.shards.width * (1 + STATES_PER_WEIGHT[job.optimizer]) + (job.optimizer is Optimizer.ROWWISE_ADAGRAD)
+    row_bytes = values * wire.FP32_BYTES
     touched, own = (batch.distinct_rows(each.world_size * job.sync_every) for each in (job.topology, job.replica))
-    row_ids = own * wire.id_bytes(job) * job.replica_count / 2  # an all-gather sends half of what an all-reduce does
-    return np.minimum(touched * row_bytes + row_ids, batch.shards.rows * row_bytes) / job.sync_every
+    is_whole = is_whole_cheaper(job, rows, row_bytes, own, own * job.replica_count)
+    is_whole |= batch.sharding_type is ShardingType.DATA_PARALLEL
+    summed, listed = np.where(is_whole, rows, touched) * row_bytes, np.where(is_whole, 0, own) * wire.id_bytes(job)
+    return summed / job.sync_every, listed / job.sync_every
 
 
 def sync_ms(batch: ShardBatch) -> Floats:
-    per_byte = _all_reduce(batch.job).per_byte + _PASSES / batch.job.topology.fast_bandwidth
-    return 1000 * averaged_bytes(batch) * per_byte
+    job, (summed, listed) = batch.job, averaged_bytes(batch)
+    per_byte = _all_reduce(job).per_byte + _PASSES / job.topology.fast_bandwidth
+    return 1000 * (summed + listed * job.replica_count / 2) * per_byte
 
 
 def sync_latency_ms(job: Job) -> float:
     return 1000 * _CALLS * _all_reduce(job).latency / job.sync_every
+
+
+def agreement_ms(job: Job) -> float:
+    """In every step the replicas tell each other whether any has refused its batch."""
+    return 1000 * _all_reduce(job).latency
 
 
 def _all_reduce(job: Job) -> collectives.Seconds:

@@ -94,6 +94,15 @@ def test_replicas_send_only_their_averages_between_hosts():
         Plan.from_placements(SLOW, [table], [replace(placement, shards=[(5, (0, 0), (1000, 64))])], replicas=2)
 
 
+def test_an_averaging_sends_ids_to_each_copy_on_another_host_and_data_parallel_tables_whole():
+    table, shards = Table("t", 10**9, 6), [(rank, (0, 0), (10**9, 6)) for rank in range(2)]
+    roomy, job = replace(SLOW, hbm="1 TB"), {"replicas": 4, "batch_size": 10, "optimizer": "rowwise_adagrad"}
+    sharded = Plan.from_placements(roomy, [table], [Placement("t", "table_wise", "fused", shards[:1])], **job)
+    copied = Plan.from_placements(roomy, [table], [Placement("t", "data_parallel", "dense", shards)], **job)
+    assert sharded.network_bytes[0] == pytest.approx(80 * 28 / 2 + 2 * 20 * 4)
+    assert copied.network_bytes[0] == 10**9 * 28 / 2
+
+
 @pytest.mark.parametrize("replicas", [3, 0, "many", 16, 1.5])
 def test_replicas_must_divide_the_cluster(replicas):
     with pytest.raises(InvalidInput, match="replicas"):
