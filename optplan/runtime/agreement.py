@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 import optplan
 from optplan.display.text import counted, rank_ranges
-from optplan.models.common.enums import Exchange, Wire
 from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.plan import Plan
 from optplan.result.fingerprint import placements_digest
@@ -43,13 +42,3 @@ def require_agreement(plan: Plan, settings: Mapping[str, object], ranks: Ranks) 
     if plan.job.topology.world_size != ranks.size:
         found = f"the process group has {ranks.size}" if ranks.group else "there is no process group; use torchrun"
         raise InvalidInput(f"the plan is for {counted(plan.job.topology.world_size, 'rank')}, but {found}")
-    if plan.replicas > 1:
-        raise InvalidInput("the runtime cannot run a plan with replicas yet")
-    if plan.job.wire not in (None, Wire.FP32):
-        raise InvalidInput(f"the runtime cannot send {plan.job.wire} yet")
-    for placement in plan.placements:
-        if placement.exchange is not Exchange.OUTPUTS:
-            raise InvalidInput(
-                f"table {placement.table!r}: the runtime cannot exchange distinct rows yet; "
-                'plan with Constraints(exchanges="outputs")'
-            )

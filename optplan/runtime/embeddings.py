@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -24,6 +25,7 @@ from optplan.result.priced_plan import require_plan
 from optplan.runtime.agreement import require_agreement
 from optplan.runtime.comm.devices import choose_device
 from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.comm.timer import PhaseTimer, Scheduler
 from optplan.runtime.inputs.input_dist import BadBatch
 from optplan.runtime.lookups.base import Context, Lookup
@@ -84,6 +86,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         ranks = self._ranks = Ranks(process_group)
         # A prefetch moves the ids to a process group of their own, and a `Join` also the rest of a step.
         self._id_ranks, self._step_ranks = Ranks(process_group), Ranks(process_group)
+        self._groups: dict[int, tuple[Replicas, Replicas]] = {}  # the same two, for each number of replicas
         self._name = ranks.share(f"optplan-{secrets.token_hex(8)}")
         weights = {} if weights is None else weights
         with ranks.together():
@@ -95,20 +98,23 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         given = table_state.check_weights(plan, weights, ranks)
         self._scheduler, self._is_frozen = Scheduler(), False
         self._shadow: Shadow | None = None
+        with ranks.together():
+            self._context = Context(
+                OptimizerSettings.checked(plan.job.optimizer, learning_rate, eps, betas),
+                choose_device(plan.job.topology.device, device, ranks),
+                ranks.rank,
+                whole_number("seed", seed, -(2**63), 2**64),
+                None if storage_dir is None else Path(storage_dir).absolute(),
+            )
         with ExitStack() as on_failure:
+            on_failure.callback(self._close_groups)
+            self._runner = self._build(plan, self._context, {}, on_failure)
+            held = table_state.held_shards(self.lookups)
             with ranks.together():
-                self._context = Context(
-                    OptimizerSettings.checked(plan.job.optimizer, learning_rate, eps, betas),
-                    choose_device(plan.job.topology.device, device, ranks),
-                    ranks.rank,
-                    whole_number("seed", seed, -(2**63), 2**64),
-                    None if storage_dir is None else Path(storage_dir).absolute(),
-                )
-                self._runner = self._build(plan, self._context, {}, on_failure)
-                table_state.initialize(table_state.held_shards(self.lookups), weights)
+                table_state.initialize(held, weights)
+            table_state.start_from_first_copy(plan, held, given, self._runner.replicas)
             on_failure.pop_all()
-        self._prefetcher = Prefetcher(self._id_ranks, f"{self._name}-ids", self.device)
-        table_state.copy_first_replica(plan, self._held(), given, ranks)
+        self._prefetcher = Prefetcher(f"{self._name}-ids", self.device)
 
     @property
     def plan(self) -> Plan:
@@ -170,7 +176,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
             return JoinHook()
         adapt_calling_join(self)
         self._prefetcher.wait()
-        self._prefetcher.isolate()
+        self._prefetcher.isolate(runner)
         self._step_ranks.isolate(self._name, self.device)
         self._shadow = Shadow(runner, self._start_step)
         return self._shadow
@@ -183,8 +189,14 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def join_process_group(self) -> dist.ProcessGroup | None:
         return self._ranks.group
 
+    @torch.inference_mode(False)
+    def sync(self) -> None:
+        """Averages the replicas' weights and optimizer state now, and counts `sync_every` steps from here."""
+        self._prefetcher.wait()
+        self._open_runner().sync(self._scheduler)
+
     def full_weight(self, table: str) -> Tensor:
-        """A copy of a whole table, on every rank. Integer tables come back as FP32."""
+        """A copy of a whole table, on every rank: the mean of any replicas. Integer tables come back as FP32."""
         return self._gather(table, 0)
 
     def full_optimizer_state(self, table: str) -> dict[str, Tensor]:
@@ -196,9 +208,11 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         """Writes a checkpoint to a folder that all ranks share. Until it is complete, the last one there stays usable.
 
         `extra` is any other state that `torch.distributed.checkpoint` can save, such as the dense model's.
+        Replicas are averaged first.
         """
         from optplan.runtime.state.checkpoint.save import save_checkpoint  # torch's part takes a second to import
 
+        self.sync()
         save_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra)
 
     def load(self, path: FilePath, extra: dict[str, Any] | None = None, *, weights_only: bool = False) -> None:
@@ -210,23 +224,26 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
 
         self._prefetcher.drop()
         load_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra, weights_only)
+        if self._runner.averager:
+            self._runner.averager.forget()
 
     @torch.inference_mode(False)
     def reshard(self, plan: Plan) -> PlanDiff:
         """Switches to another plan for the same ranks, and sends only the transfers of the diff that it returns.
 
-        A lookup that changes is built beside the old one, so a failure leaves the old plan running.
+        A lookup that changes is built beside the old one, so a failure leaves the old plan running. Replicas are
+        averaged first.
         """
         old, old_shards = self._open_runner(), self._held()
         require_agreement(plan, {}, self._ranks)
         self._prefetcher.drop()
+        self.sync()
         change, context, reusable = diff(self.plan, plan), self._context, old.lookups
         if (plan.job.optimizer, plan.job.inference) != (self.plan.job.optimizer, self.plan.job.inference):
             new_optimizer = replace(context.optimizer, kind=plan.job.optimizer, steps=0)
             context, reusable = replace(context, optimizer=new_optimizer), {}
         with ExitStack() as on_failure:
-            with self._ranks.together():
-                runner = self._build(plan, context, reusable, on_failure)
+            runner = self._build(plan, context, reusable, on_failure)
             built = [lookup for lookup in runner.lookups.values() if lookup not in self.lookups]
             Move(change, old_shards, table_state.held_shards(built), self._ranks, context).run()
             on_failure.pop_all()
@@ -261,8 +278,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         """Releases the tables' memory and files."""
         self._prefetcher.close()
         self._runner.retire(keep=())
-        self._id_ranks.close()
-        self._step_ranks.close()
+        self._close_groups()
 
     def extra_repr(self) -> str:
         return f"{len(self.plan.placements)} tables, rank {self._ranks.rank} of {self._ranks.size}, on {self.device}"
@@ -276,15 +292,26 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def _build(
         self, plan: Plan, context: Context, reusable: Mapping[LookupKind, Lookup], on_failure: ExitStack
     ) -> StepRunner:
-        routing, lookups = Routing(plan, self._ranks.rank, self._per_table), {}
-        for kind in routing.held:
-            shards = routing.shards_of(kind)
-            if kind in reusable and reusable[kind].shards == shards:
-                lookups[kind] = reusable[kind]
-            else:
-                lookups[kind] = make_lookup(kind.kernel, shards, context)
-                on_failure.callback(lookups[kind].close)
-        return StepRunner(routing, lookups, self._concatenate, self._step_ranks, self._id_ranks, context)
+        """Fails on every rank if it fails on one."""
+        if (count := plan.replicas) not in self._groups:
+            self._groups[count] = (
+                Replicas.of(self._step_ranks, count, f"{self._name}-{count}", context.device),
+                Replicas.of(self._id_ranks, count, f"{self._name}-ids-{count}", context.device),
+            )
+        with self._ranks.together():
+            routing, lookups = Routing(plan, self._groups[count][0].within.rank, self._per_table), {}
+            for kind in routing.held:
+                shards = routing.shards_of(kind)
+                if kind in reusable and reusable[kind].shards == shards:
+                    lookups[kind] = reusable[kind]
+                else:
+                    lookups[kind] = make_lookup(kind.kernel, shards, context)
+                    on_failure.callback(lookups[kind].close)
+            return StepRunner(routing, lookups, self._concatenate, *self._groups[count], context)
+
+    def _close_groups(self) -> None:
+        for replicas in chain(*self._groups.values()):
+            replicas.close()
 
     def _start_step(self, batch: Any) -> Step:
         with self._scheduler.phase(_INPUT_DIST):
@@ -307,4 +334,8 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         return table_state.held_shards(self._open_runner().lookups.values())
 
     def _gather(self, table: str, part: int) -> Tensor:
-        return table_state.gather_table(self.plan, table, part, self._held()[table], self._ranks, self._context)
+        held, replicas = self._held()[table], self._runner.replicas
+        whole = table_state.gather_table(self.plan, table, part, held, replicas, self._context)
+        if self._runner.has_drifted:
+            table_state.average_over(whole, replicas.across)
+        return whole

@@ -15,6 +15,7 @@ NOWHERE = -1
 AHEAD = 12  # a loop that jumps about a large array asks for the memory that it needs this many turns later
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_BUCKETS_IN_CACHE = 2**17
 _LINE_BYTES = 64
 _MOST_BYTES_AHEAD = 1024  # the processor follows a longer row by itself
 
@@ -30,6 +31,32 @@ def touch_soon(_: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), for_reading, keep_close, is_data])
 
     return types.void(types.int64), emit
+
+
+@intrinsic
+def floats_at(_: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.float32)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64), emit
+
+
+@intrinsic
+def from_half(_: Any, bits: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), emit
+
+
+@intrinsic
+def to_half(_: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), emit
 
 
 @compiled
@@ -54,18 +81,20 @@ def hash_of(value: int) -> int:
 def distinct(ids: NDArray[Any]) -> tuple[Ints, NDArray[np.int32]]:
     """The distinct ids in order of first use, and the place of each id among them."""
     size = 16
-    while size < 2 * len(ids):
+    while size < 2 * len(ids) or size < min(8 * len(ids), _BUCKETS_IN_CACHE):
         size *= 2
-    buckets = np.full(size, NOWHERE, np.int32)
-    rows, places = np.empty(len(ids), np.int64), np.empty(len(ids), np.int32)
-    count = 0
+    # Only a collision takes a branch, since nothing predicts whether an id is new. An empty bucket points to row 0,
+    # which is made to match.
+    buckets = np.zeros(size, np.uint32)
+    rows, places = np.empty(len(ids) + 1, np.int64), np.empty(len(ids), np.int32)
+    count, last = np.uint32(0), np.uint64(size - 1)
     for index in range(len(ids)):
-        row = ids[index]
-        bucket = hash_of(row) * size >> 32
-        while buckets[bucket] != NOWHERE and rows[buckets[bucket]] != row:
-            bucket = (bucket + 1) & (size - 1)
-        if buckets[bucket] == NOWHERE:
-            buckets[bucket], rows[count] = count, row
-            count += 1
-        places[index] = buckets[bucket]
-    return rows[:count], places
+        row = rows[0] = ids[index]
+        bucket = np.uint64(hash_of(row) * size >> 32)
+        while rows[buckets[bucket]] != row:
+            bucket = (bucket + np.uint64(1)) & last
+        is_new = np.uint32(buckets[bucket] == 0)
+        count = np.uint32(count + is_new)
+        place = np.uint32(buckets[bucket] + is_new * count)
+        buckets[bucket], rows[place], places[index] = place, row, place - 1
+    return rows[1 : count + 1], places

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import carray, types
-from numba.extending import intrinsic
+from numba import carray
 from torch import Tensor
 
 from optplan.models.common.arrays import Flags, Ints
-from optplan.runtime.comm.compiled import compiled
+from optplan.runtime.comm.compiled import compiled, floats_at
 from optplan.runtime.comm.tensors import ranges, starts_of, to_device
 
 _VALUES_PER_PASS = 2**15  # neighbouring matrices share cache lines and pages, so a few rows of each are copied in turn
@@ -81,16 +80,6 @@ def _indices(matrices: Ints, device: torch.device) -> list[Tensor]:
     return [ranges(by_row[side] + row * by_row[side + 1], by_row[4], total) for side in (0, 2)]
 
 
-@intrinsic
-def _floats_at(_: Any, address: Any) -> Any:
-    pointer = types.CPointer(types.float32)
-
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(types.int64), emit
-
-
 @compiled
 def _copy(matrices: Ints, layouts: Ints, target: np.ndarray, scale: np.float32) -> None:
     """A source's layout is its address, its size, its width and the true distance between its rows."""
@@ -110,8 +99,8 @@ def _copy(matrices: Ints, layouts: Ints, target: np.ndarray, scale: np.float32) 
             start, stride = matrices[index, 2], matrices[index, 3]
             width, rows, adds = matrices[index, 4], matrices[index, 5], matrices[index, 6]
             for row in range(rows * number // passes, rows * (number + 1) // passes):
-                read = carray(_floats_at(addresses[index] + row * steps[index]), width)
-                written = carray(_floats_at(base + 4 * (start + row * stride)), width)
+                read = carray(floats_at(addresses[index] + row * steps[index]), width)
+                written = carray(floats_at(base + 4 * (start + row * stride)), width)
                 if adds:
                     for column in range(width):
                         written[column] += scale * read[column]

@@ -1,11 +1,12 @@
 """Talking to the other ranks."""
 
 import atexit
+import copy
 import os
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from torch import Tensor
 from optplan.models.common.errors import OptplanError
 
 T = TypeVar("T")
+Guard = Callable[[], AbstractContextManager[None]]
+"""`Ranks.together`, or `nullcontext` for work that is not worth an exchange."""
 
 _ISOLATED: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
 
@@ -38,13 +41,20 @@ class Ranks:
         this group too, or else that all members have made equally many groups.
         """
         if self.group is not None and self.size > 1 and self not in _ISOLATED:
-            self.group = _copy_of(self.group, name, device.type)
-            self._backends = "cpu:gloo" if device.type == "cpu" else "cuda:nccl"
-            _ISOLATED.add(self)
-            deprioritize_gloo_threads()
+            self._move_to_own_group(name, device)
+
+    def some(self, members: range, name: str, device: torch.device) -> "Ranks":
+        """Some of these ranks, this one among them, in a group like that of `isolate`. Only they need to call it."""
+        some = copy.copy(self)
+        some.rank, some.size = members.index(self.rank), len(members)
+        if some.size == 1:
+            some.group = None
+        else:
+            some._move_to_own_group(f"{name}-{members.start}", device)
+        return some
 
     def close(self) -> None:
-        """Shuts down the group that `isolate` made."""
+        """Shuts down the group that `isolate` or `some` made."""
         if self.group is not None and self in _ISOLATED:
             self.group.shutdown()
             self.group = None  # gloo's threads end with the last reference
@@ -71,9 +81,22 @@ class Ranks:
         """Whether the value is true on every rank, in a single exchange."""
         if self.size == 1:
             return value
-        votes = torch.full([2, self.size], value, dtype=torch.uint8, device="cpu" if self.reaches("cpu") else "cuda")
-        self.all_to_all(votes[0], votes[1], [1] * self.size, [1] * self.size).wait()
-        return bool(votes[0].all())
+        device = "cpu" if self.reaches("cpu") else "cuda"
+        return not self.largest(torch.full([1], not value, dtype=torch.uint8, device=device)).item()
+
+    def largest(self, values: Tensor) -> Tensor:
+        """The largest over the ranks of each of a few values, which it may overwrite."""
+        if self.size > 1 and values.is_cpu:  # gloo's ring would take two rounds for each rank
+            return self.joined(values, [len(values)] * self.size).view(self.size, -1).amax(0)
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
+        return values
+
+    def joined(self, values: Tensor, sizes: list[int]) -> Tensor:
+        """Every rank's flat tensor in turn, on every rank. gloo's all-gather takes only tensors of one size."""
+        incoming = values.new_empty(sum(sizes))
+        self.all_to_all(incoming, values.repeat(self.size), sizes, [len(values)] * self.size).wait()
+        return incoming
 
     def all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> dist.Work:
         """Starts an exchange of flat tensors, which hold this many values from and for each rank in turn."""
@@ -108,6 +131,12 @@ class Ranks:
         if elsewhere := self.first_error(None):
             raise elsewhere
 
+    def _move_to_own_group(self, name: str, device: torch.device) -> None:
+        self.group = _group_like(self.group, name, self.rank, self.size, device.type)
+        self._backends = "cpu:gloo" if device.type == "cpu" else "cuda:nccl"
+        _ISOLATED.add(self)
+        deprioritize_gloo_threads()
+
 
 @atexit.register
 def _close_isolated() -> None:
@@ -116,15 +145,15 @@ def _close_isolated() -> None:
         ranks.close()
 
 
-def _copy_of(group: Any, name: str, device_type: str) -> dist.ProcessGroup:
+def _group_like(group: Any, name: str, rank: int, size: int, device_type: str) -> dist.ProcessGroup:
     store, device = dist.PrefixStore(name, group.get_group_store()), torch.device(device_type)
     make: Any = dist.ProcessGroupGloo if device_type == "cpu" else dist.ProcessGroupNCCL
     kind = dist.ProcessGroup.BackendType.GLOO if device_type == "cpu" else dist.ProcessGroup.BackendType.NCCL
-    copy = dist.ProcessGroup(store, group.rank(), group.size())
-    copy._set_default_backend(kind)
+    made = dist.ProcessGroup(store, rank, size)
+    made._set_default_backend(kind)
     timeout = group._get_backend(device).options._timeout
-    copy._register_backend(device, kind, make(store, group.rank(), group.size(), timeout=timeout))
-    return copy
+    made._register_backend(device, kind, make(store, rank, size, timeout=timeout))
+    return made
 
 
 def deprioritize_gloo_threads() -> None:

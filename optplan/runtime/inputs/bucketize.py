@@ -16,8 +16,8 @@ from optplan.runtime.routing.id_routes import RowSplit
 class Buckets(NamedTuple):
     """The bags that each holder gets of each feature, with ids that count from the holder's first row.
 
-    `bags` and `counts` (of ids, and still on the device) have the size of each bucket. For sequence tables, `places`
-    says where each id went.
+    `bags` and `counts` (of ids, and still on the device) have the size of each bucket. For sequence tables and
+    distinct rows, `places` says where each id went.
     """
 
     lengths: Tensor

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.models.costs import wire
-from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.comm.tensors import empty, gather_segments, offsets_of, ranges, starts_of, to_device
 from optplan.runtime.inputs.batch_checks import BatchChecker, CheckedBatch
 from optplan.runtime.inputs.bucketize import Bucketizer, Buckets
+from optplan.runtime.inputs.row_requests import NOTHING, RowRequests
 from optplan.runtime.lookups.base import Bags
 from optplan.runtime.routing.id_routes import Field, IdRoutes, fields_of
 from optplan.runtime.routing.lookup_kinds import LookupKind
@@ -39,7 +40,9 @@ class Sizes(NamedTuple):
         peer_bags: Every rank's batch size for the features of `IdRoutes.sized`.
         vectors: The vectors to make here, by held feature and consumer.
         sequence_ids: The number of ids of each of this rank's sources. It is all zero without sequence tables.
-        first_vectors: For a source of a sequence table that is split by rows, how many ids earlier holders got.
+        first_vectors: For a source of a sequence table that is split by rows, how many ids earlier holders got. For
+            one of distinct ids, where its rows go in their stack.
+        stack_rows: The height of each stack of distinct rows.
     """
 
     bags: Ints
@@ -47,6 +50,7 @@ class Sizes(NamedTuple):
     vectors: Ints
     sequence_ids: Ints
     first_vectors: Ints
+    stack_rows: Ints
 
 
 class Inputs(NamedTuple):
@@ -55,17 +59,20 @@ class Inputs(NamedTuple):
     Attributes:
         bags: The input of each of this rank's lookups.
         places: For each output of a sequence table that is split by rows, where each id's vector will arrive in it.
+        stack_bags: For each stack of distinct rows, the bags to make from it.
     """
 
     batch: CheckedBatch
     sizes: Sizes
     bags: dict[LookupKind, Bags]
     places: dict[int, Tensor]
+    stack_bags: list[Bags]
 
     def tensors(self) -> Iterator[Tensor]:
         """The tensors that a step reads."""
         yield from (self.batch.lengths, *self.batch.inverse_indices.values(), *self.places.values())
-        yield from (field for bags in self.bags.values() for field in bags if isinstance(field, Tensor))
+        for bags in (*self.bags.values(), *self.stack_bags):
+            yield from (field for field in bags if isinstance(field, Tensor))
 
 
 class InputDist:
@@ -75,11 +82,14 @@ class InputDist:
     """
 
     def __init__(
-        self, routing: Routing, concatenated: Mapping[str, Sequence[str]], ranks: Ranks, device: torch.device
+        self, routing: Routing, concatenated: Mapping[str, Sequence[str]], replicas: Replicas, device: torch.device
     ) -> None:
-        self.routes, self._routing, self._ranks, self._device = IdRoutes(routing), routing, ranks, device
+        self.routes, self._routing, self.replicas, self._device = IdRoutes(routing), routing, replicas, device
+        ranks = self._ranks = replicas.within
+        self._flag_bits = to_device(np.array(list(_Flag), np.int32), device)
         self._checker = BatchChecker(routing, concatenated, device)
         self._bucketizers = [Bucketizer(split, device) for split in self.routes.row_splits]
+        self._requests = RowRequests(routing, device) if routing.stacks else None
         self._has_sequences = any(group.kind.is_sequence for group in routing.groups)
         self._has_peers = ranks.size > 1 and not all(group.is_replicated for group in routing.groups)
         self._peers = np.arange(ranks.size) != ranks.rank
@@ -93,11 +103,14 @@ class InputDist:
         try:
             batch = self._checker.check(given)
             buckets = [bucketizer.split(batch) for bucketizer in self._bucketizers]
+            if self._requests:
+                buckets.append(self._requests.split(batch))
         except Exception as error:  # whatever it is, the other ranks must hear of it
             nothing = np.zeros(len(self._routing.features) + routes.source_count, np.int64)
             return BadBatch(error), bool(self._exchange_headers(flags | _Flag.REFUSED, nothing)[0] & _Flag.PREFETCHED)
-        parts: list[CheckedBatch | Buckets] = [batch, *buckets]
         counts = [batch.counts, *_on_host([split.counts for split in buckets])]
+        buckets = [each._replace(ids=each.ids[: sizes.sum()]) for each, sizes in zip(buckets, counts[1:], strict=True)]
+        parts: list[CheckedBatch | Buckets] = [batch, *buckets]
         bags, by_source = batch.bags[batch.positions], np.concatenate([batch.counts[batch.positions], *counts[1:]])
         flags, headers = self._exchange_headers(flags, np.concatenate([bags, by_source]))
         if flags & _Flag.REFUSED:
@@ -114,22 +127,29 @@ class InputDist:
             self._exchange_segments(buffer, sizes, place[routes.outgoing], arriving_sizes.sum(1).tolist())
         gathered, by_segment = gather_segments(buffer, sizes, place[routes.lookup_order]), np.append(sizes[place], 0)
         first_vectors, places = self._sequence_places(buckets, counts[1:])
+        requested = self._requests.requested(batch, buckets[-1], counts[-1]) if self._requests else NOTHING
+        first_vectors = np.append(first_vectors, requested.first_rows)
         vectors, peer_bags = by_segment[routes.vector_segments], headers[:, 1 : 1 + len(routes.sized)]
         inputs = Inputs(
             batch._replace(lengths=buffer[: batch.lengths.numel()]),  # the caller may reuse its tensors
-            Sizes(bags, peer_bags, vectors, by_source * self._has_sequences, first_vectors),
+            Sizes(bags, peer_bags, vectors, by_source * self._has_sequences, first_vectors, requested.rows),
             self._lookup_inputs(gathered, by_segment, vectors.sum(1)),
             places,
+            requested.bags,
         )
         return inputs, bool(flags & _Flag.PREFETCHED)
 
     def _exchange_headers(self, flags: int, sizes: Ints) -> tuple[int, Ints]:
-        """Returns the flags of all ranks together, and the header that each rank has for this one."""
+        """Returns the flags of all ranks of all replicas together, and the header that each peer has for this rank."""
         headers, size = np.concatenate([[flags], sizes])[self.routes.header], self._ranks.size
-        if size > 1:
+        if self.replicas.everyone.size > 1:
             width, outgoing = self.routes.header_sizes[self._ranks.rank], to_device(headers.astype("i4"), self._device)
-            incoming = outgoing.new_empty(size * width)
-            self._ranks.all_to_all(incoming, outgoing, [width] * size, self.routes.header_sizes).wait()
+            incoming = outgoing.new_empty(size * width) if size > 1 else outgoing
+            if size > 1:
+                self._ranks.all_to_all(incoming, outgoing, [width] * size, self.routes.header_sizes).wait()
+            if self.replicas.across.size > 1:  # a replica that skipped a bad batch alone would fall out of step
+                column = incoming.view(size, width)[:, :1]
+                column.copy_(self.replicas.across.largest((column & self._flag_bits).amax(0)).sum())
             headers = incoming.cpu().numpy().astype(np.int64)
         headers = headers.reshape(size, -1)
         return int(np.bitwise_or.reduce(headers[:, 0])), headers
@@ -153,7 +173,7 @@ class InputDist:
         """An output's vectors arrive by holder, so this renumbers the places of ids to count within their outputs."""
         firsts = [np.zeros(len(self._routing.features), np.int64)]
         places: dict[int, Tensor] = {}
-        for split, bucket, sizes in zip(self.routes.row_splits, buckets, counts, strict=True):
+        for split, bucket, sizes in zip(self.routes.row_splits, buckets, counts, strict=False):
             by_holder = sizes.reshape(-1, len(split.features))
             firsts.append((by_holder.cumsum(0) - by_holder).ravel() * split.is_sequence)
             if bucket.places is not None:

@@ -98,10 +98,19 @@ class Lookup(ABC):
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
         """Stores values like those of `read`, from any device and data type. Weights alone leave the state as it is."""
 
+    @abstractmethod
+    def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
+        """Copies of values like those of `read`, for any distinct rows. It may overlap a `prefetch`."""
+
+    @abstractmethod
+    def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
+        """Stores values with the types and the device that `gather` gave. It may overlap a `prefetch`."""
+
     def prefetch(self, bags: Bags) -> None:  # noqa: B027
         """Announces the bags of a coming `forward`. If that gets another object, these bags were dropped.
 
-        It runs on the prefetch thread, so it may block, and may overlap a backward but no other call.
+        It runs on the prefetch thread, so it may block, and may overlap a backward, `gather` and `scatter`, but no
+        other call.
         """
 
     def initialize(self, shard: int) -> None:

@@ -31,6 +31,7 @@ class CachedManagedLookup(FusedLookup):
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
         self._forward_stream = torch.cuda.current_stream(context.device)
+        self._prefetch_stream = self._forward_stream
         self._prefetched: tuple[Bags, Bags] | None = None
         self._is_dirty = self._is_filled = False  # a flush or a reset walks the whole cache, so neither is repeated
         self._decays: list[OptimizerSettings] = []
@@ -42,7 +43,7 @@ class CachedManagedLookup(FusedLookup):
         for tensor in (ready.ids, ready.offsets):
             tensor.record_stream(self._forward_stream)
         self.tbe.prefetch(ready.ids, ready.offsets, forward_stream=self._forward_stream)
-        self._prefetched = bags, ready
+        self._prefetched, self._prefetch_stream = (bags, ready), torch.cuda.current_stream(self.context.device)
 
     def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
         if self._prefetched is not None and self._prefetched[0] is bags:
@@ -77,6 +78,21 @@ class CachedManagedLookup(FusedLookup):
             self._is_filled = False
         super().write(shard, start, values)
 
+    def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
+        """This and `scatter` go through the cache, which would otherwise start cold after every averaging."""
+        locations = self._locations(shard, rows)
+        weights, *states = super().gather(shard, rows)
+        cached = self.tbe.lxu_cache_weights.index_select(0, locations.clamp(min=0))[:, : weights.shape[1]]
+        return [torch.where(locations[:, None] < 0, weights, cached), *states]
+
+    def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
+        locations, cache = self._locations(shard, rows), self.tbe.lxu_cache_weights[:, : values[0].shape[1]]
+        super().scatter(shard, rows, values)
+        # To leave out the missing rows would stall. Each repeats the write of a cached row, or else changes nothing.
+        chosen = torch.where(locations < 0, locations.argmax(), torch.arange(len(rows), device=rows.device))
+        locations, weights = locations.index_select(0, chosen), values[0].index_select(0, chosen)
+        cache.index_copy_(0, locations.clamp(min=0), torch.where(locations[:, None] < 0, cache[:1], weights))
+
     def flush(self) -> None:
         if self._is_dirty:
             self.tbe.flush()
@@ -87,6 +103,14 @@ class CachedManagedLookup(FusedLookup):
         """Decays the rows that missed the cache now, and cached rows once FBGEMM's own hook has found them again."""
         super()._decay(settings, bags._replace(ids=torch.where(self.tbe.lxu_cache_locations < 0, bags.ids, -1)))
         self._decays.append(settings)
+
+    def _locations(self, shard: int, rows: Tensor) -> Tensor:
+        """The line of the cache that has each of these rows, or -1."""
+        torch.cuda.current_stream(self.context.device).wait_stream(self._prefetch_stream)
+        return self._look_in_cache(rows + self.first_rows[shard]).long()
+
+    def _look_in_cache(self, stacked_rows: Tensor) -> Tensor:
+        return torch.ops.fbgemm.lxu_cache_lookup(stacked_rows, self.tbe.lxu_cache_state, self.tbe.total_cache_hash_size)
 
     def _drop_prefetched(self) -> None:
         if self._prefetched is not None:

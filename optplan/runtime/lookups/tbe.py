@@ -81,6 +81,16 @@ class TbeLookup(Lookup):
         for tensor, value in zip(self.tensors(shard), values, strict=False):
             tensor[start : start + len(value), : value.shape[1]].copy_(value)
 
+    def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
+        return [tensor.index_select(0, rows)[:, : self.shards[shard].width] for tensor in self.tensors(shard)]
+
+    def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(self.tensors(shard), values, strict=True):
+            if tensor.is_cpu:  # where torch would copy one value at a time
+                tensor.numpy()[rows.numpy(), : value.shape[1]] = value.numpy()
+            else:
+                tensor[:, : value.shape[1]].index_copy_(0, rows, value)
+
     def adopt(self, tables: Sequence[Sequence[Tensor]]) -> None:
         """Sets `tables` and `tensors` from the weights and states of each of the TBE's tables."""
         # Through `.data`, a write between a forward and its backward does not make autograd raise on some ranks only.

@@ -1,14 +1,10 @@
 """The optimizers as one compiled loop, for what FBGEMM's CPU kernels lack or do slowly."""
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir  # type: ignore[import-untyped]
-from numba import njit, types
-from numba.extending import intrinsic
+from numba import njit
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import AHEAD, compiled, distinct, touch_row_soon
+from optplan.runtime.comm.compiled import AHEAD, compiled, distinct, from_half, to_half, touch_row_soon
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
@@ -90,7 +86,7 @@ def step_rows(
                 full[row, column] = decay * full[row, column] - rate * total[column]
         else:
             for column in range(width):
-                widened[column] = decay * _from_half(half[row, column]) - rate * total[column]
+                widened[column] = decay * from_half(half[row, column]) - rate * total[column]
             for column in range(width):  # noise follows a row's place in the batch, since a cache renumbers the rows
                 half[row, column] = _round_at_random(widened[column], key + index * width + column)
 
@@ -113,20 +109,4 @@ def _round_at_random(value: np.float32, counter: int) -> np.uint16:
     spacing = min(max(power, np.float32(2.0**-14)), np.float32(2**15)) * np.float32(2.0**-10)
     below = np.floor(value / spacing)
     is_up = np.float32(np.int32(bits >> 8)) * np.float32(2.0**-24) < value / spacing - below
-    return _to_half((below + np.float32(is_up)) * spacing)
-
-
-@intrinsic
-def _from_half(_: Any, bits: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-
-    return types.float32(types.uint16), emit
-
-
-@intrinsic
-def _to_half(_: Any, value: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
-
-    return types.uint16(types.float32), emit
+    return to_half((below + np.float32(is_up)) * spacing)

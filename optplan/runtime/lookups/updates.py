@@ -80,7 +80,7 @@ def decay_rows(rows: Rows, optimizer: OptimizerSettings, ids: Tensor) -> None:
     for start, stop in row_chunks(0, len(ids), weights.shape[1], _VALUES_ON_DEVICE):
         factors, chosen = torch.where(ids[start:stop] > done, optimizer.decay_factor, 1.0), ids[start:stop].clamp(min=0)
         decayed = weights.index_select(0, chosen) * factors[:, None]
-        weights.index_copy_(0, chosen, _rounded(decayed, weights.dtype, rows.key_in(optimizer), chosen))
+        weights.index_copy_(0, chosen, rounded(decayed, weights.dtype, rows.key_in(optimizer), chosen))
         done = ids[stop - 1]
 
 
@@ -97,10 +97,10 @@ def _updated(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor) -> list
         gradient = gradient / states[0].sqrt().add_(optimizer.eps)
     stepped = (weights.float() * optimizer.decay_factor).sub_(gradient, alpha=optimizer.learning_rate)
     numbers = torch.arange(len(weights), device=weights.device)
-    return [_rounded(stepped, weights.dtype, rows.key_in(optimizer), numbers), *states]
+    return [rounded(stepped, weights.dtype, rows.key_in(optimizer), numbers), *states]
 
 
-def _rounded(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tensor:
+def rounded(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tensor:
     """Rounds to one of the two nearest numbers of a type, with the chances that keep the mean."""
     if dtype == torch.float32:
         return values

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optplan.models.common.arrays import Ints
+from optplan.models.common.enums import Exchange
 from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.routing import Routing, ShardGroup
 
@@ -31,8 +32,9 @@ class RowSplit(NamedTuple):
 class IdRoutes:
     """Numbers the parts of a batch, and lists those that each rank needs.
 
-    A source is the bags of a feature or, where rows are split, the bags that one holder gets of it. A segment is a
-    source's lengths, ids or weights, numbered `field * source_count + source`. Peers' segments follow a rank's own.
+    A source is the bags of a feature; or, where rows are split, the bags that one holder gets of it; or the distinct
+    ids that a holder gets of a table. A segment is a source's lengths, ids or weights, numbered
+    `field * source_count + source`. Peers' segments follow a rank's own.
 
     Attributes:
         sources: For each shard group, the source of each holder and feature.
@@ -51,6 +53,7 @@ class IdRoutes:
         self.sources = {group: features.batch_feature[group.features][None] for group in routing.groups}
         self.source_count = len(routing.features)
         self.row_splits = self._split_rows()
+        self._number_requests()
 
         holder, field, feature, source = self._needs()
         bounds = np.searchsorted(holder, range(routing.world_size + 1))
@@ -75,7 +78,7 @@ class IdRoutes:
     def _split_rows(self) -> list[RowSplit]:
         alike = defaultdict(list)
         for group in self._routing.groups:
-            if len(group.holders) > 1:
+            if len(group.holders) > 1 and group.exchange is Exchange.OUTPUTS:
                 alike[len(group.holders), group.kind.weighted, group.kind.is_sequence].append(group)
         splits = []
         for (holders, weighted, is_sequence), groups in alike.items():
@@ -89,6 +92,17 @@ class IdRoutes:
             splits.append(RowSplit(features, batch_features, np.array(bounds), weighted, is_sequence))
         return splits
 
+    def _number_requests(self) -> None:
+        """All the column blocks of a table get the same distinct ids."""
+        firsts = {}
+        for stack in self._routing.stacks:
+            for name, bounds in stack.row_bounds.items():
+                firsts[name], self.source_count = self.source_count, self.source_count + len(bounds) - 1
+        for group in self._routing.groups:
+            if group.exchange is Exchange.DISTINCT_ROWS:
+                by_block = [firsts[block.table.name] for block in group.blocks]
+                self.sources[group] = np.add.outer(range(len(group.holders)), by_block)
+
     def _needs(self) -> Ints:
         """Sorted columns of a holder, a field, a TBE's feature, and the source that the holder needs that field of."""
         needs = [np.empty((4, 0), np.int64)]
@@ -101,7 +115,7 @@ class IdRoutes:
 
     def _sized(self) -> list[Ints]:
         """For each rank, the pooled features that it looks up, or whose sums it may take for its host."""
-        routing, pod = self._routing, self._routing.plan.job.topology.ranks_per_pod
+        routing, pod = self._routing, self._routing.plan.job.replica.ranks_per_pod
         sized: list[list[Ints]] = [[] for _ in range(routing.world_size)]
         for group in routing.groups:
             if not group.is_replicated and not group.kind.is_sequence:

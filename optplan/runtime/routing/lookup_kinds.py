@@ -42,7 +42,7 @@ class LookupKinds:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._features: dict[LookupKind, Ints] = defaultdict(lambda: np.zeros(job.topology.world_size, np.int64))
+        self._features: dict[LookupKind, Ints] = defaultdict(lambda: np.zeros(job.replica.world_size, np.int64))
 
     def assign(
         self, table: Table, width: int, kernel: ComputeKernel, settings: TableSettings, holders: list[int]
@@ -60,7 +60,7 @@ class LookupKinds:
         return most_bags(1 if kind.is_sequence else int(self._features[kind].max())) // self._consumers(kind)
 
     def _consumers(self, kind: LookupKind) -> int:
-        return 1 if kind.kernel is ComputeKernel.DENSE or kind.is_sequence else self._job.topology.world_size
+        return 1 if kind.kernel is ComputeKernel.DENSE or kind.is_sequence else self._job.replica.world_size
 
 
 def _lookup_kind(job: Job, table: Table, width: int, kernel: ComputeKernel, settings: TableSettings) -> LookupKind:

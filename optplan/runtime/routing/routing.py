@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.enums import ComputeKernel, ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, Pooling, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.placement import Placement
@@ -26,8 +26,27 @@ class Output(NamedTuple):
     feature: int
 
 
+class Stack(NamedTuple):
+    """One matrix of the distinct rows that a rank asks for, table below table, from which it makes their outputs.
+
+    Attributes:
+        row_bounds: By the name of each table, the rows at which its holders part.
+        outputs: Those of each table in turn, as indices into `Routing.outputs`.
+    """
+
+    dim: int
+    is_sequence: bool
+    weighted: bool
+    frozen: bool
+    row_bounds: dict[str, tuple[int, ...]]
+    outputs: list[int]
+
+
 class ColumnBlock(NamedTuple):
-    """A range of a table's columns, whose i-th holder has the rows from `row_bounds[i]` up to `row_bounds[i + 1]`."""
+    """A range of a table's columns, whose i-th holder has the rows from `row_bounds[i]` up to `row_bounds[i + 1]`.
+
+    To a holder that sends distinct rows, `table` is a sequence table with one feature.
+    """
 
     table: Table
     first_column: int
@@ -37,7 +56,10 @@ class ColumnBlock(NamedTuple):
 
 
 class TbeFeatures(NamedTuple):
-    """For each feature of each column block of the plan: its output, its index in the batch, and its columns."""
+    """For each feature of each column block of the plan: its output, its index in the batch, and its columns.
+
+    Distinct rows go into a stack instead. The stacks are numbered on from the outputs.
+    """
 
     output: Ints
     batch_feature: Ints
@@ -49,7 +71,7 @@ class TbeFeatures(NamedTuple):
 
 @dataclass(eq=False)
 class ShardGroup:
-    """Column blocks whose vectors travel together: they have one module, sharding type, kind of TBE and holders.
+    """Column blocks whose vectors travel together: they agree in the first five fields.
 
     A holder is a rank with some of their rows, and a consumer is a rank whose batch it looks up. A consumer's vectors
     are the sum over the holders. `features` are indices into `Routing.tbe_features`, block after block.
@@ -57,6 +79,7 @@ class ShardGroup:
 
     module: str
     sharding_type: ShardingType
+    exchange: Exchange
     kind: LookupKind
     holders: tuple[int, ...]
     blocks: list[ColumnBlock] = field(default_factory=list)
@@ -77,8 +100,11 @@ class ShardGroup:
 class Routing:
     """A plan as one rank sees it. All ranks list the shard groups, and number the TBEs' features, in the same order.
 
+    Ranks are those of one replica.
+
     Attributes:
         features: The names of the features that a batch must have.
+        stacks: Where the distinct rows arrive.
         consumers: The ranks in the order of a TBE's bags. This one is last, so that what it sends lies together.
         held: This rank's shard groups for each of its lookups.
         held_features: The features of this rank's TBEs, one TBE after the other. `features_per_lookup` counts them.
@@ -86,13 +112,17 @@ class Routing:
     """
 
     def __init__(self, plan: Plan, rank: int, per_table: Mapping[str, TableSettings] | None = None) -> None:
-        self.plan, self.rank, self.world_size = plan, rank, plan.job.topology.world_size
+        self.plan, self.rank, self.world_size = plan, rank, plan.job.replica.world_size
         self.features, self.outputs = _outputs(plan.job.tables)
         if len({output.key for output in self.outputs}) < len(self.outputs):
             raise InvalidInput("two outputs would have the same name, of the form feature@table; rename a feature")
         self.consumers = np.append(np.delete(np.arange(self.world_size), rank), rank)
-        kinds = LookupKinds(plan.job)
-        self.groups, self.tbe_features = self._groups(kinds, settings_by_table(per_table or {}, plan.job))
+        kinds, outputs_of = LookupKinds(plan.job), defaultdict(list)
+        for index, output in enumerate(self.outputs):
+            outputs_of[output.table.name].append(index)
+        self.groups = self._groups(kinds, settings_by_table(per_table or {}, plan.job))
+        self.stacks = self._stacks(outputs_of)
+        self.tbe_features = self._number_features(outputs_of)
         self.held: dict[LookupKind, list[ShardGroup]] = {}
         self.largest_batches = np.full(len(self.features), np.iinfo(np.int64).max)
         for group in self.groups:
@@ -120,29 +150,46 @@ class Routing:
         }
         return tuple(replace(s, scratch_rows=scratch_rows[s.table.name, (s.first_row, s.first_column)]) for s in shards)
 
-    def _groups(
-        self, kinds: LookupKinds, settings: Mapping[str, TableSettings]
-    ) -> tuple[list[ShardGroup], TbeFeatures]:
-        outputs_of = defaultdict(list)
-        for index, output in enumerate(self.outputs):
-            outputs_of[output.table.name].append(index)
+    def _groups(self, kinds: LookupKinds, settings: Mapping[str, TableSettings]) -> list[ShardGroup]:
         groups: dict[tuple[object, ...], ShardGroup] = {}
         for placement in sorted(self.plan.placements, key=self._place_in_lookup):
             table = self.plan.job.table(placement.table)
+            if placement.exchange is Exchange.DISTINCT_ROWS:
+                table = Table(
+                    table.name, table.rows, table.dim, pooling=Pooling.NONE, dtype=table.dtype, module=table.module
+                )
             is_replicated = placement.sharding_type is ShardingType.DATA_PARALLEL
             for holders, block in self._blocks(table, placement):
                 everywhere = placement.shards.ranks.tolist() if is_replicated else list(holders)
                 kind = kinds.assign(table, block.width, placement.compute_kernel, settings[table.name], everywhere)
-                key = (table.module, placement.sharding_type, kind, holders)
+                key = (table.module, placement.sharding_type, placement.exchange, kind, holders)
                 (groups.get(key) or groups.setdefault(key, ShardGroup(*key))).blocks.append(block)
+        return list(groups.values())
+
+    def _stacks(self, outputs_of: Mapping[str, list[int]]) -> list[Stack]:
+        """All blocks of a table's columns have the same row bounds."""
+        stacks: dict[tuple[object, ...], Stack] = {}
+        for group in self.groups:
+            for block in group.blocks if group.exchange is Exchange.DISTINCT_ROWS else ():
+                if block.first_column == 0:
+                    table = self.plan.job.table(block.table.name)
+                    key = table.dim, table.is_sequence, table.weighted, bool(group.kind.settings.frozen)
+                    stack = stacks.setdefault(key, Stack(*key, {}, []))
+                    stack.row_bounds[table.name] = block.row_bounds
+                    stack.outputs.extend(outputs_of[table.name])
+        return list(stacks.values())
+
+    def _number_features(self, outputs_of: Mapping[str, list[int]]) -> TbeFeatures:
+        stack_of = {name: i for i, stack in enumerate(self.stacks, len(self.outputs)) for name in stack.row_bounds}
         features: list[tuple[int, ...]] = []
-        for group in groups.values():
+        for group in self.groups:
             for table, first_column, width, *_ in group.blocks:
                 columns = first_column, width, padded(width, table.dtype)
-                for index in outputs_of[table.name]:
+                for index in outputs_of[table.name][: len(table.feature_names)]:
                     group.features.append(len(features))
-                    features.append((index, self.outputs[index].feature, *columns, table.is_sequence))
-        return list(groups.values()), TbeFeatures(*np.array(features).T)
+                    target = stack_of.get(table.name, index)
+                    features.append((target, self.outputs[index].feature, *columns, table.is_sequence))
+        return TbeFeatures(*np.array(features).T)
 
     def _place_in_lookup(self, placement: Placement) -> int:
         """Dense tables of one width lie side by side, so that one operation updates them all."""

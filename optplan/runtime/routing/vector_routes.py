@@ -51,7 +51,7 @@ class VectorRoutes:
 
     def __init__(self, routing: Routing, id_routes: IdRoutes, groups: Sequence[ShardGroup]) -> None:
         self._rank, self._world_size = routing.rank, routing.world_size
-        self._pod, self._feature_count = routing.plan.job.topology.ranks_per_pod, len(routing.tbe_features.output)
+        self._pod, self._feature_count = routing.plan.job.replica.ranks_per_pod, len(routing.tbe_features.output)
         # Whether any rank at all takes part in each exchange.
         self.has_peers = self._world_size > 1 and not all(group.is_replicated for group in groups)
         self.has_relays = 1 < self._pod < self._world_size and any(map(_is_summed, groups))

@@ -34,7 +34,10 @@ class _Message(NamedTuple):
 
 
 class Move:
-    """Sends the diff's transfers and nothing else. In each round, every rank fills at most one chunk."""
+    """Sends the diff's transfers and nothing else. In each round, every rank fills at most one chunk.
+
+    The old plan's replicas must be equal, since a rank takes its rows from whichever it was part of.
+    """
 
     def __init__(self, change: PlanDiff, old: Held, new: Held, ranks: Ranks, context: Context) -> None:
         self._change, self._old, self._new, self._ranks, self._context = change, old, new, ranks, context
@@ -54,11 +57,11 @@ class Move:
                     self._fill_locally(name, shard)
 
     def _cut_transfers(self) -> dict[_Chunk, list[_Message]]:
-        messages = defaultdict(list)
+        messages, replica_size = defaultdict(list), self._change.new.job.replica.world_size
         for name, source, destination, (row, column), (height, width) in self._change.transfers:
             shards = self._change.new[name].shards.array
             ranks, _, lefts, _, widths = shards.T
-            is_target = (ranks == destination) & (lefts <= column) & (column < lefts + widths)
+            is_target = (ranks == destination % replica_size) & (lefts <= column) & (column < lefts + widths)
             [[_, first_row, first_column, rows, shard_width]] = shards[is_target].tolist()
             for bounds in row_chunks(first_row, first_row + rows, shard_width):
                 if common := overlap(range(*bounds), range(row, row + height)):

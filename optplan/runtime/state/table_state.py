@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from optplan.display.text import rank_ranges
@@ -15,6 +17,7 @@ from optplan.models.inputs.table import Table
 from optplan.plan import Plan
 from optplan.result.priced_plan import PricedPlan
 from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.lookups.base import Context, LocalShard, Lookup, row_chunks
 from optplan.runtime.lookups.initial_weights import initial_rows
 from optplan.runtime.lookups.optimizers import STATE_NAMES
@@ -117,9 +120,7 @@ def check_weights(plan: Plan, weights: Mapping[str, Any], ranks: Ranks) -> set[s
     names_by_rank = ranks.gather(set(weights))
     given = set().union(*names_by_rank)
     for name in sorted(given):
-        shards = plan[name].shards
-        holders = [0] if _starts_from_rank_0(plan, name) else np.unique(shards.ranks[shards.rows > 0]).tolist()
-        if lacking := [rank for rank in holders if name not in names_by_rank[rank]]:
+        if lacking := [rank for rank in _needing_weights(plan, name) if name not in names_by_rank[rank]]:
             raise InvalidInput(
                 f"table {name!r} has weights on some ranks but none on rank {rank_ranges(lacking)}; "
                 "give them to every rank that holds a part of it"
@@ -127,8 +128,13 @@ def check_weights(plan: Plan, weights: Mapping[str, Any], ranks: Ranks) -> set[s
     return given
 
 
-def _starts_from_rank_0(plan: Plan, name: str) -> bool:
-    return plan[name].sharding_type is ShardingType.DATA_PARALLEL and not plan.job.inference
+def _needing_weights(plan: Plan, name: str) -> list[int]:
+    """In training, the other copies of a table start from the first."""
+    shards = plan[name].shards
+    holders = np.unique(shards.ranks[shards.rows > 0])
+    if plan.job.inference:
+        return np.add.outer(np.arange(plan.replicas) * plan.job.replica.world_size, holders).ravel().tolist()
+    return [0] if plan[name].sharding_type is ShardingType.DATA_PARALLEL else holders.tolist()
 
 
 def _check_shapes(plan: Plan, weights: Mapping[str, Any]) -> None:
@@ -156,18 +162,36 @@ def initialize(held: Mapping[str, list[HeldShard]], weights: Mapping[str, Tensor
                 shard.lookup.write(shard.place, rows.start - shard.rows.start, [values])
 
 
-def copy_first_replica(plan: Plan, held: Mapping[str, list[HeldShard]], names: Iterable[str], ranks: Ranks) -> None:
-    """Makes the copies of these tables equal, where they are data-parallel, as DistributedDataParallel would."""
-    for name in sorted(names):
-        if _starts_from_rank_0(plan, name):
-            [(lookup, place)] = held[name]
-            weights = lookup.read(place, 0, lookup.shards[place].rows)[0].contiguous()
-            ranks.broadcast(weights, 0)
-            lookup.write(place, 0, [weights])
+def start_from_first_copy(
+    plan: Plan, held: Mapping[str, list[HeldShard]], names: Iterable[str], replicas: Replicas
+) -> None:
+    """Gives every copy of these tables the weights of the first, as DistributedDataParallel would."""
+    for name in () if plan.job.inference else sorted(names):
+        is_everywhere = plan[name].sharding_type is ShardingType.DATA_PARALLEL
+        copies = replicas.everyone if is_everywhere else replicas.across
+        with replicas.everyone.together() if replicas.across.size > 1 else nullcontext():
+            for shard in held.get(name, ()) if copies.size > 1 else ():
+                for rows in shard.chunks():
+                    with copies.together():  # a table may be on a disk, and that may be full
+                        weights = read_all([shard], rows, shard.shard.columns)[0].values[0].contiguous()
+                    copies.broadcast(weights, 0)
+                    with copies.together():
+                        shard.write_values(rows, [weights])
 
 
-def gather_table(plan: Plan, name: str, part: int, held: list[HeldShard], ranks: Ranks, context: Context) -> Tensor:
-    """A whole table on every rank: its weights for `part` 0, and otherwise an optimizer state."""
+def average_over(whole: Tensor, copies: Ranks) -> None:
+    """Replaces a table that `gather_table` gave by its mean over the replicas."""
+    for start, stop in row_chunks(0, *whole.shape):
+        chunk = whole[start:stop].float()
+        dist.all_reduce(chunk, group=copies.group)
+        whole[start:stop] = chunk / copies.size
+
+
+def gather_table(
+    plan: Plan, name: str, part: int, held: list[HeldShard], replicas: Replicas, context: Context
+) -> Tensor:
+    """Its own replica's whole table on every rank: the weights for `part` 0, and otherwise an optimizer state."""
+    ranks = replicas.within
     table, placement, starts = plan.job.table(name), plan[name], plan[name].shards.column_starts
     by_block = part > 0 and context.optimizer.is_rowwise
     dtype = torch.float32 if part else weight_type(table)
@@ -186,6 +210,6 @@ def gather_table(plan: Plan, name: str, part: int, held: list[HeldShard], ranks:
             if not is_replicated:
                 ranks.broadcast(chunk, rank)
             whole[start:stop, across] = chunk
-    if error := ranks.first_error(error):
+    if error := replicas.everyone.first_error(error):
         raise error
     return whole

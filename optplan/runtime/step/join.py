@@ -78,7 +78,7 @@ class Shadow(JoinHook):
     def _exchange(self, *values: float) -> tuple[Tensor, Any]:
         """Starts to find the largest of each value, so that those of a joined rank, all zero, do not count."""
         message = to_device(np.array(values, np.float64), self._runner.context.device)
-        return message, dist.all_reduce(message, dist.ReduceOp.MAX, self._runner.ranks.group, async_op=True)
+        return message, dist.all_reduce(message, dist.ReduceOp.MAX, self._runner.replicas.everyone.group, async_op=True)
 
     def _run(self, served: Future[None]) -> None:
         try:

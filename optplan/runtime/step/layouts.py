@@ -83,6 +83,9 @@ class Layout:
             flat[: starts[-1]].zero_()
         return flat, dict(zip(self._routing.held, _matrices(flat, self._lookups.shapes, starts), strict=True))
 
+    def of_stack(self, number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self._outputs.of_stack(number, tensors)
+
     def finish(self, tensors: Sequence[Tensor], inputs: Inputs) -> dict[str, Tensor]:
         results = self._outputs.finish(tensors, inputs)
         if self._outputs is self._promised:

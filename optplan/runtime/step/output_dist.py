@@ -1,10 +1,8 @@
 """Output distribution: vectors from their holders to their consumers, and gradients back, in two exchanges each way."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
@@ -15,28 +13,8 @@ from optplan.runtime.comm.tensors import starts_of
 from optplan.runtime.inputs.input_dist import Sizes
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.routing.vector_routes import Routes, VectorRoutes
+from optplan.runtime.step.messages import Messages, exchange
 from optplan.runtime.step.outputs import Outputs
-
-
-class Messages(NamedTuple):
-    """A buffer with one message for each rank in turn, of these `sizes`. It has a matrix for each route."""
-
-    places: Places
-    rows: Ints
-    widths: Ints
-    sizes: list[int]
-    total: int
-
-    @classmethod
-    def of(cls, routes: Routes, peers: Ints, rows: Ints, routing: Routing) -> "Messages":
-        """Neighbours of one height lie side by side, as a TBE makes them."""
-        widths, is_first = routing.tbe_features.padded_width[routes.feature], np.ones(len(rows), bool)
-        is_first[1:] = (np.diff([peers, routes.consumer, rows]) != 0).any(0)
-        firsts, run = np.append(np.flatnonzero(is_first), len(rows)), is_first.cumsum() - 1
-        columns, starts = starts_of(widths), starts_of(rows * widths)
-        places = Places((starts - columns)[firsts][run] + columns[:-1], np.diff(columns[firsts])[run])
-        sizes = np.diff(starts[peers.searchsorted(np.arange(routing.world_size + 1))])
-        return cls(places, rows, widths, sizes.tolist(), int(starts[-1]))
 
 
 class LookupLayout:
@@ -98,24 +76,25 @@ class OutputDist:
         rows = np.zeros(len(routes.outgoing.feature), np.int64)
         rows[routes.made_places] = lookups.rows(made)
         rows[routes.relayed_places] = sizes.peer_bags[relayed.consumer, routes.relayed_columns]
-        self._outgoing = Messages.of(routes.outgoing, routes.outgoing.consumer, rows, routing)
+        self._outgoing = Messages(routes.outgoing, routes.outgoing.consumer, rows, routing)
         self._pack = packing(made, self._outgoing.places.at(routes.made_places))
         self._in_place = (
             None if len(relayed.feature) else lookups.that_starts_with(made, self._outgoing, routes.made_places)
         )
         if routes.has_relays:
             to_relays, sums = routes.to_relays, self._outgoing.places.at(routes.relayed_places)
-            self._to_relays = Messages.of(to_relays, to_relays.sender, lookups.rows(to_relays), routing)
-            self._relayed = Messages.of(relayed, relayed.holder, rows[routes.relayed_places], routing)
+            self._to_relays = Messages(to_relays, to_relays.sender, lookups.rows(to_relays), routing)
+            self._relayed = Messages(relayed, relayed.holder, rows[routes.relayed_places], routing)
             self._pack_for_relays = packing(to_relays, self._to_relays.places)
-            self._relay = MatrixCopy(self._relayed.places, sums, *self._relayed[1:3], routes.relayed_adds)
+            relayed_shapes = self._relayed.rows, self._relayed.widths
+            self._relay = MatrixCopy(self._relayed.places, sums, *relayed_shapes, routes.relayed_adds)
 
     def _lay_out_assembly(self, routing: Routing, sizes: Sizes, lookups: LookupLayout, outputs: Outputs) -> None:
         routes, features = self._routes, routing.tbe_features
         own, incoming = routes.own, routes.incoming
         bags = sizes.bags[features.batch_feature[incoming.feature]]
         rows = np.where(features.is_sequence[incoming.feature], sizes.sequence_ids[incoming.source], bags)
-        self._incoming = Messages.of(incoming, incoming.sender, rows, routing)
+        self._incoming = Messages(incoming, incoming.sender, rows, routing)
         arrived = np.add(self._incoming.places, [[self._made_size], [0]])
         terms = Routes(*np.concatenate([own, incoming], axis=1))
         source = Places(*np.concatenate([lookups.places(own), arrived], axis=1))
@@ -144,23 +123,23 @@ class OutputDist:
         if self._routes.has_relays:
             to_relays, relayed = buffers.take([self._to_relays.total]), buffers.take([self._relayed.total])
             self._pack_for_relays.run(made, to_relays)
-            first = _exchange(relayed, self._relayed, to_relays, self._to_relays, ranks)
+            finish_first = exchange(relayed, self._relayed, to_relays, self._to_relays, ranks, buffers)
         if self._routes.has_peers:
             if self._in_place:
                 outgoing = made[self._in_place[0]].view(-1)[: self._outgoing.total]
             else:
                 self._pack.run(made, outgoing := buffers.take([self._outgoing.total]))
             if self._routes.has_relays:
-                first.wait()
+                finish_first()
                 self._relay.run([relayed], outgoing)
-            _exchange(incoming, self._incoming, outgoing, self._outgoing, ranks).wait()
+            exchange(incoming, self._incoming, outgoing, self._outgoing, ranks, buffers)()
         parts = [*made, incoming]
         self._assemble.run(parts, assembled)
         for tensor, part, start, height, width, stride in self._views:
             results[tensor] = parts[part].as_strided((height, width), (stride, 1), start)
 
     def backward(self, gradients: Sequence[Tensor], made: Tensor, ranks: Ranks, buffers: Buffers) -> None:
-        """Fills in these groups' part of the lookups' gradients, divided by the number of ranks."""
+        """Fills in these groups' part of the lookups' gradients, divided by the number of ranks in a replica."""
         size, incoming = self._outgoing.total, made.narrow(0, self._made_size, self._incoming.total)
         if self._has_padding:
             incoming.zero_()
@@ -168,16 +147,11 @@ class OutputDist:
         if not self._routes.has_peers:
             return
         outgoing = made.narrow(0, self._in_place[1], size) if self._in_place else buffers.take([size])
-        _exchange(outgoing, self._outgoing, incoming, self._incoming, ranks).wait()
+        exchange(outgoing, self._outgoing, incoming, self._incoming, ranks, buffers)()
         if self._routes.has_relays:
             to_relays, relayed = buffers.take([self._to_relays.total]), buffers.take([self._relayed.total])
             self._relay.reverse.run([outgoing], relayed)
-            _exchange(to_relays, self._to_relays, relayed, self._relayed, ranks).wait()
+            exchange(to_relays, self._to_relays, relayed, self._relayed, ranks, buffers)()
             self._pack_for_relays.reverse.run([to_relays], made)
         if not self._in_place:
             self._pack.reverse.run([outgoing], made)
-
-
-def _exchange(incoming: Tensor, received: Messages, outgoing: Tensor, sent: Messages, ranks: Ranks) -> dist.Work:
-    """Starts an all-to-all. Every vector and gradient that leaves a rank passes through here."""
-    return ranks.all_to_all(incoming, outgoing, received.sizes, sent.sizes)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import count
 
 import numpy as np
 import torch
@@ -31,33 +32,36 @@ class Outputs:
 
     The first `assembled` tensors lie end to end in one buffer. Each of the others comes whole from one holder, so it is
     not copied, but is a view of where it was made or arrived. The gradients of all lie end to end, in the same order.
+    Before them all come the stacks of distinct rows, which a caller does not get.
 
     Attributes:
-        members: The outputs in each tensor, as indices into `Routing.outputs`.
-        tensor_of: The tensor that each output is in.
+        members: The outputs in each tensor, as indices into `Routing.outputs`, and on from there for the stacks.
+        tensor_of: The tensor that each output or stack is in.
     """
 
     def __init__(self, routing: Routing, concatenate: Mapping[str, Sequence[str]]) -> None:
         self._routing, outputs = routing, routing.outputs
         self.concatenated = _indices_of(concatenate, routing)
-        terms = np.zeros(len(outputs), np.int64)
+        dims = [*(output.table.dim for output in outputs), *(stack.dim for stack in routing.stacks)]
+        terms = np.zeros(len(dims), np.int64)
         for group in routing.groups:
             np.add.at(terms, routing.tbe_features.output[group.features], len(group.holders))
         taken = {index for indices in self.concatenated.values() for index in indices}
         alone = [index for index in range(len(outputs)) if index not in taken]
-        self.members = [*self.concatenated.values(), *([index] for index in sorted(alone, key=lambda i: terms[i] == 1))]
+        promised = [*self.concatenated.values(), *([index] for index in sorted(alone, key=lambda i: terms[i] == 1))]
+        self.members = [*([index] for index in range(len(outputs), len(dims))), *promised]
         self.assembled = len(self.members) - np.count_nonzero(terms[alone] == 1)
 
-        self.tensor_of, self._first_columns = np.zeros((2, len(outputs)), np.int64)
+        self.tensor_of, self._first_columns = np.zeros((2, len(dims)), np.int64)
         self._widths = np.zeros(len(self.members), np.int64)
         for tensor, indices in enumerate(self.members):
             for index in indices:
                 self.tensor_of[index], self._first_columns[index] = tensor, self._widths[tensor]
-                self._widths[tensor] += outputs[index].table.dim
-        self._names = dict(zip(self.concatenated, range(len(self.members)), strict=False))
+                self._widths[tensor] += dims[index]
+        self._names = dict(zip(self.concatenated, count(len(routing.stacks)), strict=False))
         self._names |= {outputs[index].key: int(self.tensor_of[index]) for index in alone}
-        self._features = np.array([outputs[indices[0]].feature for indices in self.members])
-        self._is_sequence = np.array([outputs[indices[0]].table.is_sequence for indices in self.members])
+        self._features = np.array([outputs[indices[0]].feature for indices in promised])
+        self._is_sequence = np.array([outputs[indices[0]].table.is_sequence for indices in promised])
         self._means = sorted(
             {int(self.tensor_of[index]) for index, output in enumerate(outputs) if output.table.pooling is Pooling.MEAN}
         )
@@ -65,7 +69,7 @@ class Outputs:
     def shapes(self, sizes: Sizes) -> Ints:
         """The height and the width of each tensor."""
         heights = np.where(self._is_sequence, sizes.sequence_ids[self._features], sizes.bags[self._features])
-        return np.column_stack([heights, self._widths])
+        return np.column_stack([np.append(sizes.stack_rows, heights), self._widths])
 
     def places(self, features: Ints, first_rows: Ints, sizes: Sizes) -> Places:
         """Where the vectors of these TBE features go, from these rows on, if all tensors lie end to end."""
@@ -74,9 +78,15 @@ class Outputs:
         starts, strides = starts_of(self.shapes(sizes).prod(1))[tensors], self._widths[tensors]
         return Places(starts + first_rows * strides + self._first_columns[outputs] + columns, strides)
 
-    def finish(self, tensors: Sequence[Tensor], inputs: Inputs) -> dict[str, Tensor]:
+    def of_stack(self, number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The columns of each output that is made from a stack, in a step's tensors or in their gradients."""
+        stack = self._routing.stacks[number]
+        places = zip(self.tensor_of[stack.outputs].tolist(), self._first_columns[stack.outputs].tolist(), strict=True)
+        return [tensors[tensor].narrow(1, column, stack.dim) for tensor, column in places]
+
+    def finish(self, promised: Sequence[Tensor], inputs: Inputs) -> dict[str, Tensor]:
         """Orders sequences, takes means now that each bag is whole, expands de-duplicated bags, and names them all."""
-        tensors, batch = list(tensors), inputs.batch
+        tensors, batch = dict(enumerate(promised, len(self._routing.stacks))), inputs.batch
         for index, places in inputs.places.items():
             tensors[self.tensor_of[index]] = tensors[self.tensor_of[index]].index_select(0, places)
         if self._means or batch.inverse_indices:

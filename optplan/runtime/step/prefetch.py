@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.inputs.batch import as_batch
 from optplan.runtime.inputs.input_dist import BadBatch, Inputs
 from optplan.runtime.step.step import StepRunner
@@ -37,8 +36,8 @@ class Prefetcher:
         name: Names that process group.
     """
 
-    def __init__(self, ranks: Ranks, name: str, device: torch.device) -> None:
-        self._ranks, self._name, self._device = ranks, name, device
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="optplan-prefetch")
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pending: _Prefetch | None = None
@@ -49,7 +48,7 @@ class Prefetcher:
         if self._stream is None:
             self._pending.result = self._thread.submit(self._prefetch, runner, batch)
         else:
-            self.isolate()
+            self.isolate(runner)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))  # which may still be making the batch
 
     def advance(self) -> None:
@@ -70,7 +69,7 @@ class Prefetcher:
         else:
             with self._side_stream() if is_wanted else nullcontext():
                 inputs, is_wanted = self._distribute(runner, batch), True
-        while self._owes_vote and not self._vote(is_wanted):
+        while self._owes_vote and not self._vote(runner, is_wanted):
             inputs, is_wanted = self._distribute(runner, batch), True
         if pending is not None and self._stream is not None and isinstance(inputs, Inputs):
             training = torch.cuda.current_stream(self._device)
@@ -79,9 +78,9 @@ class Prefetcher:
                 tensor.record_stream(training)
         return inputs
 
-    def isolate(self) -> None:
+    def isolate(self, runner: StepRunner) -> None:
         """Makes the process group for ids, unless it exists. A job that never prefetches does without it."""
-        self._ranks.isolate(self._name, self._device)
+        runner.input_dist.replicas.within.isolate(self._name, self._device)
 
     def wait(self) -> None:
         """Returns once the lookups are free for other calls."""
@@ -99,7 +98,7 @@ class Prefetcher:
         self._thread.shutdown()
 
     def _prefetch(self, runner: StepRunner, batch: Any) -> Inputs | BadBatch:
-        self.isolate()
+        self.isolate(runner)
         inputs = self._distribute(runner, batch, is_prefetch=True)
         if isinstance(inputs, Inputs):
             for kind, lookup in runner.lookups.items():
@@ -108,14 +107,14 @@ class Prefetcher:
 
     def _distribute(self, runner: StepRunner, batch: Any, is_prefetch: bool = False) -> Inputs | BadBatch:
         if self._owes_vote:
-            self._vote(False)
+            self._vote(runner, False)
         inputs, self._owes_vote = runner.input_dist.distribute(batch, is_prefetch)
         return inputs
 
-    def _vote(self, is_wanted: bool) -> bool:
+    def _vote(self, runner: StepRunner, is_wanted: bool) -> bool:
         self._owes_vote = False
         with self._side_stream():
-            return self._ranks.all(is_wanted)
+            return runner.input_dist.replicas.all(is_wanted, self._device)
 
     def _side_stream(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

@@ -44,8 +44,12 @@ class ShardedCollection(ShardedEmbeddings):
             initialize(self._held(), unset, self._context)
 
     def table_state(self) -> tuple[dict[str, list[HeldShard]], OptimizerSettings, Ranks]:
-        """This rank's shards of each table, as the runtime's own checkpoints take them. Every rank must call it."""
+        """This rank's shards of each table, as the runtime's own checkpoints take them. Every rank must call it.
+
+        Replicas are averaged first, so that any of them stands for all.
+        """
         self._prefetcher.drop()
+        self.sync()
         return self._held(), self._context.optimizer, self._ranks
 
     @contextmanager

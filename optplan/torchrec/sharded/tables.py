@@ -40,6 +40,11 @@ class ShardedTables(Joinable):
         for collection in self.collections.values():
             collection.prefetch(features)
 
+    def sync(self) -> None:
+        """Averages the replicas' weights and optimizer state now."""
+        for collection in self.collections.values():
+            collection.sync()
+
     def close(self) -> None:
         """Releases the tables' memory and files."""
         for collection in self.collections.values():

@@ -1,6 +1,7 @@
 """Small plans and batches, made by hand or at random."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -43,30 +44,46 @@ def place(table, sharding_type, topology, rng, kernel=None):
     return Placement(table.name, kind, kernel, shards)
 
 
-def plan_of(world_size, tables, sharding_type=None, *, seed=0, optimizer="sgd", inference=False):
-    """All tables under one sharding type, or each under a random one."""
+def plan_of(world_size, tables, sharding_type=None, *, seed=0, optimizer="sgd", inference=False, distinct=0, **options):
+    """All tables under one sharding type, or each under a random one. `distinct` is the chance of distinct rows."""
     rng, topology = random.Random(seed), topology_of(world_size)
     placements = []
     for table in tables:
         kind = sharding_type or rng.choice(SEQUENCE_TYPES if table.is_sequence else list(ShardingType))
-        placements.append(place(table, kind, topology, rng, "quant" if inference else None))
-    return Plan.from_placements(topology, tables, placements, optimizer=optimizer, inference=inference, batch_size=8)
+        replica = topology.replica(options.get("replicas", 1))
+        placements.append(place(table, kind, replica, rng, "quant" if inference else None))
+        if distinct and kind != "data_parallel" and rng.random() < distinct:
+            placements[-1] = replace(placements[-1], exchange="distinct_rows")
+    options |= {"optimizer": optimizer, "inference": inference, "batch_size": 8}
+    return Plan.from_placements(topology, tables, placements, **options)
 
 
-def even_plan(topology, choices, **options):
-    """`choices` has a table, its sharding type, and the first rank of each of its column shards."""
-    placements = []
+def even_plan(topology, choices, distinct=(), **options):
+    """`choices` has a table, its sharding type, and the first rank of each of its column shards.
+
+    `distinct` names the tables that exchange distinct rows.
+    """
+    placements, replica = [], topology.replica(options.get("replicas", 1))
     for table, kind, first_ranks in choices:
         kernel = "dense" if kind == "data_parallel" else "fused"
-        placements.append(
-            Placement(table.name, kind, kernel, make_shards(table, ShardingType(kind), topology, first_ranks))
-        )
+        exchange = "distinct_rows" if table.name in distinct else "outputs"
+        shards = make_shards(table, ShardingType(kind), replica, first_ranks)
+        placements.append(Placement(table.name, kind, kernel, shards, exchange=exchange))
     return Plan.from_placements(topology, [table for table, _, _ in choices], placements, batch_size=8, **options)
 
 
-def four_types(world_size, local_world_size=2):
-    """A column-wise, a row-wise, a grid and a data-parallel table, each over all ranks."""
+def changed(plan, topology=None, **changes):
+    """The plan with these changes to all placements that are not data-parallel."""
+    job = plan.job
+    placements = [each if each.compute_kernel == "dense" else replace(each, **changes) for each in plan.placements]
+    options = {key: getattr(job, key) for key in ("optimizer", "wire", "replicas", "sync_every", "batch_size")}
+    return Plan.from_placements(topology or job.topology, job.tables, placements, **options)
+
+
+def four_types(world_size, local_world_size=2, **options):
+    """A column-wise, a row-wise, a grid and a data-parallel table, each over all ranks of a replica."""
     topology = Topology(world_size, local_world_size=local_world_size, device="cpu")
+    world_size //= options.get("replicas", 1)
     first_ranks = {
         "column_wise": range(world_size),
         "row_wise": [0],
@@ -74,7 +91,7 @@ def four_types(world_size, local_world_size=2):
         "data_parallel": [0],
     }
     choices = [(Table(kind, 4 * world_size, 4 * world_size), kind, ranks) for kind, ranks in first_ranks.items()]
-    return even_plan(topology, choices)
+    return even_plan(topology, choices, **options)
 
 
 def assorted_tables(sharding_type=None):

@@ -180,7 +180,7 @@ _WRAPPERS = (
 def pretend_device(checked="optplan."):
     """Within it, `ShardedEmbeddings` runs on the pretend device unless it is given another."""
     device = PretendDevice(checked)
-    apply, run, copy_of = torch.autograd.function.BackwardCFunction.apply, threading.Thread.run, ranks._copy_of
+    apply, run, group_like = torch.autograd.function.BackwardCFunction.apply, threading.Thread.run, ranks._group_like
 
     def backward(context, *gradients):  # autograd runs outside the mode, and so do other threads
         with device:
@@ -192,7 +192,7 @@ def pretend_device(checked="optplan."):
 
     replacements = [
         (embeddings, "choose_device", lambda planned, given, ranks: torch.device(given or GPU)),
-        (ranks, "_copy_of", lambda group, name, device_type: copy_of(group, name, "cpu")),
+        (ranks, "_group_like", lambda *arguments: group_like(*arguments[:-1], "cpu")),
         (dist, "get_backend_config", lambda group: "cuda:nccl"),
         (dist, "all_gather_object", partial(_unseen, dist.all_gather_object)),
         (dist, "broadcast_object_list", partial(_unseen, dist.broadcast_object_list)),

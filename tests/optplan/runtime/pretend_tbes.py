@@ -13,6 +13,8 @@ from optplan.runtime.lookups import dense, fused, managed, quant
 def replacements(mark, is_on_gpu):
     """Arguments for `patch.object`."""
 
+    split = fused.SplitTableBatchedEmbeddingBagsCodegen
+
     def on_device(kind, translate):
         class Pretend(kind):
             def __init__(self, specs, *args, **options):
@@ -52,8 +54,8 @@ def replacements(mark, is_on_gpu):
                 self.calls["reset"] += 1
 
             def _mark_all(self):
-                if hasattr(self, "lxu_cache_weights"):
-                    self.lxu_cache_weights = torch.zeros(1, 4)
+                if hasattr(self, "lxu_cache_weights") and kind is split:
+                    self.lxu_cache_weights = torch.zeros(1, self.max_D, dtype=self.weights_host.dtype)
                 mark([*self.parameters(), *(value for name, value in self.named_buffers() if name != "iter_cpu")])
 
         is_dense = kind is dense.DenseTableBatchedEmbeddingBagsCodegen
@@ -66,7 +68,8 @@ def replacements(mark, is_on_gpu):
     ]
     return [
         *((module, name, on_device(getattr(module, name), translate)) for module, name, translate in kinds),
-        (managed.CachedManagedLookup, "_unlock", lambda self, locations: None),  # the operator exists only for CUDA
+        (managed.CachedManagedLookup, "_unlock", lambda self, locations: None),  # these operators exist only for CUDA
+        (managed.CachedManagedLookup, "_look_in_cache", lambda self, rows: torch.full_like(rows, -1)),
     ]
 
 

@@ -1,5 +1,6 @@
 """The same tables in plain, unsharded PyTorch, and a run of both side by side."""
 
+import copy
 from collections import Counter
 
 import torch
@@ -30,6 +31,11 @@ class Reference:
         self.optimizer = kinds.get(plan.job.optimizer, torch.optim.SGD)(
             [{"params": weight, "eps": EPS} for weight in self.weights.values()], lr=1
         )
+
+    def __deepcopy__(self, memo):
+        other = copy.copy(self)
+        other.weights, other.looked_up, other.optimizer = copy.deepcopy((self.weights, self.looked_up, self.optimizer))
+        return other
 
     def forward(self, bags, weights, inverse_indices):
         readers = Counter(name for table in self.tables for name in table.feature_names)
@@ -90,23 +96,41 @@ class Reference:
             gradient /= sums[:, index, None].sqrt() + EPS
 
 
+@torch.no_grad()
+def average(references):
+    for table in references[0].tables:
+        for copies in zip(*(reference._values(table) for reference in references), strict=True):
+            mean = torch.stack(copies).mean(0)
+            for values in copies:
+                values.copy_(mean)
+
+
 def loss_of(outputs, seed):
     generator = torch.Generator().manual_seed(seed)
     return sum((outputs[key] * torch.randn(outputs[key].shape, generator=generator)).sum() for key in sorted(outputs))
 
 
-def tolerance(table):
-    """FP16 rounds at every step, and a sum that differs in its last bit can round the other way."""
-    return {"atol": 2e-2, "rtol": 5e-3} if table.dtype == "fp16" else {"atol": 5e-5, "rtol": 1e-4}
+def tolerance(table, wire=None):
+    """FP16 rounds at every step, and a sum that differs in its last bit can round the other way.
+
+    A narrow wire's error is relative to the terms of a sum, which here reach about 10, and not to the sum.
+    """
+    atol, rtol = (2e-2, 5e-3) if table.dtype == "fp16" else (5e-5, 1e-4)
+    spacing = {"bf16": 2**-7, "fp16": 2**-10}.get(wire, 0)
+    return {"atol": atol + 6 * spacing, "rtol": rtol + spacing}
 
 
 class SideBySide:
-    """Trains sharded tables and their reference on the same batches, and compares them."""
+    """Trains sharded tables and their reference on the same batches, and compares them.
+
+    Each replica has a reference of its own, which trains on the mean loss of that replica's ranks.
+    """
 
     def __init__(self, plan, *, variable=False, seed=0, **options):
         weights = random_weights(plan.job.tables, seed)
         self.embeddings = ShardedEmbeddings(plan, weights=weights, eps=EPS, **options)
-        self.reference = Reference(plan, weights, options.get("per_table"))
+        self.references = [Reference(plan, weights, options.get("per_table")) for _ in range(plan.replicas)]
+        self.sync_every, self.unsynced = plan.job.sync_every, 0
         self.tables, self.world_size = plan.job.tables, plan.job.topology.world_size
         self.variable, self.seed, self.steps = variable, seed, 0
         self.next_batch = self._batch(0)
@@ -119,28 +143,47 @@ class SideBySide:
             if prefetch:
                 self.embeddings.prefetch(self.next_batch)
             loss_of(outputs, self._seed(self.steps, this_rank())).backward()
+            size = self.world_size // len(self.references)
             for rank in range(self.world_size):
                 seed = self._seed(self.steps, rank)
-                expected = self.reference.forward(**random_bags(self.tables, seed, self.variable))
-                (loss_of(expected, seed) / self.world_size).backward()
+                expected = self.references[rank // size].forward(**random_bags(self.tables, seed, self.variable))
+                (loss_of(expected, seed) / size).backward()
                 if rank == this_rank():
                     self.compare_outputs(outputs, expected)
-            self.reference.step(learning_rate)
-            self.steps += 1
+            for reference in self.references:
+                reference.step(learning_rate)
+            self.steps, self.unsynced = self.steps + 1, self.unsynced + 1
+            if self.unsynced == self.sync_every:
+                self.average()
         return self
+
+    def average(self, replicas=None):
+        """Averages the references, and may change their number."""
+        average(self.references)
+        if replicas:
+            self.references = [copy.deepcopy(self.references[0]) for _ in range(replicas)]
+        self.unsynced = 0
 
     def compare_outputs(self, outputs, expected):
         assert list(outputs) == list(expected)
         tables = [table for table in self.tables for _ in table.feature_names]
         for table, key in zip(tables, outputs, strict=True):
-            assert_close(outputs[key], expected[key], **tolerance(table), msg=lambda text, key=key: f"{key}: {text}")
+            assert_close(
+                outputs[key], expected[key], **self._tolerance(table), msg=lambda text, key=key: f"{key}: {text}"
+            )
 
     def compare_state(self):
+        references = copy.deepcopy(self.references)
+        average(references)
         for table in self.tables:
             found = {"weight": self.embeddings.full_weight(table.name).float()}
             found |= self.embeddings.full_optimizer_state(table.name)
-            expected = {"weight": self.reference.weights[table.name], **self.reference.state(table)}
-            assert_close({table.name: found}, {table.name: expected}, **tolerance(table), check_device=False)
+            expected = {"weight": references[0].weights[table.name], **references[0].state(table)}
+            assert_close({table.name: found}, {table.name: expected}, **self._tolerance(table), check_device=False)
+
+    def _tolerance(self, table):
+        plan = self.embeddings.plan
+        return tolerance(table, None if plan[table.name].sharding_type == "data_parallel" else plan.job.wire)
 
     def _seed(self, step, rank):
         return self.seed * 10_000 + step * 100 + rank
@@ -151,6 +194,12 @@ class SideBySide:
 
 def train_and_compare(plan, variable=False, seed=0, prefetch=False, per_table=None):
     SideBySide(plan, variable=variable, seed=seed, per_table=per_table).train(3, prefetch).compare_state()
+
+
+def train_from_files(plan, folder):
+    run = SideBySide(plan, variable=True, storage_dir=folder).train(3, prefetch=True)
+    run.compare_state()
+    run.embeddings.close()
 
 
 def all_state(embeddings):

@@ -11,13 +11,14 @@ from optplan import Plan, ShardingType, Table, Topology
 from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.comm import all_reduce
 from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.comm.timer import Scheduler
 from optplan.runtime.inputs import input_dist
 from optplan.runtime.lookups.base import Context
 from optplan.runtime.lookups.kernels import make_lookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.routing import Routing
-from optplan.runtime.step import output_dist
+from optplan.runtime.step import messages
 from optplan.runtime.step.step import Step, StepRunner
 from optplan.runtime.synthetic import random_batch
 from tests.optplan.runtime.plans import assorted_tables, even_plan, four_types, plan_of, topology_of
@@ -55,13 +56,13 @@ def sent(on_ranks):
 
 
 def test_whole_vectors_go_once_between_holder_and_consumer(sent):
-    forward, backward = sent(output_dist, (TABLE, "column_wise", [1, 2])) / (VECTORS / 2)
+    forward, backward = sent(messages, (TABLE, "column_wise", [1, 2])) / (VECTORS / 2)
     assert forward.tolist() == backward.T.tolist() == [[0, 0, 0, 0], [1, 0, 1, 1], [1, 1, 0, 1], [0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(("sharding_type", "hosts"), [("table_row_wise", 1), ("grid_shard", 1), ("row_wise", 2)])
 def test_each_host_sends_one_sum_from_the_rank_with_the_consumers_local_index(sent, sharding_type, hosts):
-    to_relays, to_consumers, from_consumers, from_relays = sent(output_dist, (TABLE, sharding_type, [0])) / VECTORS
+    to_relays, to_consumers, from_consumers, from_relays = sent(messages, (TABLE, sharding_type, [0])) / VECTORS
     holds = (np.arange(4) < 2 * hosts)[:, None]
     assert (to_relays == holds * [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0, 1, 0]]).all()
     assert (to_consumers == holds * [[0, 1, 1, 0], [1, 0, 0, 1], [1, 0, 0, 1], [0, 1, 1, 0]]).all()
@@ -78,9 +79,20 @@ def test_the_bytes_between_hosts_are_those_of_the_plan(on_ranks, sharding_type):
     assert on_ranks(4, bytes_to_other_hosts, plan) == list(plan.network_bytes)
 
 
+@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+@pytest.mark.parametrize("sharding_type", ["column_wise", "row_wise", "grid_shard"])
+def test_so_are_those_of_distinct_rows_and_a_narrow_wire(on_ranks, sharding_type, wire):
+    """Every rank asks for all rows, as the model expects of so many ids."""
+    tables = [Table(name, 8, 16, pooling_factors=factor) for name, factor in (("rows", 1000), ("t", 8))]
+    first_ranks = {"column_wise": [1, 2], "grid_shard": [0, 2]}.get(sharding_type, [0])
+    choices = [(table, sharding_type, first_ranks) for table in tables]
+    plan = even_plan(topology_of(4), [*choices, (Table("copied", 8, 8), "data_parallel", [0])], ["rows"], wire=wire)
+    assert on_ranks(4, bytes_to_other_hosts, plan) == list(plan.network_bytes)
+
+
 def bytes_to_other_hosts(plan):
     embeddings = ShardedEmbeddings(plan)
-    with exchanges_by(input_dist) as ids, exchanges_by(output_dist) as vectors, exchanges_by(all_reduce) as sums:
+    with exchanges_by(input_dist) as ids, exchanges_by(messages) as vectors, exchanges_by(all_reduce) as sums:
         outputs = embeddings(Batch.from_bags({name: [list(range(8))] * 8 for name in plan}, weights={}))
         sum(output.sum() for output in outputs.values()).backward()
     return np.sum([*ids[1:], *vectors, *sums], axis=0)[np.arange(4) // 2 != this_rank() // 2].sum()
@@ -126,6 +138,15 @@ def test_a_step_with_four_sharding_types_and_a_prefetch_makes_at_most_11_calls(o
         assert len(found) == calls and set(found) <= {"all_to_all_single", "all_reduce"}, found
 
 
+SENDING_LESS = {"distinct": ["column_wise", "row_wise"], "wire": "fp16"}
+
+
+@pytest.mark.parametrize(("world_size", "replicas", "calls"), [(4, 1, 10), (4, 2, 11), (8, 4, 11), (8, 2, 15)])
+def test_sending_less_adds_calls_only_for_replicas(on_ranks, world_size, replicas, calls):
+    plan = four_types(world_size, replicas=replicas, **SENDING_LESS)
+    assert max(map(len, on_ranks(world_size, count_calls, plan))) <= calls
+
+
 def test_more_modules_and_kinds_of_table_make_no_more_calls(on_ranks):
     assert max(map(len, on_ranks(4, count_calls, plan_of(4, assorted_tables(), seed=3, optimizer="adam")))) <= 10
 
@@ -140,7 +161,7 @@ def test_sums_over_several_hosts_are_right(on_ranks, sharding_type, per_host):
     on_ranks(8, train_with_hosts_of, plan_of(8, assorted_tables()[:6], sharding_type), per_host)
 
 
-def python_calls_of_a_step(world_size):
+def python_calls_of_a_step(world_size, **options):
     """Runs rank 0 of a large job, whose peers all send what it sends to itself."""
 
     def echo(self, incoming, outgoing, received, sent):
@@ -149,12 +170,13 @@ def python_calls_of_a_step(world_size):
             incoming.copy_(outgoing[: sent[0]].repeat(world_size))
         return FINISHED
 
-    plan, ranks, count = four_types(world_size, 8), Ranks(), [0]
+    plan, ranks, count = four_types(world_size, 8, **options), Ranks(), [0]
     ranks.size = world_size
     routing = Routing(plan, 0)
     context = Context(OptimizerSettings(plan.job.optimizer), torch.device("cpu"))
     lookups = {kind: make_lookup(kind.kernel, routing.shards_of(kind), context) for kind in routing.held}
-    runner = StepRunner(routing, lookups, {}, ranks, ranks, context)
+    replicas = Replicas(ranks, ranks, Ranks())
+    runner = StepRunner(routing, lookups, {}, replicas, replicas, context)
     with patch.object(Ranks, "all_to_all", echo):
         for size in (2, 3):  # the second has new sizes, and so a new layout
             batch, count[0] = Batch.from_bags(dict.fromkeys(plan, [[]] * size)), 0
@@ -171,8 +193,9 @@ FINISHED = torch.futures.Future()
 FINISHED.set_result(None)
 
 
-def test_python_does_hardly_more_for_a_step_on_256_ranks_than_on_32():
-    assert python_calls_of_a_step(256) <= 1.1 * python_calls_of_a_step(32)
+@pytest.mark.parametrize("options", [{}, SENDING_LESS])
+def test_python_does_hardly_more_for_a_step_on_256_ranks_than_on_32(options):
+    assert python_calls_of_a_step(256, **options) <= 1.1 * python_calls_of_a_step(32, **options)
 
 
 MIXED = [
@@ -203,6 +226,11 @@ def test_the_timer_names_the_phases_of_the_plan(on_ranks):
     plan = even_plan(topology_of(2), MIXED)
     names = {"input dist", "forward comms (n, data_parallel)", *(phase.name for phase in plan.phases)}
     assert on_ranks(2, time_a_step, plan) == [names] * 2
+
+
+def test_it_names_the_averaging_too(on_ranks):
+    plan = even_plan(topology_of(4), MIXED[:4], replicas=2, distinct=["t1", "t2"])
+    assert on_ranks(4, time_a_step, plan) == [{phase.name for phase in plan.phases}] * 4
 
 
 def train_phase_by_phase(plan):

@@ -4,6 +4,7 @@ from optplan import Placement, Plan, Table, Topology
 from optplan.models.sharding.splits import row_shards
 from optplan.runtime import Batch
 from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.inputs.input_dist import InputDist
 from optplan.runtime.routing.routing import Routing
 
@@ -11,7 +12,12 @@ from optplan.runtime.routing.routing import Routing
 def distribute(plan):
     ranks = Ranks()
     batch = Batch.from_bags({"t": [[2**34 - 1, 2**32 + ranks.rank]]}, weights={"t": [[0.1, 3.0]]})
-    [bags] = InputDist(Routing(plan, ranks.rank), {}, ranks, torch.device("cpu")).distribute(batch)[0].bags.values()
+    cpu = torch.device("cpu")
+    [bags] = (
+        InputDist(Routing(plan, ranks.rank), {}, Replicas.of(ranks, 1, "ids", cpu), cpu)
+        .distribute(batch)[0]
+        .bags.values()
+    )
     return bags.ids.tolist(), bags.offsets.tolist(), bags.weights.tolist()
 
 

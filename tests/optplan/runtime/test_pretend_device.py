@@ -145,6 +145,12 @@ def test_with_prefetch_the_stream_that_trains_never_stalls(on_ranks):
         assert not within and len(stalls) == 4 and TRAINING not in {stall.stream for stall in stalls}, stalls
 
 
+@pytest.mark.parametrize(("replicas", "prefetch", "most"), [(1, False, 3), (2, True, 6)])
+def test_only_an_averaging_adds_stalls_when_sending_less(on_ranks, replicas, prefetch, most):
+    plan = four_types(4, replicas=replicas, distinct=["column_wise", "row_wise"], wire="fp16")
+    assert max(len(stalls) for _, stalls in on_ranks(4, stalls_of_a_step, plan, prefetch)) <= most
+
+
 def test_a_shard_too_wide_for_cuda_is_refused_there():
     plan = plan_of(1, [Table("narrow", 3, 2048), Table("wide", 3, 2052)], "table_wise")
     ShardedEmbeddings(plan)

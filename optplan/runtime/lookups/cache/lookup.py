@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,17 +103,23 @@ class KeyValueLookup(Lookup):
         return output, partial(self._backward, request, settings, backward)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
-        with self._lock:
-            values = self._layouts[shard].views(self.caches[shard].read(np.arange(start, stop)))
-        return [tensor.to(self.context.device) for tensor in values]
+        return self.gather(shard, torch.arange(start, stop, device="cpu"))
 
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
-        rows = np.arange(start, start + len(values[0]))
+        self.scatter(shard, torch.arange(start, start + len(values[0]), device="cpu"), values)
+
+    def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
         with self._lock:
-            entries = self.caches[shard].read(rows, initialize=False)
+            values = self._layouts[shard].views(self.caches[shard].read(rows.cpu().numpy()))
+        return [tensor.to(self.context.device) for tensor in values]
+
+    def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
+        numbers = rows.cpu().numpy()
+        with self._lock:
+            entries = self.caches[shard].read(numbers, initialize=False)
             for view, value in zip(self._layouts[shard].views(entries), values, strict=False):
                 view.copy_(value.detach())
-            self.caches[shard].write(rows, entries)
+            self.caches[shard].write(numbers, entries)
 
     def flush(self) -> None:
         with self._lock:

@@ -77,7 +77,10 @@ def _sync(directory: Path) -> None:
 
 
 class _ChunkPlanner(dcp.DefaultSavePlanner):
-    """Lists a rank's shards in chunks of rows, and reads each only when the writer asks for it."""
+    """Lists a rank's shards in chunks of rows, and reads each only when the writer asks for it.
+
+    Of several copies of a table, only the first is written.
+    """
 
     def __init__(self, plan: Plan, held: Mapping[str, list[HeldShard]], manifest: Manifest, rank: int) -> None:
         super().__init__()
@@ -86,7 +89,7 @@ class _ChunkPlanner(dcp.DefaultSavePlanner):
         self._items = [
             item
             for name, shards in held.items()
-            if rank == 0 or plan[name].sharding_type is not ShardingType.DATA_PARALLEL
+            if rank < (1 if plan[name].sharding_type is ShardingType.DATA_PARALLEL else plan.job.replica.world_size)
             for shard in shards
             for rows in _chunks(shard)
             for item in self._items_of(shard, rows)

@@ -7,7 +7,7 @@ from optplan import InvalidInput, Optimizer, Table
 from optplan.runtime import Batch, ShardedEmbeddings, TableSettings
 from optplan.runtime.lookups import dense, updates
 from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.step import output_dist
+from optplan.runtime.step import messages
 from tests.optplan.runtime.lookups import test_managed
 from tests.optplan.runtime.lookups.cache.twins import cached_plan
 from tests.optplan.runtime.plans import assorted_tables, plan_of
@@ -116,7 +116,7 @@ def freeze_all_but_one(plan):
     with pytest.raises(InvalidInput, match=r"per_table is .* on rank 0, but not on rank 1"):
         ShardedEmbeddings(plan, per_table={"item": TableSettings(learning_rate=this_rank())})
     embeddings = ShardedEmbeddings(plan, per_table={"user_*": TableSettings(frozen=True)})
-    with exchanges_by(output_dist) as exchanges:
+    with exchanges_by(messages) as exchanges:
         weights_after_a_step(embeddings)
     return list(map(sum, exchanges))
 

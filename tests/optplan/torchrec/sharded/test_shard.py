@@ -87,6 +87,35 @@ def test_a_compiled_model_trains_the_same(on_ranks):
     on_ranks(2, against_unsharded, Dlrm, False, None, True)
 
 
+def train_and_resume_with_replicas(path):
+    """Each rank starts from other weights, and the checkpoint is saved between two averagings."""
+    distinct = {"*": Constraints(exchanges="distinct_rows")}
+    options = {"optimizer": "adagrad", "learning_rate": RATE, "wire": "fp16", "constraints": distinct, **QUICK}
+    torch.manual_seed(dist.get_rank())
+    model = shard(Several(), here(), replicas=2, sync_every=3, **options)
+    wrapped = DistributedDataParallel(model)
+    train(wrapped, Several, range(2), model.sharded_tables.prefetch)
+    means = {name: weight.clone() for name, weight in whole_weights(model).items()}
+    save_checkpoint(path, wrapped)
+    expected = train(wrapped, Several, range(2, 6))
+    model.sharded_tables.sync()
+    last = whole_weights(model)
+    for replicas in (2, 1):
+        other = shard(seeded(Several, "meta"), here(), replicas=replicas, sync_every=3, **options)
+        load_checkpoint(path, other)
+        torch.testing.assert_close(whole_weights(other), means)
+        if replicas == 2:
+            assert train(DistributedDataParallel(other), Several, range(2, 6)) == pytest.approx(expected, abs=1e-5)
+        other.sharded_tables.close()
+    model.sharded_tables.close()
+    return last
+
+
+def test_a_model_that_sends_less_trains_and_resumes(on_ranks, tmp_path):
+    first, *others = on_ranks(4, train_and_resume_with_replicas, tmp_path)
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+
+
 def distributions():
     model = shard(seeded(Several), here(), **QUICK)
     with mock.patch.object(InputDist, "distribute", autospec=True, side_effect=InputDist.distribute) as spy:

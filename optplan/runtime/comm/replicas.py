@@ -1,0 +1,38 @@
+"""The process groups of a job with replicas."""
+
+from typing import NamedTuple
+
+import torch
+
+from optplan.runtime.comm.ranks import Ranks
+
+
+class Replicas(NamedTuple):
+    """A rank's three sets of peers. With one replica, `within` is `everyone`.
+
+    Attributes:
+        within: The ranks of its replica.
+        across: The ranks that have its place in each replica, and so hold copies of its shards.
+    """
+
+    everyone: Ranks
+    within: Ranks
+    across: Ranks
+
+    @classmethod
+    def of(cls, everyone: Ranks, count: int, name: str, device: torch.device) -> "Replicas":
+        """Every rank must call it, with a `name` that is new to their group."""
+        size = everyone.size // count
+        first = everyone.rank - everyone.rank % size
+        within = everyone if count == 1 else everyone.some(range(first, first + size), f"{name}-within", device)
+        across = everyone.some(range(everyone.rank - first, everyone.size, size), f"{name}-across", device)
+        return cls(everyone, within, across)
+
+    def all(self, value: bool, device: torch.device) -> bool:
+        """Whether the value is true on every rank. It takes two small exchanges, and none among all ranks."""
+        objections = torch.full([1], not value, dtype=torch.uint8, device=device)
+        return value if self.everyone.size == 1 else not self.across.largest(self.within.largest(objections)).item()
+
+    def close(self) -> None:
+        for ranks in self:
+            ranks.close()

@@ -1,0 +1,69 @@
+"""Finds the distinct rows that a batch needs of the tables whose holders send rows."""
+
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+
+from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.deduplicate import Deduplicator
+from optplan.runtime.comm.tensors import gather_segments, offsets_of, reduce_segments, starts_of
+from optplan.runtime.inputs.batch_checks import CheckedBatch
+from optplan.runtime.inputs.bucketize import Buckets
+from optplan.runtime.lookups.base import Bags
+from optplan.runtime.routing.routing import Routing
+
+
+class Requested(NamedTuple):
+    """What a rank asked for.
+
+    Attributes:
+        rows: The height of each stack.
+        first_rows: For each table and holder, where its rows will arrive in their stack.
+        bags: For each stack, the bags of its outputs in turn, whose ids are rows of that stack.
+    """
+
+    rows: Ints
+    first_rows: Ints
+    bags: list[Bags]
+
+
+NOTHING = Requested(np.empty(0, np.int64), np.empty(0, np.int64), [])
+
+
+class RowRequests:
+    """Each holder of a table is asked once for each distinct id, whichever of the table's features have it."""
+
+    def __init__(self, routing: Routing, device: torch.device) -> None:
+        self._stacks = routing.stacks
+        self._features = [np.array([routing.outputs[i].feature for i in stack.outputs]) for stack in self._stacks]
+        tables = [name for stack in self._stacks for name in stack.row_bounds]
+        self._features_per_table = np.array([len(routing.plan.job.table(name).feature_names) for name in tables])
+        self._holders = np.array([sum(len(each) - 1 for each in stack.row_bounds.values()) for stack in self._stacks])
+        self._deduplicator = Deduplicator([each for s in self._stacks for each in s.row_bounds.values()], device)
+
+    def split(self, batch: CheckedBatch) -> Buckets:
+        """The ids for each table and holder. On a GPU, more ids follow than are counted."""
+        order = batch.positions[np.concatenate(self._features)]
+        sizes = reduce_segments(np.add, batch.counts[order], self._features_per_table)
+        ids, counts, places = self._deduplicator.run(gather_segments(batch.ids, batch.counts, order), sizes)
+        return Buckets(ids[:0], ids, None, np.zeros(len(counts), np.int64), counts, places)
+
+    def requested(self, batch: CheckedBatch, buckets: Buckets, counts: Ints) -> Requested:
+        """`buckets` is what `split` gave, and `counts` are its counts on the host."""
+        firsts = starts_of(counts)
+        places = cast(torch.Tensor, buckets.places)
+        starts, bags, done = firsts[starts_of(self._holders)], [], 0
+        for stack, features, start in zip(self._stacks, self._features, starts.tolist(), strict=False):
+            order = batch.positions[features]
+            ids = places.narrow(0, done, int(batch.counts[order].sum())).sub_(start)
+            if stack.is_sequence:
+                offsets = torch.arange(len(ids) + 1, device=ids.device)
+            else:
+                offsets = offsets_of(gather_segments(batch.lengths, batch.bags, order))
+            weights = None
+            if stack.weighted and batch.weights is not None:
+                weights = gather_segments(batch.weights, batch.counts, order).clone()  # the caller may reuse its own
+            bags.append(Bags(ids, offsets, batch.counts[order], weights))
+            done += len(ids)
+        return Requested(np.diff(starts), firsts[:-1] - starts[:-1].repeat(self._holders), bags)
