@@ -10,10 +10,13 @@ import torch
 
 from optplan.measure.clock import Progress, Task, time_in_turns
 from optplan.measure.workload import Workload
-from optplan.models.step.phases import Phase
+from optplan.models.costs.replicas import averages
+from optplan.models.step.phases import Phase, PhaseKey, Stage
 from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.embeddings import ShardedEmbeddings
+
+_LONGEST_PERIOD = 256  # steps; replicas that are averaged less often are timed as if it were this often
 
 
 @dataclass(frozen=True)
@@ -56,5 +59,19 @@ def time_phases(embeddings: ShardedEmbeddings, step: Task, steps: int) -> tuple[
         with embeddings.timed() as timer:
             step()
         samples.append(timer.seconds)
-    by_rank = Ranks().gather({str(key): 1000 * float(np.median([s[key] for s in samples])) for key in samples[0]})
-    return tuple(Phase(name, tuple(times[name] for times in by_rank)) for name in by_rank[0])
+    seconds = {str(key): float(np.median([s[key] for s in samples])) for key in samples[0]}
+    if averages(embeddings.plan.job) and embeddings.plan.job.sync_every > 1:
+        seconds[Stage.REPLICA_SYNC.value] = _averaging_seconds(embeddings, step)
+    by_rank = Ranks().gather(seconds)
+    return tuple(Phase(name, tuple(1000 * times[name] for times in by_rank)) for name in by_rank[0])
+
+
+def _averaging_seconds(embeddings: ShardedEmbeddings, step: Task) -> float:
+    """One averaging, spread over the steps before it as in a plan's phase. A median would miss it."""
+    period = min(embeddings.plan.job.sync_every, _LONGEST_PERIOD)
+    embeddings.sync()
+    with embeddings.timed() as timer:
+        for _ in range(period):
+            step()
+        embeddings.sync()
+    return timer.seconds[PhaseKey(Stage.REPLICA_SYNC)] / period

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from optplan.display.text import Block, Grid, counted
 from optplan.measure.bench.network import Measurement
 from optplan.measure.workload import timed_dense_ms
+from optplan.models.common.enums import Exchange
 from optplan.models.common.units import format_bytes
+from optplan.models.costs.replicas import averages
 from optplan.plan import Plan
 
 
@@ -40,6 +42,12 @@ def report(plan: Plan, measured: Sequence[Measurement], real_rows: int) -> list[
             memory,
         ),
     ]
+    if averages(job) and job.sync_every > 1:
+        blocks.append(
+            "A step's time is a median, so it leaves out the averaging, which `replica sync` spreads over all."
+        )
+    if any(placement.exchange is Exchange.DISTINCT_ROWS for placement in plan.placements):
+        blocks.append("Ids here are uniform. `optplan trial` times distinct rows with your profile's repeats.")
     if topology.calibration is None:
         blocks += [
             "These times are this machine's, for a scaled-down job. They say nothing of the real cluster's.",

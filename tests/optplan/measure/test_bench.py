@@ -55,6 +55,13 @@ def test_a_saved_plan_runs_as_its_twin(capsys, tmp_path):
     assert code == 0 and text.startswith("13 tables") and "and about 2 ms of dense layers" in text
 
 
+def test_a_plan_that_sends_less_runs_and_shows_its_averaging(capsys, tmp_path):
+    plan_of(4, assorted_tables(), replicas=2, sync_every=5, wire="bf16", distinct=0.5).save(tmp_path / "plan.json")
+    code, text = bench(capsys, "--plan", tmp_path / "plan.json")
+    assert code == 0 and re.search(r"\nreplica sync +[\d.]+\n", text)
+    assert "leaves out the averaging" in text and "Ids here are uniform" in text
+
+
 def test_a_twin_keeps_every_option_that_is_not_of_the_real_ranks_or_rows():
     options = {"cost_model": "torchrec", "pipelined": True, "dense_ms": 3, "wire": "bf16", "sync_every": 5}
     table = Table("t", 1000, 8)

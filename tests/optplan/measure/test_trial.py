@@ -16,6 +16,7 @@ from optplan.measure.trial.session import take_turns
 from optplan.measure.trial.turn import Rules, Runtime, Turn, take_turn
 from optplan.models.common.enums import Device
 from optplan.models.inputs.job import Job
+from tests.optplan.runtime.plans import four_types
 from tests.optplan.sample_plans import mixed_plan, place, plan_of
 
 RULES = Rules(Device.CPU, rounds=4, steps=1, warm_up=1, timeout=60)
@@ -100,6 +101,12 @@ def test_every_entrant_is_a_plan_for_the_job_itself(options):
     suited = [plan for _, plan, _ in ours if entrants._suits_torchrec(plan)]
     assert len(suited) >= max(len(ours) - 1, 2)
     assert all(distance(plan, other) for index, plan in enumerate(suited) for other in suited[:index])
+
+
+def test_a_plan_that_sends_less_takes_its_turn_on_the_runtime(on_ranks):
+    plan = four_types(4, replicas=2, sync_every=2, wire="bf16", distinct=["row_wise"], pipelined=True)
+    [ms] = {turn.ms for turn in on_ranks(4, take_turn, plan, Runtime.OPTPLAN, RULES)}
+    assert ms > 0
 
 
 def steps_on_torchrec(plan):
