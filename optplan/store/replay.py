@@ -29,7 +29,7 @@ def cost_model_for(store: PlanStore | None, job: Job) -> CostModel:
 def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:
     """`solve` takes the plan to start from, if there is one."""
     entry, searched = store.lookup(fingerprint(model.job), request)
-    stored = _checked(store, model, entry) if entry else None
+    stored = checked_plan(store, model, entry) if entry else None
     is_stale = bool(entry and stored and not _same_price(entry, stored))
     if is_stale:
         warnings.warn(
@@ -58,10 +58,10 @@ def _keep(store: PlanStore, model: CostModel, plan: Plan, request: Request, forc
     except OptplanError as error:
         warnings.warn(f"the plan was not stored: {error}", stacklevel=4)
         return plan
-    return plan if current.placements == plan.placements else _checked(store, model, current)
+    return plan if current.placements == plan.placements else checked_plan(store, model, current)
 
 
-def _checked(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
+def checked_plan(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
     """Stored placements are trusted no more than a solver's. Their bound holds only while their price does."""
     model = model.with_replicas(entry.header["price"].get("replicas", 1))
     try:

@@ -35,7 +35,7 @@ from optplan.torchrec.convert.cluster import Cluster
 from optplan.torchrec.convert.sharding_plans import current_placements, previous_plan
 from optplan.torchrec.costs.costing import Inputs, costing_of
 from optplan.torchrec.errors import Unplannable, as_planner_errors, unplannable
-from optplan.torchrec.fallback.stock_search import StockSearch
+from optplan.torchrec.fallback.stock_search import DEFAULT_WORK, StockSearch
 from optplan.torchrec.plan_loading import LazySearchSpace, loaded_options
 from optplan.torchrec.planning_run import PlanningRun, left_to_torchrec, plan_of, ranks_to_keep
 from optplan.torchrec.reading.default_traffic import Guesses
@@ -44,7 +44,6 @@ from optplan.torchrec.reading.model_tables import ModelTable, find_tables, is_st
 logger = logging.getLogger(__name__)
 
 _CANNOT_HASH: Any = getattr(types, "PlannerContextFingerprintError", ())  # from 1.9 on, when TorchRec then plans afresh
-_DEFAULT_WORK = 10.0
 _LEAST_SHARE_FOR_SEARCH = 0.5  # of the time limit, however long TorchRec takes to cost the options
 
 
@@ -206,7 +205,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             return costing.priced(placements)
 
     def _checked(self, solver: str, time_limit: float | None, seed: int, work_limit: float | None) -> Settings:
-        settings = Settings(solver, _DEFAULT_WORK if time_limit is None else time_limit, seed, work_limit)
+        settings = Settings(solver, DEFAULT_WORK if time_limit is None else time_limit, seed, work_limit)
         if self._black_box and settings.solver not in (Solver.AUTO, Solver.GREEDY):
             raise InvalidInput(
                 f"solver {settings.solver} cannot see inside a TorchRec PerfModel; "
@@ -250,7 +249,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
 
     def _best_options(self, module: nn.Module, sharders: list[Any], started: float) -> list[ShardingOption]:
         reserved = self._reserved(module, sharders)
-        work = max(self._settings.work_limit or self._settings.time_limit, _DEFAULT_WORK)
+        work = max(self._settings.work_limit or self._settings.time_limit, DEFAULT_WORK)
         stock = StockSearch(module, sharders, self._enumerator, reserved, self._stock_arguments, work)
         try:
             with _garbage_collection_paused():

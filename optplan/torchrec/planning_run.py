@@ -33,8 +33,9 @@ from optplan.torchrec.deduplication import recommend_deduplication
 from optplan.torchrec.errors import Unplannable, with_torchrec_advice
 from optplan.torchrec.fallback.scenarios import is_never_slower
 from optplan.torchrec.fallback.stock_search import StockPlan, StockSearch
+from optplan.torchrec.fallback.unproved import stored_plan, without_bound
 from optplan.torchrec.layout_changes import report_layout, shard_states
-from optplan.torchrec.reading.default_traffic import Guesses
+from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning, Guesses
 from optplan.torchrec.reading.model_tables import ModelTable
 from optplan.torchrec.reading.safe_options import first_fault
 from optplan.torchrec.reading.towers import is_a_choice
@@ -75,8 +76,11 @@ class PlanningRun:
         except (Unplannable, Infeasible, NoPlanFound) as error:
             outcome = self._last_resort(error)
         if self.guesses:
-            self.guesses.warn(len(self.found), outcome.source)
-            outcome = outcome._replace(plan=_without_bound(outcome.plan))
+            call = "planner = OptimalShardingPlanner(..., profile=profile)"
+            one_hot = "For a one-hot table, say so: ParameterConstraints(pooling_factors=[1.0])."
+            message = self.guesses.message(len(self.found), outcome.source, call, one_hot)
+            warnings.warn(message, DefaultTrafficWarning, stacklevel=4)
+            outcome = outcome._replace(plan=without_bound(outcome.plan))
         if self.previous or getattr(outcome.plan.report, "solver", None) != _STOCK:
             report_layout(outcome.plan, self.previous, self.costing.tables, self.keep_layout)
         recommend_deduplication(outcome.plan, self.costing.tables)
@@ -110,12 +114,8 @@ class PlanningRun:
 
     def _cautious(self, guesses: Guesses) -> Outcome:
         """Keeps the plan that the job has had so far, unless enough is known to be sure of a better one."""
-        if self.store and self.previous is None and self._is_stored():
-            # Any plan will do, and it must not count as a search for a job that does have this traffic.
-            plan = replay_or_solve(
-                self.store, self.costing.model, Request(_STOCK, 0), lambda stored: stored or self._search(None)
-            )
-            return _outcome(replace(plan, replayed=True), self.costing, "The plan is the store's")
+        if self.store and self.previous is None and (stored := stored_plan(self.store, self.costing.model)):
+            return _outcome(stored, self.costing, "The plan is the store's")
         outcome = baseline = self._unchanged() if self.previous else self._torchrecs()
         if baseline is None or not guesses.nothing_is_known:
             try:
@@ -260,13 +260,6 @@ def _outcome(plan: Plan, costing: Costing, source: str) -> Outcome:
 
 def _choice(option: ShardingOption) -> tuple[str, str, str]:
     return option.fqn, option.sharding_type, option.compute_kernel
-
-
-def _without_bound(plan: Plan) -> Plan:
-    report = plan.report and replace(plan.report, history=())
-    if report and report.termination == Termination.PROOF:
-        report = replace(report, termination=Termination.FINISHED.value)
-    return replace(plan, lower_bound_ms=0.0, report=report)
 
 
 def _on_any_ranks(model: CostModel) -> CostModel:

@@ -1,6 +1,5 @@
 """TorchRec's own planner as one more solver, to compare with."""
 
-import logging
 import time
 from typing import Any
 
@@ -13,8 +12,8 @@ from optplan.models.inputs.job import Job
 from optplan.models.sharding.legality import check_legal
 from optplan.plan import Plan, SolveReport, priced_plan
 from optplan.solvers.control.result import Termination
-from optplan.torchrec.convert.job_model import JobModel, torchrec_names
-from optplan.torchrec.convert.placements import placement_of_sharding
+from optplan.torchrec.convert.job_model import JobModel, placements_of
+from optplan.torchrec.fallback.stock_search import quiet_log
 
 
 def stock_plan(job: Job, time_limit: float = 60, *, sharders: list[Any] | None = None, **planner_options: Any) -> Plan:
@@ -25,20 +24,16 @@ def stock_plan(job: Job, time_limit: float = 60, *, sharders: list[Any] | None =
     """
     model = JobModel(job)
     arguments = model.planner_arguments() | {"stats": NoopEmbeddingStats(), "timeout_seconds": time_limit}
-    logging.root.addFilter(_is_news)
     started = time.perf_counter()
     try:
-        theirs = EmbeddingShardingPlanner(**arguments | planner_options).plan(model, sharders or model.sharders())
+        with quiet_log():
+            theirs = EmbeddingShardingPlanner(**arguments | planner_options).plan(model, sharders or model.sharders())
     except PlannerError as error:
         raise NoPlanFound(f"TorchRec's planner found no plan: {error}") from None
     except RuntimeError as error:
         raise InvalidInput(f"TorchRec's planner cannot take this job: {error}") from error
-    finally:
-        logging.root.removeFilter(_is_news)
     seconds = time.perf_counter() - started
-    shardings = {name: sharding for module in theirs.plan.values() for name, sharding in module.items()}
-    names = torchrec_names(job)
-    placements = tuple(placement_of_sharding(table, shardings[names[table.name]], None) for table in job.tables)
+    placements = placements_of(theirs, job)
     try:
         check_legal(job, placements)
     except InvalidInput as error:
@@ -46,8 +41,3 @@ def stock_plan(job: Job, time_limit: float = 60, *, sharders: list[Any] | None =
     termination = Termination.FINISHED if seconds < time_limit else Termination.TIME_LIMIT
     report = SolveReport("torchrec", time_limit, 0, seconds, termination.value)
     return priced_plan(job, placements, report)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """TorchRec warns of every data-parallel table that it has no sharding spec, which none has."""
-    return not str(record.msg).startswith("Sharding spec not found")

@@ -11,13 +11,15 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.types import CacheParams
+from torchrec.distributed.types import CacheParams, ShardingPlan
 
 from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
+from optplan.models.sharding.placement import Placement
+from optplan.torchrec.convert.placements import placement_of_sharding
 from optplan.torchrec.convert.topologies import to_torchrec_topology
 
 _OPTIMIZER_CLASSES = {
@@ -99,6 +101,13 @@ class JobModel(nn.Module):
 def torchrec_names(job: Job) -> dict[str, str]:
     """What each table is called in the job's model. It is the table's own name wherever torch allows that."""
     return dict(zip(job.table_index, _attribute_names(job.table_index), strict=True))
+
+
+def placements_of(sharding_plan: ShardingPlan, job: Job) -> tuple[Placement, ...]:
+    """A plan of TorchRec's for the job's model, in the job's order."""
+    shardings = {name: sharding for module in sharding_plan.plan.values() for name, sharding in module.items()}
+    names = torchrec_names(job)
+    return tuple(placement_of_sharding(table, shardings[names[table.name]], None) for table in job.tables)
 
 
 def _attribute_names(wanted: Iterable[str]) -> list[str]:

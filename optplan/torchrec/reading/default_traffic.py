@@ -1,6 +1,5 @@
 """Tells the user when TorchRec's defaults stand in for the job's real traffic."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +9,8 @@ from optplan.torchrec.reading.model_tables import ModelTable
 
 _HOW_TO_MEASURE = """Measure the traffic, which is where optplan gains:
     profile = optplan.torchrec.profile_batches(model, itertools.islice(loader, 100))
-    planner = OptimalShardingPlanner(..., profile=profile)
-`optplan profile` does that for files. For a one-hot table, say so: ParameterConstraints(pooling_factors=[1.0])."""
+    {call}
+`optplan profile` does that for files. {one_hot}"""
 
 
 class DefaultTrafficWarning(UserWarning):
@@ -32,7 +31,8 @@ class Guesses(NamedTuple):
         nothing = len(unknown) == len(tables) and not any(table.cache_statistics for table in tables)
         return cls(unknown, guessed_batch_size, nothing) if unknown or guessed_batch_size else None
 
-    def warn(self, total: int, outcome: str) -> None:
+    def message(self, total: int, outcome: str, call: str, one_hot: str) -> str:
+        """`call` is the line that takes the profile, and `one_hot` says what to do instead of measuring."""
         parts = []
         if self.batch_size:
             parts.append(f"No batch_size was given, so it is taken to be {self.batch_size}: pass batch_size=.")
@@ -40,5 +40,6 @@ class Guesses(NamedTuple):
             parts.append(
                 f"{len(self.tables):,} of {total:,} tables, such as {self.tables[0]!r}, have no pooling factors."
             )
-        parts += [f"{outcome}, and no gap is claimed.", *[_HOW_TO_MEASURE] * bool(self.tables)]
-        warnings.warn(" ".join(parts), DefaultTrafficWarning, stacklevel=5)
+        advice = _HOW_TO_MEASURE.format(call=call, one_hot=one_hot)
+        parts += [f"{outcome}, and no gap is claimed.", *[advice] * bool(self.tables)]
+        return " ".join(parts)

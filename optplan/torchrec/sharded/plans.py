@@ -1,6 +1,5 @@
 """The plan that a model runs under, and the part of it that each collection runs."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,13 +16,12 @@ from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.plan import Plan, priced_plan
-from optplan.runtime import collective_optimize
 from optplan.runtime.agreement import require_agreement
 from optplan.runtime.comm.ranks import Ranks
 from optplan.torchrec.convert.placements import placement_of_sharding
 from optplan.torchrec.convert.topologies import from_torchrec_topology
-from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning
 from optplan.torchrec.sharded.found import FoundCollection
+from optplan.torchrec.sharded.unknown_traffic import careful_plan
 
 _MOST_DIFFERENCES = 5
 
@@ -39,14 +37,12 @@ def plan_for(collections: Sequence[FoundCollection], given: object, ranks: Ranks
         topology = _as_topology(given, ranks)
         if isinstance(options.get("previous"), ShardingPlan):
             options["previous"] = _as_plan(options["previous"], collections, options.get("optimizer", Optimizer.SGD))
-    if ranks.rank == 0 and ranks.size > 1 and (missing := sorted({"batch_size", "profile"} - options.keys())):
-        warnings.warn(
-            f"shard was given no {' and no '.join(missing)}, so its plan is for made-up traffic. "
-            "optplan.torchrec.profile_batches(model, batches) measures a profile.",
-            DefaultTrafficWarning,
-            stacklevel=3,
-        )
-    return collective_optimize(topology, tables, process_group=ranks.group, **{"optimizer": Optimizer.SGD} | options)
+    plan = None
+    with ranks.together():
+        if ranks.rank == 0:
+            plan = careful_plan(topology, tables, **{"optimizer": Optimizer.SGD} | options)
+    shared = ranks.share(plan)
+    return shared if plan is None else plan
 
 
 def part_of(plan: Plan, names: Collection[str]) -> Plan:

@@ -47,7 +47,8 @@ def shard(
     `parameters()` are the dense ones, and its `sharded_tables` has the plan, the learning rate and `prefetch`.
 
     Args:
-        topology_or_plan: With a topology, rank 0 plans for all.
+        topology_or_plan: With a topology, rank 0 plans for all. Without `batch_size`, or a `profile` of every table,
+            it warns, claims no gap, and takes TorchRec's plan unless ours is no slower under any traffic that it tries.
         optimizer, learning_rate, eps, betas: By default, what `apply_optimizer_in_backward` was given for the tables,
             or else the plan's optimizer, or else SGD, with FBGEMM's defaults.
         per_table, storage_dir, process_group, device: As for `ShardedEmbeddings`.
