@@ -25,16 +25,21 @@ _LAYOUT_WORK_PER_LOAD = 4e-7  # presolving and laying out a search, which cannot
 _PROGRESS_SECONDS = 0.2
 
 
-def solve(problem: Problem, settings: Settings, *, start: Assignment | None = None, spent: float = 0.0) -> Result:
-    """`spent` is the seconds of the time limit that the caller has used, or keeps for afterwards."""
+def solve(
+    problem: Problem, settings: Settings, *, start: Assignment | None = None, spent: float = 0.0, patience: float = 1.0
+) -> Result:
+    """`spent` is the seconds of the time limit that the caller has used, or keeps for afterwards.
+
+    A solve that has no assignment after the part `patience` of its time gives up.
+    """
     warm_up(settings.solver)
-    return _Solve(problem, settings, spent).run(start)
+    return _Solve(problem, settings, spent, patience).run(start)
 
 
 class _Solve:
     """Two searchers share the work. The leading one is deterministic, and only it can end the run early."""
 
-    def __init__(self, problem: Problem, settings: Settings, spent: float) -> None:
+    def __init__(self, problem: Problem, settings: Settings, spent: float, patience: float) -> None:
         self.problem, self.settings = problem, settings
         self.started = time.perf_counter()
         self.work = settings.work_limit or settings.time_limit
@@ -44,6 +49,8 @@ class _Solve:
         self.tidy_work = min(_TIDY_SHARE * self.work, short_work(problem) / 2) if layout < 0.1 * self.work else 0.0
         self.budget = Budget(self.work, self.deadline - 1.5 * self.tidy_work - 2 * layout)
         self.shared = Incumbent(problem)
+        kept_back = (1 - patience) * max(min(self.work, self.budget.left()), 0)
+        self.budget.kept_back = lambda: 0.0 if self.shared.assignment else kept_back
         self.leading = Incumbent(problem, parent=self.shared)
         self.history: list[Progress] = []
         self.reported = -math.inf
@@ -120,4 +127,5 @@ class _Solve:
         bound = float(min(self.shared.bound, objective))
         self._note(objective, bound, last=True)
         seconds = self.history[-1].seconds
-        return Result(assignment, objective, bound, termination, seconds, tuple(self.history), self.shared.closest)
+        history, closest = tuple(self.history), self.shared.closest
+        return Result(assignment, objective, bound, termination, seconds, history, closest, self.budget.spent)

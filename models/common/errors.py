@@ -17,7 +17,7 @@ class InvalidInput(OptplanError, ValueError):
 
 
 class Infeasible(OptplanError):
-    """It is proved that no plan fits."""
+    """It is proved that no plan fits. Where the proof covers only the candidates, the message says so."""
 
     exit_code = 3
 

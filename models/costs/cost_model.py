@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import Self
 
@@ -14,6 +14,8 @@ from optplan.models.costs.shard_batch import ShardBatch, TableColumns
 from optplan.models.costs.wire import FP32_BYTES
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import Split, splits_of_tables
+from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.present import present_splits
 from optplan.models.step.perf_models import BUILT_IN, ShardTimes
 
 Setup = tuple[str, ...]
@@ -29,6 +31,7 @@ class CostModel(ABC):
 
     tries_distinct_rows = False  # for profiled tables whose constraints name no exchange
     has_other_kernels = False  # whether our kernels' names stand for TorchRec's, which follow rules of their own
+    _more_splits: Mapping[int, tuple[Split, ...]] = {}
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -51,7 +54,20 @@ class CostModel(ABC):
 
     def splits(self) -> list[tuple[Split, ...]]:
         """The candidates of each table."""
-        return splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
+        splits = splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
+        for index, more in self._more_splits.items():
+            splits[index] += more
+        return splits
+
+    def offering_shards(self, placements: Iterable[Placement]) -> Self:
+        """The same model, with more candidates where a table needs them to keep these shards, grown if it has grown."""
+        if not (more := present_splits(self.job, self.splits(), placements)):
+            return self
+        model = copy.copy(self)
+        model._more_splits = dict(self._more_splits) | {
+            i: self._more_splits.get(i, ()) + each for i, each in more.items()
+        }
+        return model
 
     def with_replicas(self, count: int) -> Self:
         """The same model for this number of replicas, where the job leaves that open."""
@@ -65,7 +81,8 @@ class CostModel(ABC):
         traffic = table.pooling_factors, table.num_poolings, table.batch_sizes, table.pooling, table.weighted
         profile = self.job.profile_of(table.name)
         skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
-        return table.rows, table.dim, table.dtype, table.module, traffic, skew, self.job.constraints_of(table.name)
+        choices = self.job.constraints_of(table.name), self._more_splits.get(index)
+        return table.rows, table.dim, table.dtype, table.module, traffic, skew, choices
 
     @property
     def types_absorb(self) -> bool:

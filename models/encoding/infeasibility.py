@@ -1,15 +1,18 @@
 """Says why no plan fits, and what to relax."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats
-from optplan.models.common.enums import Device
+from optplan.models.common.enums import ComputeKernel, Device, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.units import format_bytes
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import Encoding, encode
+from optplan.models.encoding.holdings import Holding
 from optplan.models.encoding.split_loads import memory_order
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
@@ -19,15 +22,40 @@ from optplan.models.problem.shortfall import shortfall
 _NAMES_SHOWN = 3
 
 
-def why_infeasible(encoding: Encoding, closest: Assignment | None) -> str:
-    return (
-        _too_large_alone(encoding)
-        or _too_large_together(encoding)
-        or (
-            f"the tables cannot be packed onto the ranks, although each fits alone{how_close(encoding, closest)}. "
-            + _advice(encoding.job)
-        )
-    )
+class _Cause(NamedTuple):
+    """Why some tables do not fit, and what to do about it."""
+
+    reason: str
+    advice: str
+    tables: Sequence[int]
+
+
+def why_infeasible(
+    encoding: Encoding, closest: Assignment | None, holdings: list[list[Holding]] | None, tried_all_rows: bool = False
+) -> str:
+    """For a job whose candidates hold no plan. It says that none exists only where no other shape could fit."""
+    job, every_table = encoding.job, range(len(encoding.job.tables))
+    whole = too_large_for_any_split(encoding, holdings) if holdings else None
+    is_proved = whole is not None or not _untried(encoding, every_table, tried_all_rows)
+    together = whole or (None if is_proved and tried_all_rows else _too_large_together(encoding))
+    unpacked = f"the tables cannot be packed onto the ranks, although each fits alone{how_close(encoding, closest)}."
+    cause = _too_large_alone(encoding) or _Cause(together or unpacked, _advice(job), every_table)
+    if is_proved or not _untried(encoding, cause.tables, tried_all_rows=False):
+        return f"no plan exists: {cause.reason} {cause.advice}"
+    untried = " or ".join(_untried(encoding, every_table, tried_all_rows))
+    return f"no plan made of the candidates fits: {cause.reason} That proof does not cover {untried}. {cause.advice}"
+
+
+def too_large_for_any_split(encoding: Encoding, holdings: list[list[Holding]]) -> str | None:
+    """Says so if the tables take more than all the ranks have, whatever their shapes."""
+    first = np.cumsum([0] + [len(each) for each in holdings[:-1]])
+    least = np.array([holding.least for each in holdings for holding in each])
+
+    def least_of(memories: list[int]) -> Floats:
+        by_table = np.minimum.reduceat(least[:, memories].sum(axis=1), first)
+        return np.array([by_table[tables].sum() for tables in encoding.items])
+
+    return _short_in_total(encoding, least_of)
 
 
 def how_close(encoding: Encoding, closest: Assignment | None) -> str:
@@ -46,7 +74,28 @@ def how_close(encoding: Encoding, closest: Assignment | None) -> str:
     )
 
 
-def _too_large_alone(encoding: Encoding) -> str | None:
+def _untried(encoding: Encoding, tables: Iterable[int], tried_all_rows: bool) -> list[str]:
+    """The kinds of legal shape that are no candidates for these tables, and that might fit where those do not."""
+    rows = columns = caches = False
+    for index in tables:
+        table, splits = encoding.job.tables[index], encoding.splits[index]
+        allowed, kernels = encoding.job.constraints_of(table.name), {split.kernel for split in splits}
+        rows |= any(split.sharding_type is ShardingType.ROW_WISE for split in splits)
+        may_split = any(kind.splits_columns for kind in allowed.sharding_types or ShardingType) and not allowed.group
+        columns |= may_split and table.dim % 4 == 0 and table.dim >= 2 * max(allowed.min_partition or 0, 4)
+        if ComputeKernel.FUSED_UVM in kernels:  # it takes less of every memory than with any cache
+            kernels.discard(ComputeKernel.FUSED_UVM_CACHING)
+        caches |= not allowed.cache_load_factor and any(kernel.is_cached for kernel in kernels)
+    has_choice = encoding.problem.ranks > 1
+    kinds = {
+        "other splits of rows": rows and has_choice and not tried_all_rows,
+        "unequal or narrower splits of columns": columns and has_choice,
+        "smaller caches": caches,
+    }
+    return [kind for kind, is_untried in kinds.items() if is_untried]
+
+
+def _too_large_alone(encoding: Encoding) -> _Cause | None:
     problem, job = encoding.problem, encoding.job
     short = shortfall(problem)
     least = np.minimum.reduceat(short.sum(axis=1), problem.first_candidate[:-1])[problem.item_kind]
@@ -61,22 +110,33 @@ def _too_large_alone(encoding: Encoding) -> str | None:
     )
     others = f" {np.count_nonzero(least) - 1:,} more do not fit either." if np.count_nonzero(least) > 1 else ""
     lift = _constraints_to_lift(job, encoding.items[item])
-    return (
+    return _Cause(
         f"{_name(encoding, item)} does not fit even alone: at best ({split.sharding_type}, {split.kernel}) a rank is "
-        f"{lacks}.{others} " + (f"It would fit without its {lift} constraint." if lift else _advice(job))
+        f"{lacks}.{others}",
+        f"It would fit without its {lift} constraint." if lift else _advice(job),
+        encoding.items[item],
     )
 
 
 def _too_large_together(encoding: Encoding) -> str | None:
-    problem, memories = encoding.problem, memory_order(encoding.job)
+    problem = encoding.problem
     total = np.where(shortfall(problem).any(axis=1), np.inf, _total_bytes(problem))
+    first = problem.first_candidate[:-1]
+    return _short_in_total(
+        encoding, lambda some: np.minimum.reduceat(total[some].sum(axis=0), first)[problem.item_kind]
+    )
+
+
+def _short_in_total(encoding: Encoding, least_of: Callable[[list[int]], Floats]) -> str | None:
+    """`least_of` gives the bytes that each item needs of some memories together."""
+    problem, memories = encoding.problem, memory_order(encoding.job)
     for some in ([0], [1], [2], [0, 1], [0, 2], [1, 2], [0, 1, 2]):
-        needs = np.minimum.reduceat(total[some].sum(axis=0), problem.first_candidate[:-1])[problem.item_kind]
+        needs = least_of(some)
         if needs.sum() > (room := problem.capacity[some].sum()):
             return (
                 f"the tables need at least {format_bytes(needs.sum())} of {' and '.join(memories[m] for m in some)}, "
                 f"and the ranks have {format_bytes(room)} for them: {_bytes(needs.sum() - room)} short. The largest "
-                f"are {_names(encoding, np.argsort(-needs, kind='stable'))}. {_advice(encoding.job)}"
+                f"are {_names(encoding, np.argsort(-needs, kind='stable'))}."
             )
     return None
 

@@ -10,6 +10,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.candidates import ABSORBED_BY, Split
 from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.present import rows_in_place
 from optplan.models.sharding.splits import even_rows
 
 _NO_MATCH = 1e6
@@ -25,8 +26,9 @@ def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> A
         known = {member: by_name[name] for member, t in enumerate(tables) if (name := job.tables[t].name) in by_name}
         distance = np.zeros(len(encoding.picks[kind]))
         for member, placement in known.items():
-            distances = [_distance(job, split, placement) for split in encoding.splits[tables[member]]]
-            distance += np.array(distances)[encoding.picks[kind][:, member]]
+            distance += np.array(_distances(job, encoding.splits[tables[member]], placement))[
+                encoding.picks[kind][:, member]
+            ]
         if not known or distance.min() >= _NO_MATCH:
             continue
         choice[item] = candidate = problem.first_candidate[kind] + distance.argmin()
@@ -40,15 +42,25 @@ def nearest_assignment(encoding: Encoding, placements: Iterable[Placement]) -> A
     return Assignment(choice, starts)
 
 
-def _distance(job: Job, split: Split, placement: Placement) -> float:
-    """How unlike a placement a split is. It is zero for the placement's own split."""
+def _distances(job: Job, splits: tuple[Split, ...], placement: Placement) -> list[float]:
+    """How unlike a placement each split is. It is least for the placement's own split, and then for its shards."""
     old, shards = placement.sharding_type, placement.shards
     stand_ins = [old, ABSORBED_BY.get(old), ShardingType.ROW_WISE if old.fills_host else None]
-    if split.sharding_type not in stand_ins or split.width != shards.widths[0]:
-        return _NO_MATCH
-    distance = stand_ins.index(split.sharding_type) + 10 * (split.kernel is not placement.compute_kernel)
-    distance += 5 * (split.exchange is not placement.exchange)
-    if old is ShardingType.ROW_WISE:
-        was_even = np.array_equal(shards.rows, even_rows(int(shards.rows.sum()), len(shards)))
-        distance += was_even != (len(set(split.row_weights or [1])) == 1)
-    return distance + abs(split.cache_load_factor - (placement.cache_load_factor or 0))
+    width, by_rows = int(shards.widths[0]), old is ShardingType.ROW_WISE
+    was_even = by_rows and np.array_equal(shards.rows, even_rows(int(shards.rows.sum()), len(shards)))
+    in_place = None
+    if old.splits_rows and not shards.array[-1, 2] and any(split.row_weights for split in splits):
+        in_place = tuple(rows_in_place(job, placement).tolist())
+
+    def distance(split: Split) -> float:
+        if split.sharding_type not in stand_ins or split.width != width:
+            return _NO_MATCH
+        shape = stand_ins.index(split.sharding_type)
+        if in_place and split.row_weights == in_place:
+            shape = -1
+        elif by_rows:
+            shape += was_even != (not (weights := split.row_weights) or weights == weights[:1] * len(weights))
+        others = 10 * (split.kernel is not placement.compute_kernel) + 5 * (split.exchange is not placement.exchange)
+        return shape + others + abs(split.cache_load_factor - (placement.cache_load_factor or 0))
+
+    return list(map(distance, splits))

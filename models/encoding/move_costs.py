@@ -63,6 +63,21 @@ def move_costs(encoding: Encoding, old_job: Job, old_placements: Iterable[Placem
     return Moves(total, stays.take(np.argsort(stays.candidate, kind="stable")), budget)
 
 
+def forced_bytes(job: Job, old_job: Job, old_placements: Iterable[Placement]) -> float:
+    """The bytes that every plan moves, whatever its shapes: those on ranks that are gone, or that they may not use."""
+    if job.replicas != 1 or old_job.replica_count > 1:  # another copy may hold them
+        return 0.0
+    forced = 0.0
+    for old in old_placements:
+        if old.table in job.table_index and old.sharding_type is not ShardingType.DATA_PARALLEL:
+            table, allowed = job.table(old.table), job.constraints_of(old.table).ranks
+            rank, first_row, first_column, rows, width = old.shards.array.T
+            leaves = ~np.isin(rank, allowed) if allowed else rank >= job.topology.world_size
+            rows, width = np.clip(table.rows - first_row, 0, rows), np.clip(table.dim - first_column, 0, width)
+            forced += (rows * leaves * (width > 0)) @ bytes_per_row(old_job, job, old.table, width)
+    return float(forced)
+
+
 def _table_costs(job: Job, index: int, pieces: _Pieces, old_job: Job, old: Placement) -> tuple[Floats, Stays]:
     """The bytes that each split of a table would move, and those that stay put.
 

@@ -1,6 +1,7 @@
 """What one piece of each split adds to each phase and memory."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -48,8 +49,13 @@ def memory_order(job: Job) -> list[Memory]:
 
 def uneven_split(job: Job, table: int, weights: tuple[int, ...]) -> tuple[Ints, Ints]:
     """The ranks of an uneven row-wise split, and the rows on each."""
-    ranks = job.constraints_of(job.tables[table].name).ranks or range(job.replica.world_size)
-    return np.array(ranks), proportional_rows(job.tables[table].rows, weights)
+    ranks = job.constraints_of(job.tables[table].name).ranks
+    return np.array(ranks) if ranks else np.arange(len(weights)), _weighted_rows(job.tables[table].rows, weights)
+
+
+@lru_cache(maxsize=4)  # each of a table's kernels asks for the same
+def _weighted_rows(rows: int, weights: tuple[int, ...]) -> Ints:
+    return proportional_rows(rows, np.fromiter(weights, np.float64, len(weights)))
 
 
 def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[Split, ...]]) -> SplitLoads:

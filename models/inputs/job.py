@@ -55,6 +55,7 @@ class Job(Checked):
     wire: Wire | None
     replicas: Annotated[Any, _replicas]
     sync_every: Annotated[int, whole_number, 1, 10**9]
+    balance_memory: bool
 
     def __init__(
         self,
@@ -73,6 +74,7 @@ class Job(Checked):
         wire: Wire | str | None = None,
         replicas: int | str = 1,
         sync_every: int = 1,
+        balance_memory: bool = False,
     ) -> None:
         if isinstance(profile, str | os.PathLike):
             profile = Profile.load(profile)

@@ -85,6 +85,11 @@ def splits_of(job: Job, table: Table, constraints: Constraints, tries_distinct_r
     return tuple(splits)
 
 
+def home_memory(job: Job, kernel: ComputeKernel) -> Memory:
+    """The memory that holds all the weights of a table with this kernel."""
+    return Memory.DDR if kernel.is_managed else Memory.SSD if kernel.is_cached else job.replica.fast_memory
+
+
 def _redundant_types(job: Job, offers: list[set[ShardingType]]) -> set[ShardingType]:
     """The types that cannot improve a plan, given the types on offer to each table of one module."""
 
@@ -177,7 +182,6 @@ def _row_weights(job: Job, constraints: Constraints, kernel: ComputeKernel) -> l
     """The row splits to try: equal shares, and shares that match the ranks' memories where those differ."""
     topology = job.replica
     ranks = list(constraints.ranks or range(topology.world_size))
-    home = Memory.DDR if kernel.is_managed else Memory.SSD if kernel.is_cached else topology.fast_memory
-    capacity = topology.capacity(home)[ranks]
+    capacity = topology.capacity(home_memory(job, kernel))[ranks]
     equal = None if len(ranks) == topology.world_size else (1,) * len(ranks)
     return [equal, tuple(capacity.tolist())] if np.ptp(capacity) else [equal]

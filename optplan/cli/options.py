@@ -25,6 +25,9 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wire", metavar="TYPE", help="fp32 (the default), bf16 or fp16, for outputs and gradients")
     parser.add_argument("--replicas", type=_number_or_word, metavar="N", help="whole copies of the tables, or auto")
     parser.add_argument("--sync-every", type=int, metavar="STEPS", help="between two averagings of the replicas")
+    parser.add_argument(
+        "--balance-memory", action=argparse.BooleanOptionalAction, help="the lowest peak within 2%% of the best plan"
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

@@ -39,6 +39,7 @@ def optimize(
     wire: str | None = None,
     replicas: int | str | None = None,
     sync_every: int | None = None,
+    balance_memory: bool | None = None,
     solver: str = "auto",
     time_limit: float = 10.0,
     seed: int = 0,
@@ -68,11 +69,12 @@ def optimize(
         wire: "bf16" or "fp16" sends outputs and gradients in 16 bits, which changes the numbers. Default "fp32".
         replicas: How many runs of consecutive ranks each hold a whole copy of the tables, or "auto". Default 1.
         sync_every: The steps between two averagings of the replicas. Default 1.
+        balance_memory: The result has the lowest peak memory found within `tolerance` of the best plan.
         solver: "auto", "greedy", "lp" or "cpsat".
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, so that the plan does not depend on the machine's
             speed. One unit takes about a second.
-        tolerance: The part of the critical path that may be given up for less memory (greedy) or fewer moved bytes.
+        tolerance: The part of the critical path that may be given up for less memory or fewer moved bytes.
         progress: Called a few times a second with the best plan's time and the bound.
         store: Replays the plan that it holds for these inputs, or else keeps the new one.
         previous: The plan in use. The result moves least from it among those within `tolerance` of the best.
@@ -81,7 +83,7 @@ def optimize(
 
     Raises:
         InvalidInput: An argument is wrong.
-        Infeasible: It is proved that no plan fits.
+        Infeasible: It is proved that no plan fits, or, where the message says so, none made of the candidates.
         NoPlanFound: The time ran out before a plan was found.
         PlanMismatch: The stored plan for these inputs can no longer be used.
     """
@@ -99,7 +101,7 @@ def optimize(
         from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
 
         search: Callable[..., Plan] = partial(plan_keeping_layout, plan_job) if keep_layout else plan_job
-        return search(model, settings, start=start, previous=previous, max_moved=budget)
+        return search(model, settings, start=start, previous=previous, max_moved=budget, uneven_rows=True)
 
     if store is None:
         return solve(None)

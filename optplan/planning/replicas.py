@@ -21,16 +21,16 @@ def plan_with_best_replicas(
 ) -> Plan:
     """`plan_fixed` plans for one number of replicas. The bound is the lowest of all numbers, so it covers them all."""
     search = _Search(plan_fixed, model, settings)
-    previous: Plan | None = replan.get("previous")
+    is_traded = bool(replan.get("previous") or replan.get("balances"))
     if start:
         search.plans[start.replicas] = replace(start, lower_bound_ms=0.0)
     for count in search.counts:
         search.run(count, _SURVEY_SHARE / len(search.counts), solver=Solver.GREEDY)
     if settings.solver is not Solver.GREEDY:
-        search.close_gaps(1 - _REPLAN_SHARE * bool(previous))
+        search.close_gaps(1 - _REPLAN_SHARE * is_traded)
     best = search.best()
-    if previous:
-        best = _replanned(search, best, previous, replan)
+    if is_traded:
+        best = _traded(search, best, replan)
     bound = max(min(search.bounds.values()), start.lower_bound_ms if start else 0.0)
     best = replace(best, lower_bound_ms=min(bound, best.critical_path_ms))
     history = best.report.history if best.report else ()
@@ -106,10 +106,17 @@ class _Search:
         return self.plans[count].critical_path_ms if count in self.plans else math.inf
 
 
-def _replanned(search: _Search, best: Plan, previous: Plan, replan: dict[str, Any]) -> Plan:
-    """Another number of replicas moves nearly everything, so the old one stays if it is good enough, or must."""
-    same, ceiling = search.plans.get(previous.replicas), best.critical_path_ms * (1 + search.settings.tolerance)
+def _traded(search: _Search, best: Plan, replan: dict[str, Any]) -> Plan:
+    """Gives up the tolerance for less memory or fewer moved bytes.
+
+    Fewer replicas take less memory. Another number moves nearly everything, so the old one stays if it is good enough,
+    or must.
+    """
+    ceiling = best.critical_path_ms * (1 + search.settings.tolerance)
+    same = search.plans.get(previous.replicas) if (previous := replan.get("previous")) else None
     if same and (same.critical_path_ms <= ceiling or replan.get("max_moved") is not None):
         best = same
+    elif replan.get("balances"):
+        best = search.plans[min(count for count, plan in search.plans.items() if plan.critical_path_ms <= ceiling)]
     tolerance = max(ceiling / best.critical_path_ms - 1, 0) if best.critical_path_ms else 0
     return search.run(best.replicas, _REPLAN_SHARE, replan, tolerance=tolerance) or best

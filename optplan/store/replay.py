@@ -41,12 +41,14 @@ def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve:
         return replace(stored, replayed=True)
 
     plan = solve(stored)
+    # The search has weighed the stored plan too, and a slower one may have a lower peak.
+    is_traded = bool(request.move or (stored and model.job.balance_memory and plan.placements != stored.placements))
     if stored:
-        if not request.move and plan.critical_path_ms >= stored.critical_path_ms * (1 - ROUNDING):
+        if not is_traded and plan.critical_path_ms >= stored.critical_path_ms * (1 - ROUNDING):
             # A tie is not worth a move.
             plan = replace(plan, job=stored.job, placements=stored.placements, price=stored.price)
         plan = replace(plan, lower_bound_ms=min(max(plan.lower_bound_ms, stored.lower_bound_ms), plan.critical_path_ms))
-    return _keep(store, model, plan, request, force=is_stale or bool(request.move))
+    return _keep(store, model, plan, request, force=is_stale or is_traded)
 
 
 def _keep(store: PlanStore, model: CostModel, plan: Plan, request: Request, force: bool) -> Plan:

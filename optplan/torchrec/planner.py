@@ -79,7 +79,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
         keep_layout: With `previous`: each table keeps its checkpoint's keys and shapes. It prints what that costs.
         profile: Measured traffic, or the path of its file. It replaces the constraints' pooling factors.
-        cost_model, pipelined, dense_ms, sync_every: As for `optplan.optimize`.
+        cost_model, pipelined, dense_ms, sync_every, balance_memory: As for `optplan.optimize`.
         replicas: With more than one, `topology` is the whole cluster's, and the plan is for `DMPCollection`.
     """
 
@@ -113,6 +113,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         dense_ms: float = 0.0,
         replicas: int = 1,
         sync_every: int = 1,
+        balance_memory: bool = False,
     ) -> None:
         with as_planner_errors():
             self._cluster = Cluster(topology, storage_reservation, replicas)
@@ -159,6 +160,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         self._store, self._previous, self._profile = store, previous, profile
         self._job_options: dict[str, Any] = {"cost_model": cost_model, "pipelined": pipelined, "dense_ms": dense_ms}
         self._job_options |= {"perf_model": objective, "replicas": replicas, "sync_every": sync_every}
+        self._job_options["balance_memory"] = balance_memory
         self._has_own_enumerator = enumerator is not None
         self._guessed_batch_size = None if batch_size or self._has_own_enumerator else self._batch_size
         self.last_plan: Plan | None = None

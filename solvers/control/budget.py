@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -11,13 +12,14 @@ class Budget:
     """Counts the work of a run. `work` is its size, in units that take about a second, and sizes every step.
 
     The clock decides nothing but when to stop, so a run that ends early does not depend on the machine's speed.
-    Without a `deadline`, the run stops once it has `spent` its work.
+    Without a `deadline`, the run stops once it has `spent` its work. It stops sooner by what is `kept_back`.
     """
 
     work: float
     deadline: float = math.inf
     spent: float = 0.0
     stop: threading.Event = field(default_factory=threading.Event)
+    kept_back: Callable[[], float] = lambda: 0.0
 
     @property
     def timed(self) -> bool:
@@ -28,8 +30,8 @@ class Budget:
 
     def halted(self) -> bool:
         """Whether even a step that is under way must end."""
-        return self.stop.is_set() or time.perf_counter() >= self.deadline
+        return self.stop.is_set() or time.perf_counter() >= self.deadline - self.kept_back()
 
     def over(self) -> bool:
         """Whether no further step may begin."""
-        return self.stop.is_set() or self.left() <= 0
+        return self.stop.is_set() or self.left() <= self.kept_back()

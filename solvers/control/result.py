@@ -14,6 +14,11 @@ class Termination(StrEnum):
     WORK_LIMIT = "work_limit"
     INTERRUPTED = "interrupted"
 
+    def then(self, later: "Termination") -> "Termination":
+        """How a run ended that had a stage like this, and then a search that proves nothing."""
+        is_cut_short = self in (Termination.INTERRUPTED, Termination.TIME_LIMIT, Termination.WORK_LIMIT)
+        return self if is_cut_short and later is Termination.FINISHED else later
+
 
 @dataclass(frozen=True)
 class Result:
@@ -29,6 +34,7 @@ class Result:
     seconds: float
     history: tuple[Progress, ...]
     closest: Assignment | None = None
+    work: float = 0.0  # what the leading searcher spent
 
     @property
     def infeasible(self) -> bool:

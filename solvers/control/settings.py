@@ -36,7 +36,7 @@ class Settings:
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, of which one unit takes about a second. The plan
             then does not depend on the machine's speed.
-        tolerance: How much of the objective may be given up for less memory (greedy) or fewer moved bytes.
+        tolerance: How much of the objective may be given up for less memory or fewer moved bytes.
         progress: Called on the caller's thread, a few times a second.
         rating: For greedy: a black box that rates assignments in place of the objective. Lower is better.
     """

@@ -1,1 +1,1 @@
-"""Finds good assignments without proving anything: greedy, restarts, replanning and tidying."""
+"""Finds good assignments without proving anything: greedy, restarts, replanning, balancing memory and tidying."""

@@ -56,6 +56,7 @@ def test_every_input_matters_and_is_named_when_it_differs():
         "wire": ["bf16", "fp16"],
         "replicas": [2, "auto"],
         "sync_every": [4],
+        "balance_memory": [True],
     }
     assert changes.keys() == {field.name for field in fields(Job)}
     base = Job(TOPOLOGY, TABLES)

@@ -1,9 +1,11 @@
 import math
+from contextlib import suppress
 from functools import cache
 
 import pytest
 
 from optplan import Infeasible, NoPlanFound, optimize
+from optplan.models.sharding.splits import is_uneven
 from tests.solvers.conftest import HEURISTICS
 from tests.solvers.tiny import optimum, tiny_job
 
@@ -24,8 +26,9 @@ def test_the_jobs_are_of_both_kinds():
 def test_the_optimum_lies_between_bound_and_plan(solver, seed):
     best = known_optimum(seed)
     if best == math.inf:
-        with pytest.raises((Infeasible, NoPlanFound) if solver in HEURISTICS else Infeasible):
-            optimize(tiny_job(seed), solver=solver, work_limit=3)
+        with suppress((Infeasible, NoPlanFound) if solver in HEURISTICS else Infeasible):
+            plan = optimize(tiny_job(seed), solver=solver, work_limit=3)
+            assert any(is_uneven(plan.job, placement) for placement in plan.placements)
         return
     plan = optimize(tiny_job(seed), solver=solver, work_limit=3)
     assert plan.lower_bound_ms <= best * (1 + 1e-9)

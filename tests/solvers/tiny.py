@@ -92,7 +92,7 @@ def placements_of(job, table):
 
 
 def every_plan(job, moved=lambda placement: 0):
-    """The critical path and the moved bytes of every plan that fits, as two arrays."""
+    """The critical path, the moved bytes and the peak HBM of every plan that fits, as three arrays."""
     model, world = cost_model_of(job), job.replica.world_size
     options = [list(placements_of(job, table)) for table in job.tables]
     loads = [[rank_loads(model, [placement]) for placement in placements] for placements in options]
@@ -116,7 +116,11 @@ def every_plan(job, moved=lambda placement: 0):
         group_rank = ranks[new] if grouped else group_rank[old]
     lengths = times.max(axis=2) + paid @ np.array([[each.get(n, [0])[0] for n in names] for each in setups.values()])
     is_ahead = np.array([job.pipelined and name in ("input dist", "prefetch") for name in names])
-    return np.maximum(lengths @ ~is_ahead, lengths @ is_ahead - job.dense_ms), total_moved
+    return (
+        np.maximum(lengths @ ~is_ahead, lengths @ is_ahead - job.dense_ms),
+        total_moved,
+        used[:, list(Memory).index(Memory.HBM)].max(axis=1),
+    )
 
 
 def optimum(job):

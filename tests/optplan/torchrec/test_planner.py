@@ -114,6 +114,18 @@ def test_row_shards_stay_even_on_unequal_ranks(planner):
     assert [shard.shard_sizes[0] for shard in found["a"].sharding_spec.shards] == [1_000_000] * 2
 
 
+def test_a_replan_keeps_row_shards_even_and_may_balance_memory(planner):
+    by_rows = traffic("a", sharding_types=["row_wise"])
+    old = planner(Topology(2, "cuda"), by_rows)
+    old.plan(bags({"a": (1000, 64)}))
+    new = planner(Topology(2, "cuda"), by_rows, previous=old.last_plan, balance_memory=True)
+
+    found = shardings(new.plan(bags({"a": (1002, 64)})))
+
+    assert [shard.shard_sizes[0] for shard in found["a"].sharding_spec.shards] == [501, 501]
+    assert new.last_plan.job.balance_memory
+
+
 def test_mean_tables_are_split_by_rows_only_if_their_whole_collection_is(planner):
     model, constraints = (
         bags(pooling=torchrec.PoolingType.MEAN),

@@ -1,0 +1,94 @@
+"""Finds a job's fastest plan. Where the candidates hold none, it fits row shards to the room that is left."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from optplan.models.common.enums import ShardingType
+from optplan.models.common.errors import Infeasible, NoPlanFound
+from optplan.models.encoding.encoding import Encoding, encode
+from optplan.models.encoding.holdings import holdings_of
+from optplan.models.encoding.infeasibility import how_close, too_large_for_any_split, why_infeasible
+from optplan.models.encoding.matching import nearest_assignment
+from optplan.models.encoding.room_encoding import RoomEncoding
+from optplan.models.problem.problem import Assignment
+from optplan.plan import Plan
+from optplan.planning.run import Run
+from optplan.solvers.control.result import Result, Termination
+from optplan.solvers.fill import fill
+from optplan.solvers.search.space import SearchSpace, assignment_of
+
+_PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
+_FILL_SHARE = 0.2
+
+
+class Fastest(NamedTuple):
+    """A plan, and the solve that found it."""
+
+    plan: Plan
+    encoded: Encoding
+    result: Result
+
+
+def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None) -> Fastest:
+    """`start` is a plan for the same job, and `previous` one for any. Neither need be made of the candidates."""
+    encoded = encode(run.model)
+    may_fill = run.uneven_rows and any(
+        split.sharding_type is ShardingType.ROW_WISE for splits in encoded.splits for split in splits
+    )
+    initial = nearest_assignment(encoded, start.placements) if start else None
+    if initial and (initial.choice.min() < 0 or encoded.problem.pieces_of(initial)[1].min() < 0):
+        initial = None
+    result = run.solve(encoded, 0, end, initial, _PATIENCE if may_fill else 1.0)
+    known = None if result.assignment else start or (previous and run.if_still_legal(previous))
+    if may_fill and not (result.assignment or result.termination is Termination.INTERRUPTED):
+        encoded, result = _with_fitted_rows(run, encoded, result, end, known)
+    if result.assignment:
+        return Fastest(run.checked(encoded, result.assignment), encoded, result)
+    if known:
+        ended = Termination.FINISHED if result.termination is Termination.PROOF else result.termination
+        return Fastest(known, encoded, replace(result, bound=0.0, termination=ended, history=()))
+    if result.termination is Termination.INTERRUPTED:
+        raise KeyboardInterrupt
+    if result.infeasible:
+        holdings = holdings_of(run.model, encoded.splits) if run.uneven_rows else None
+        raise Infeasible(why_infeasible(encoded, result.closest, holdings))
+    raise NoPlanFound(
+        f"the {run.settings.solver} solver found no plan, and no proof that there is none"
+        f"{how_close(encoded, result.closest)}. Allow more time or memory, or use the auto solver."
+    )
+
+
+def _with_fitted_rows(
+    run: Run, encoded: Encoding, failed: Result, end: float, known: Plan | None
+) -> tuple[Encoding, Result]:
+    """Solves again, with the row splits of some plan that fits among the candidates."""
+    begin, seconds = min(failed.work / run.work, _PATIENCE * end), run.seconds
+    placements = list(known.placements) if known else []
+    if not known:
+        holdings = holdings_of(run.model, encoded.splits)
+        if too_large_for_any_split(encoded, holdings):
+            raise Infeasible(why_infeasible(encoded, failed.closest, holdings))
+        room, budget = RoomEncoding(encoded, holdings), run.budget(end - _FILL_SHARE * end, end)
+        filling, has_none = fill(room.room, budget, run.settings.seed)
+        if has_none and room.is_proof:
+            raise Infeasible(why_infeasible(encoded, failed.closest, holdings, tried_all_rows=True))
+        if filling is None and failed.infeasible:
+            return encoded, failed
+        placements = list(room.decode(filling)) if filling else []
+        begin += min(budget.spent, budget.work) / run.work
+    wider, seconds = encode(run.model.offering_shards(placements)), run.seconds - seconds
+    start = _completed(wider, nearest_assignment(wider, placements))
+    result = run.solve(wider, begin, end, start)
+    if result.infeasible and placements:  # these row splits fail, but there seems to be room for others
+        result = replace(result, bound=0.0, closest=result.closest or start)
+    later = (point._replace(seconds=point.seconds + failed.seconds + seconds) for point in result.history)
+    return wider, replace(result, history=tuple(later))
+
+
+def _completed(encoded: Encoding, partial: Assignment) -> Assignment:
+    """Places the items that have no choice yet, largest first."""
+    space = SearchSpace(encoded.problem)
+    choice = np.where(partial.choice < 0, space.prices.cheapest[encoded.problem.item_kind], partial.choice)
+    return assignment_of(space.place(choice, 0, partial.starts))

@@ -1,0 +1,117 @@
+"""What the stages of planning one job share: the clock, the solver and the checker."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from optplan.models.common.errors import InvalidInput, OptplanError
+from optplan.models.costs.checker import check
+from optplan.models.costs.cost_model import CostModel
+from optplan.models.encoding.encoding import Encoding, with_plainest_types
+from optplan.models.problem.problem import Assignment, Problem
+from optplan.models.sharding.placement import Placement
+from optplan.plan import Plan
+from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.result import Result, Termination
+from optplan.solvers.control.settings import Settings
+from optplan.solvers.solve import solve
+
+Rating = Callable[[Sequence[Placement]], float]
+
+_BOUND_SHARE = 0.25  # goes to the bound, where that needs a problem of its own
+_SECONDS_PER_TABLE_AFTER = 1e-4  # to decode and check
+_SECONDS_PER_SHARD_AFTER = 1e-7
+
+
+class Run:
+    """A stage of a run goes from `begin` to `end`, which are fractions of it, and starts sooner if it can.
+
+    Attributes:
+        uneven_rows: Whether the plan may split rows in ways that TorchRec cannot run.
+        checking: The seconds that it takes to decode and check a plan.
+        set_aside: The seconds that later stages need before they can search.
+    """
+
+    def __init__(self, model: CostModel, settings: Settings, rating: Rating | None, uneven_rows: bool) -> None:
+        self.model, self.settings, self.rating, self.uneven_rows = model, settings, rating, uneven_rows
+        self.job = job = model.job
+        self.work = settings.work_limit or settings.time_limit
+        self.started, self.set_aside = time.perf_counter(), 0.0
+        self.checking = len(job.tables) * (_SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.replica.world_size)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+    def solve(
+        self, encoded: Encoding, begin: float, end: float, start: Assignment | None, patience: float = 1.0
+    ) -> Result:
+        settings = self.settings
+        if rate := self.rating:
+            settings = replace(settings, rating=lambda found: rate(self._placements(encoded, found)))
+        if encoded.relaxation is None:
+            return self._solve(encoded.problem, settings, begin, end, start, patience)
+        middle = begin + _BOUND_SHARE * (end - begin)
+        bound = self._solve(encoded.relaxation, replace(settings, progress=None, rating=None), begin, middle, None)
+        if bound.termination is Termination.INTERRUPTED:
+            end = middle + 1e-9
+        result = self._solve(encoded.problem, settings, middle, end, start, patience)
+        history = tuple(point._replace(lower_bound_ms=bound.bound) for point in result.history)
+        result = replace(result, bound=bound.bound, history=history)
+        if bound.termination is Termination.INTERRUPTED:
+            result = replace(result, termination=bound.termination)
+        return result
+
+    def budget(self, begin: float, end: float) -> Budget:
+        deadline = math.inf if self.settings.work_limit else self.started + self._last_second(end)
+        return Budget((end - begin) * self.work, deadline)
+
+    def checked(self, encoded: Encoding, assignment: Assignment) -> Plan:
+        placements = self._placements(encoded, assignment)
+        try:
+            price = check(self.model, placements)
+        except InvalidInput as fault:
+            raise OptplanError(f"the solver's plan failed its check, which is a fault in optplan: {fault}") from fault
+        # A plainer type may join two collectives, and only that may lower the price.
+        objective = encoded.problem.objective(assignment)
+        is_lower = price.critical_path_ms < objective * (1 - 1e-7)
+        joined = is_lower and self._collectives(placements) < self._collectives(encoded.decode(assignment))
+        if not (joined or math.isclose(price.critical_path_ms, objective, rel_tol=1e-7)):
+            raise OptplanError(
+                f"the solver rated its plan {objective} ms and the checker {price.critical_path_ms} ms. "
+                "A perf model must give each shard a time that depends on that shard alone."
+            )
+        return Plan(self.job, placements, price)
+
+    def if_still_legal(self, previous: Plan) -> Plan | None:
+        """The placements of another job's plan as a plan for this job, if they are one."""
+        if previous.replicas != self.job.replica_count:
+            return None
+        placements = tuple(previous[table.name] for table in self.job.tables if table.name in previous)
+        try:
+            return Plan(self.job, placements, check(self.model, placements))
+        except InvalidInput:
+            return None
+
+    def _last_second(self, end: float) -> float:
+        return end * (self.settings.time_limit - self.set_aside) - self.checking
+
+    def _solve(
+        self,
+        problem: Problem,
+        settings: Settings,
+        begin: float,
+        end: float,
+        start: Assignment | None,
+        patience: float = 1.0,
+    ) -> Result:
+        part = settings.part(end - begin)
+        spent = part.time_limit - (self._last_second(end) - self.seconds)
+        return solve(problem, part, start=start, spent=spent, patience=patience)
+
+    def _placements(self, encoded: Encoding, assignment: Assignment) -> tuple[Placement, ...]:
+        return tuple(with_plainest_types(self.model, encoded.decode(assignment)))
+
+    def _collectives(self, placements: Sequence[Placement]) -> int:
+        return len({(self.job.table(each.table).module, each.sharding_type) for each in placements})
