@@ -8,18 +8,22 @@ import pytest
 pytest.importorskip("torchrec")
 
 import torch
-from torchrec import KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from optplan import Constraints, Plan, PlanStore, Table, Topology, examples, optimize
 from optplan.models.costs.checker import check
 from optplan.models.costs.registry import cost_model_of
 from optplan.torchrec import DefaultTrafficWarning, profile_batches, shard, stock_plan
 from optplan.torchrec.sharded.unknown_traffic import careful_plan
-from tests.optplan.torchrec.sharded.models import QUICK, here
-from tests.optplan.torchrec.sharded.test_one_rank import bags
 
 pytestmark = pytest.mark.filterwarnings("ignore::optplan.torchrec.DefaultTrafficWarning")
+QUICK = {"batch_size": 8, "solver": "greedy", "work_limit": 0.05}
+HERE = Topology(1, device="cpu")
 TABLES = [Table(f"t{n}", 10**n, 128) for n in range(2, 7)]
+
+
+def bags(names="abc"):
+    return EmbeddingBagCollection([EmbeddingBagConfig(10, 4, name) for name in names])
 
 
 def profile_of(names):
@@ -39,7 +43,7 @@ def test_it_says_what_it_guessed_and_claims_no_gap(measured, batch_size, message
     options = QUICK | {"batch_size": batch_size, "profile": profile_of(measured) if measured else None}
 
     with pytest.warns(DefaultTrafficWarning, match=message) as caught:
-        plan = shard(bags(), here(), **options).sharded_tables.plan
+        plan = shard(bags(), HERE, **options).sharded_tables.plan
 
     assert caught.pop(DefaultTrafficWarning).filename == __file__
     assert plan.lower_bound_ms == 0 and plan.status != "optimal"
@@ -48,7 +52,7 @@ def test_it_says_what_it_guessed_and_claims_no_gap(measured, batch_size, message
 def test_measured_traffic_gets_a_bound_and_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error", DefaultTrafficWarning)
-        plan = shard(bags(), here(), profile=profile_of("abc"), **QUICK).sharded_tables.plan
+        plan = shard(bags(), HERE, profile=profile_of("abc"), **QUICK).sharded_tables.plan
 
     assert plan.lower_bound_ms > 0
 
