@@ -5,10 +5,15 @@ from functools import cache
 import numpy as np
 
 from optplan.models.problem.problem import Assignment, Candidates, Loads, Problem
+from optplan.solvers.bounds.modules import solve_by_modules
 from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.settings import Solver
 from optplan.solvers.engines import processes
+from optplan.solvers.presolve.reductions import Reduced
 from optplan.solvers.search.annealing import Limits, Schedule, anneal
+from optplan.solvers.search.pooled import Packing, choose_pooled
+from optplan.solvers.search.searcher import Searcher
 from optplan.solvers.search.space import SearchSpace
 
 
@@ -33,6 +38,8 @@ def _compile() -> None:
         np.ones(1),
         np.ones((1, 1)),
         zero,
+        zero,
+        zero,
         np.arange(2),
         candidates,
         loads,
@@ -41,4 +48,7 @@ def _compile() -> None:
         zero > 0,
         zero > 0,
     )
-    anneal(SearchSpace(problem), Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())
+    choose_pooled(space := SearchSpace(problem), zero, Packing(), 0, 0, Budget(0))
+    searcher = Searcher(Incumbent(problem), np.zeros(1), Budget(1), [0])
+    solve_by_modules(searcher, Reduced(problem, one > 0), 1)
+    anneal(space, Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())

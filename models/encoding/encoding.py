@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_SHARDS
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.loads import is_overlapped
-from optplan.models.encoding import groups
+from optplan.models.encoding.groups import allowed_ranks, items_of, mixes
 from optplan.models.encoding.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment, Candidates, Problem, slots_for, tidy_loads
@@ -24,10 +25,9 @@ from optplan.models.step.phases import PhaseKey
 
 @dataclass(frozen=True)
 class Encoding:
-    """A job as a `Problem`. An item is one table, or all the tables of a group.
+    """A job as a `Problem`. An item is one table, or all the tables of a small group.
 
-    `picks[kind][n, member]` is the split that a kind's nth candidate gives to each of an item's tables. If a group has
-    too many mixes to list them all, a bound on `problem` proves nothing, and must come from `relaxation`.
+    `picks[kind][n, member]` is the split that a kind's nth candidate gives to each of an item's tables.
     """
 
     model: CostModel
@@ -37,7 +37,6 @@ class Encoding:
     items: list[list[int]]
     splits: list[tuple[Split, ...]]
     picks: list[Ints]
-    relaxation: Problem | None = None
 
     @property
     def job(self) -> Job:
@@ -48,6 +47,11 @@ class Encoding:
         kind = self.problem.item_kind[item]
         picks = self.picks[kind][candidate - self.problem.first_candidate[kind]]
         return [(table, self.splits[table][pick]) for table, pick in zip(self.items[item], picks, strict=True)]
+
+    def tables_with(self, item: int) -> list[int]:
+        """The tables of an item and of the rest of its group."""
+        leader = self.problem.leader[item]
+        return [table for tables in self.items[leader : leader + self.problem.group_size[item]] for table in tables]
 
     def decode(self, assignment: Assignment) -> list[Placement]:
         """The placements of an assignment, in the order of the job's tables."""
@@ -67,31 +71,23 @@ class Encoding:
 def encode(model: CostModel, *, merge_identical: bool = True) -> Encoding:
     """With `merge_identical`, tables that cost the same are items of one kind, which solvers count together."""
     job, splits = model.job, model.splits()
-    members = defaultdict(list)
-    for index, table in enumerate(job.tables):
-        members[job.constraints_of(table.name).group or index].append(index)
-    items = list(members.values())
+    items, leader = items_of(job, [len(choices) for choices in splits])
     kinds: dict[object, int] = {}
-    keys = [model.table_key(item[0]) if merge_identical and len(item) == 1 else item[0] for item in items]
+    merges = [merge_identical and not job.constraints_of(job.tables[item[0]].name).group for item in items]
+    keys = [model.table_key(item[0]) if merge else item[0] for item, merge in zip(items, merges, strict=True)]
     item_kind = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
     examples = [items[item] for item in np.unique(item_kind, return_index=True)[1]]
 
     tables = [table for example in examples for table in example]
     priced = split_loads(model, tables, [splits[table] for table in tables])
-    edges = np.cumsum([0] + [len(splits[table]) for table in tables]).tolist()
-    numbers = dict(zip(tables, map(range, edges, edges[1:]), strict=True))
-    picks, parts, unlisted = [], [], {}
-    for kind, example in enumerate(examples):
-        counts = [len(splits[table]) for table in example]
-        picks.append(groups.mixes(counts, [job.tables[table].rows * job.tables[table].dim for table in example]))
-        parts.append(picks[-1] + np.array([numbers[table].start for table in example], np.int64))
-        if groups.has_too_many_mixes(counts):
-            unlisted[kind] = [numbers[table] for table in example]
-    problem = _assemble(job, item_kind, examples, parts, priced)
-    relaxation = groups.below_every_mix(problem, priced, unlisted) if unlisted else None
-    return Encoding(
-        model, problem, priced.phases, [setup for setup, _ in priced.setup_cost], items, splits, picks, relaxation
-    )
+    first_split = dict(zip(tables, accumulate((len(splits[table]) for table in tables), initial=0), strict=False))
+    picks = [mixes([len(splits[table]) for table in example]) for example in examples]
+    parts = [
+        own + np.array([first_split[t] for t in example], np.int64)
+        for own, example in zip(picks, examples, strict=True)
+    ]
+    problem = _assemble(job, item_kind, leader, examples, parts, priced)
+    return Encoding(model, problem, priced.phases, [setup for setup, _ in priced.setup_cost], items, splits, picks)
 
 
 def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] | Ints) -> Placement:
@@ -104,7 +100,9 @@ def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] |
     return Placement(table.name, split.sharding_type, split.kernel, shards, split.cache_load_factor, split.exchange)
 
 
-def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads) -> Problem:
+def _assemble(
+    job: Job, item_kind: Ints, leader: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads
+) -> Problem:
     """Adds up the splits' loads into candidates. `parts[kind][n]` lists the splits of a kind's nth candidate."""
     kind = expand(np.array([len(each) for each in parts]))[0]
     sizes = np.array([len(example) for example in examples])[kind]
@@ -133,6 +131,8 @@ def _assemble(job: Job, item_kind: Ints, examples: list[list[int]], parts: list[
         weight=np.ones(len(priced.phases)),
         capacity=np.array([job.replica.capacity(memory) for memory in memory_order(job)], dtype=np.float64),
         item_kind=item_kind,
+        leader=leader,
+        module=np.unique([job.tables[example[0]].module for example in examples], return_inverse=True)[1][item_kind],
         first_slot=slots_for(item_kind, candidates),
         candidates=candidates,
         loads=loads,
@@ -149,13 +149,11 @@ def _masks(job: Job, examples: list[list[int]], kind: Ints, span: Ints) -> tuple
     rows = {np.ones(world_size, bool).tobytes(): 0}
     mask = np.zeros(len(kind), np.int64)
     first = np.searchsorted(kind, np.arange(len(examples) + 1))
+    limited = allowed_ranks(job)
     for index, example in enumerate(examples):
-        limits = [job.constraints_of(job.tables[table].name) for table in example]
-        if not (lists := [set(limit.ranks) for limit in limits if limit.ranks]):
+        if example[0] not in limited:
             continue
-        allowed = np.isin(np.arange(world_size), list(set.intersection(*lists)))
-        if not allowed.any():
-            raise InvalidInput(f"group {limits[0].group!r}: the ranks constraints of its tables have no rank in common")
+        allowed = np.isin(np.arange(world_size), list(limited[example[0]]))
         for candidate in range(first[index], first[index + 1]):
             if span[candidate] < world_size:  # a row-wise split has loads only on the ranks that it may use
                 starts = np.repeat(allowed.reshape(-1, span[candidate]).all(axis=1), span[candidate])

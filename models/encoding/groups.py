@@ -1,58 +1,57 @@
-"""The candidates of tables that must sit whole on one rank: each is a mix of one split for every table."""
+"""Tables that must sit whole on one rank, and the items that they make."""
 
 import math
-from dataclasses import replace
+from collections import defaultdict
 from itertools import product
 
 import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.models.encoding.split_loads import SplitLoads
-from optplan.models.problem.problem import Loads, Problem, tidy_loads
+from optplan.models.common.errors import InvalidInput
+from optplan.models.inputs.job import Job
 
-_MOST_MIXES = 2500
-
-
-def has_too_many_mixes(split_counts: list[int]) -> bool:
-    return len(split_counts) > 1 and math.prod(split_counts) > _MOST_MIXES
+_MOST_MIXES = 100
 
 
-def mixes(split_counts: list[int], sizes: list[int]) -> Ints:
-    """Mixes x tables. If there are too many, each alternative, such as offloading, goes to the largest tables."""
+def items_of(job: Job, split_counts: list[int]) -> tuple[list[list[int]], Ints]:
+    """The tables of each item, and `Problem.leader`.
+
+    A small group is one item, with a candidate for each mix of its tables' splits, which gives the tightest bounds.
+    In a larger one each table is an item, and the first leads them.
+    """
+    items: list[list[int]] = []
+    leader: list[int] = []
+    for tables in _members(job):
+        is_small = math.prod(split_counts[table] for table in tables) <= _MOST_MIXES
+        own = [tables] if is_small else [[table] for table in tables]
+        leader += [len(items)] * len(own)
+        items += own
+    return items, np.array(leader)
+
+
+def mixes(split_counts: list[int]) -> Ints:
+    """Every way to pick one split for each table, as mixes x tables."""
     if len(split_counts) == 1:
         return np.arange(split_counts[0])[:, None]
-    if not has_too_many_mixes(split_counts):
-        return np.array(list(product(*map(range, split_counts))))
-    size_rank = np.argsort(np.argsort(np.negative(sizes), kind="stable"))
-    how_many = np.unique(np.geomspace(1, len(sizes), 64).round())
-    last = np.array(split_counts) - 1
-    return np.unique(
-        [np.minimum(pick, last) * (size_rank < n) for pick in range(last.max() + 1) for n in how_many], axis=0
-    )
+    return np.array(list(product(*map(range, split_counts))))
 
 
-def below_every_mix(problem: Problem, priced: SplitLoads, groups: dict[int, list[range]]) -> Problem:
-    """A relaxation in which each of these kinds has one candidate, that is nowhere dearer than any mix.
+def allowed_ranks(job: Job) -> dict[int, set[int]]:
+    """The ranks that each table may use, where its own constraints or those of its group limit them."""
+    allowed: dict[int, set[int]] = {}
+    for tables in _members(job):
+        limits = [job.constraints_of(job.tables[table].name) for table in tables]
+        if not (lists := [set(limit.ranks) for limit in limits if limit.ranks]):
+            continue
+        if not (common := set.intersection(*lists)):
+            raise InvalidInput(f"group {limits[0].group!r}: the ranks constraints of its tables have no rank in common")
+        allowed |= dict.fromkeys(tables, common)
+    return allowed
 
-    `groups[kind]` has, for each of a kind's tables, its splits in `priced`.
-    """
-    listed = ~np.isin(problem.candidates.kind, list(groups))
-    keep = listed | (np.diff(problem.candidates.kind, prepend=-1) > 0)
-    relaxed, listed = problem.only(keep), listed[keep]
-    loads, split_loads = relaxed.loads.take(listed[relaxed.loads.candidate]), tidy_loads(priced.loads)
-    cost, resources = relaxed.candidates.cost * listed, np.arange(problem.resources)
-    for kind, tables in groups.items():
-        candidate, least = relaxed.first_candidate[kind], np.zeros(problem.resources)
-        for splits in tables:
-            own = split_loads.take(np.arange(*np.searchsorted(split_loads.candidate, [splits.start, splits.stop])))
-            amounts = np.zeros((len(splits), problem.resources))
-            amounts[own.candidate - splits.start, own.resource] = own.amount
-            least += amounts.min(axis=0)
-            cost[candidate] += priced.cost[0, splits].min()
-        loads = loads.joined(Loads(0 * resources + candidate, resources, 0 * resources, 0 * resources + 1, least))
-    setups = np.where(listed[:, None], relaxed.candidates.setups, -1)
-    return replace(
-        relaxed,
-        candidates=replace(relaxed.candidates, cost=cost, overlapped_cost=0 * cost, setups=setups),
-        loads=tidy_loads(loads),
-    )
+
+def _members(job: Job) -> list[list[int]]:
+    """The tables of each group. Any other table is a group of its own."""
+    members = defaultdict(list)
+    for index, table in enumerate(job.tables):
+        members[job.constraints_of(table.name).group or index].append(index)
+    return list(members.values())

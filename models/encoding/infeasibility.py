@@ -108,13 +108,15 @@ def _too_large_alone(encoding: Encoding) -> _Cause | None:
     lacks = " and ".join(
         f"{_bytes(n)} short of {m}" for m, n in zip(memory_order(job), short[nearest], strict=True) if n
     )
-    others = f" {np.count_nonzero(least) - 1:,} more do not fit either." if np.count_nonzero(least) > 1 else ""
-    lift = _constraints_to_lift(job, encoding.items[item])
+    more = len(np.unique(problem.leader[least > 0])) - 1
+    others = f" {more:,} more do not fit either." if more else ""
+    tables = encoding.tables_with(item)
+    lift = _constraints_to_lift(job, tables)
     return _Cause(
         f"{_name(encoding, item)} does not fit even alone: at best ({split.sharding_type}, {split.kernel}) a rank is "
         f"{lacks}.{others}",
         f"It would fit without its {lift} constraint." if lift else _advice(job),
-        encoding.items[item],
+        tables,
     )
 
 
@@ -187,7 +189,7 @@ def _name(encoding: Encoding, item: int) -> str:
 
 
 def _names(encoding: Encoding, items: np.ndarray) -> str:
-    return ", ".join(_name(encoding, item) for item in items[:_NAMES_SHOWN])
+    return ", ".join(list(dict.fromkeys(_name(encoding, item) for item in items))[:_NAMES_SHOWN])
 
 
 def _bytes(amount: float) -> str:

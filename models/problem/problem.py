@@ -54,7 +54,8 @@ class Problem:
 
     The objective is the sum of each phase's `weight` times its greatest load on any rank, plus the `cost` of the
     chosen candidates, plus the cost of each setup that any of them incurs. Resources are numbered phases first, and
-    then memories. Items of one kind are interchangeable.
+    then memories. Items of one kind are interchangeable. Consecutive items with one `leader` must share a rank: each
+    is a kind of its own, whose candidates have one piece on one rank.
 
     In a pipelined job, the `overlapped` phases, costs and setups make a second such sum, which counts only as far as
     it outlasts the first and `dense_ms` together.
@@ -64,6 +65,8 @@ class Problem:
     weight: Floats  # for each phase
     capacity: Floats  # memories x ranks; the first is the one whose peak is worth lowering
     item_kind: Ints
+    leader: Ints  # for each item, the first of its group, or else itself
+    module: Ints  # for each item. It changes no assignment's cost, but says where the problem comes apart.
     first_slot: Ints  # for each item, and one more: where its pieces are in `Assignment.starts`
     candidates: Candidates
     loads: Loads
@@ -98,6 +101,11 @@ class Problem:
     def first_load(self) -> Ints:
         """Where each candidate's loads begin, and where the last one's end."""
         return np.searchsorted(self.loads.candidate, np.arange(len(self.candidates.kind) + 1))
+
+    @cached_property
+    def group_size(self) -> Ints:
+        """For each item, how many must share its rank, itself included."""
+        return np.bincount(self.leader)[self.leader]
 
     def candidates_of(self, kind: int) -> range:
         return range(self.first_candidate[kind], self.first_candidate[kind + 1])

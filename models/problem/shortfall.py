@@ -1,9 +1,11 @@
-"""Whether a candidate could fit if it had the cluster to itself."""
+"""Whether a candidate could fit if it and its group had the cluster to itself."""
+
+from functools import cache
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints
-from optplan.models.problem.problem import Problem
+from optplan.models.problem.problem import Loads, Problem
 
 
 def stacking(problem: Problem) -> Ints:
@@ -21,8 +23,21 @@ def shortfall(problem: Problem) -> Floats:
     roomiest = np.array([problem.capacity[:, allowed].max(axis=1, initial=0) for allowed in problem.masks])
     room = roomiest[problem.candidates.mask[loads.candidate], memory]
     fixed_ranks = problem.candidates.span[loads.candidate] == problem.ranks
-    for index in np.flatnonzero(fixed_ranks & (np.ptp(problem.capacity, axis=1) > 0)[memory]):
-        room[index] = problem.capacity[memory[index], loads.start[index] : loads.stop[index]].min()
+    least = cache(lambda memory, start, stop: problem.capacity[memory, start:stop].min())
+    own = np.flatnonzero(fixed_ranks & (np.ptp(problem.capacity, axis=1) > 0)[memory])
+    room[own] = list(map(least, *(column[own].tolist() for column in (memory, loads.start, loads.stop))))
     short = np.zeros((len(problem.candidates.kind), len(problem.capacity)))
-    np.maximum.at(short, (loads.candidate, memory), loads.amount * stacking(problem)[loads.candidate] - room)
+    needed = loads.amount * stacking(problem)[loads.candidate] + _beside_it(problem, loads)[loads.candidate, memory]
+    np.maximum.at(short, (loads.candidate, memory), needed - room)
     return short
+
+
+def _beside_it(problem: Problem, loads: Loads) -> Floats:
+    """The least that the other items of a candidate's group put on its rank, as candidates x memories."""
+    own = np.zeros((len(problem.candidates.kind), len(problem.capacity)))
+    own[loads.candidate, loads.resource - problem.phases] = loads.amount
+    least = np.minimum.reduceat(own, problem.first_candidate[:-1])[problem.item_kind]
+    of_group, of_kind = np.zeros_like(least), np.zeros((len(problem.kind_count), len(problem.capacity)))
+    np.add.at(of_group, problem.leader, least)
+    of_kind[problem.item_kind] = of_group[problem.leader] - least
+    return of_kind[problem.candidates.kind]

@@ -27,8 +27,10 @@ def even_rows(rows: int, parts: int) -> Ints:
 
 
 def proportional_rows(rows: int, weights: ArrayLike) -> Ints:
-    shares = np.cumsum(weights, dtype=np.float64)
-    return np.diff(np.round(rows * (shares / shares[-1])).astype(np.int64), prepend=0)
+    """Rounds by largest remainders, so that a run of ranks with equal weights has shards of at most two sizes."""
+    remainder, whole = np.modf(rows * np.divide(weights, np.sum(weights, dtype=np.float64)))
+    whole[np.argsort(-remainder, kind="stable")[: rows - int(whole.sum())]] += 1
+    return whole.astype(np.int64)
 
 
 def make_shards(

@@ -43,8 +43,6 @@ def literal_program(job: Job) -> LiteralProgram:
     encoding = encode(cost_model_of(job), merge_identical=False)
     problem, loads = encoding.problem, encoding.problem.loads
     _require_small(int((loads.stop - loads.start) @ (problem.ranks // problem.candidates.span[loads.candidate])))
-    if encoding.relaxation:
-        raise InvalidInput("a group has too many mixes of kernels to list; constrain its tables' compute_kernels")
     return LiteralProgram(problem, _names(encoding))
 
 
@@ -65,7 +63,10 @@ def _names(encoding: Encoding) -> Names:
         for item in range(len(tables))
     ]
     return Names(
-        tables=_words(job.constraints_of(name).group or name for name in tables),
+        tables=_words(
+            job.constraints_of(name).group or name if len(item) > 1 else name
+            for name, item in zip(tables, encoding.items, strict=True)
+        ),
         candidates=[name for names in candidates for name in names],
         phases=_words(encoding.phases, longest=2 * _LONGEST_WORD),
         memories=memory_order(job),

@@ -81,7 +81,7 @@ def _plan(
         plan, ended = plan_near(run, begin, best, previous, ceiling, max_moved)
     bound = max(best.result.bound, start.lower_bound_ms if start else 0.0)
     plan = replace(plan, lower_bound_ms=min(bound, plan.critical_path_ms))
-    if stages and ended is Termination.PROOF and plan.status is not Status.OPTIMAL:
+    if ended is Termination.PROOF and plan.status is not Status.OPTIMAL:
         ended = Termination.FINISHED
     history = best.result.history
     report = SolveReport(str(settings.solver), settings.time_limit, settings.seed, run.seconds, str(ended), history)

@@ -13,6 +13,7 @@ from optplan.models.encoding.matching import nearest_assignment
 from optplan.models.encoding.move_costs import forced_bytes, move_costs
 from optplan.models.inputs.job import Job
 from optplan.models.problem.moves import Moves
+from optplan.models.sharding.splits import is_uneven
 from optplan.plan import Plan
 from optplan.planning.fastest import Fastest
 from optplan.planning.run import Run
@@ -20,10 +21,8 @@ from optplan.solvers.control.result import Termination
 from optplan.solvers.heuristics.balance import capped
 from optplan.solvers.heuristics.replan import replan
 
-_SECONDS_PER_TABLE, _SECONDS_PER_SHARD = (
-    5e-4,
-    5e-7,
-)  # to encode each table alone, count what moves and lay out the search
+# To encode each table alone, count what moves and lay out the search.
+_SECONDS_PER_TABLE, _SECONDS_PER_SHARD = 5e-4, 5e-7
 _FAR = 1.5  # a plan that is this many times too slow needs more than a moment's search
 
 
@@ -53,7 +52,13 @@ def plan_near(
     if unchanged and (not best.result.assignment or (is_good and max_moved is None)):
         return unchanged, ended
     model = best.encoded.model
-    model = model.offering_shards(previous.placements) if run.uneven_rows else model
+    # Even rows that grow in place turn uneven, which TorchRec cannot run. So only a limit on moving may lead to that.
+    present = [
+        placement
+        for placement in previous.placements
+        if max_moved is not None or not placement.sharding_type.splits_rows or is_uneven(previous.job, placement)
+    ]
+    model = model.offering_shards(present) if run.uneven_rows else model
     encoded = best.encoded
     if model is not encoded.model or encoded.problem.kind_count.max() > 1:
         encoded = encode(model, merge_identical=False)

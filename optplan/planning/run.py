@@ -9,17 +9,16 @@ from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.encoding.encoding import Encoding, with_plainest_types
-from optplan.models.problem.problem import Assignment, Problem
+from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.solvers.control.budget import Budget
-from optplan.solvers.control.result import Result, Termination
+from optplan.solvers.control.result import Result
 from optplan.solvers.control.settings import Settings
 from optplan.solvers.solve import solve
 
 Rating = Callable[[Sequence[Placement]], float]
 
-_BOUND_SHARE = 0.25  # goes to the bound, where that needs a problem of its own
 _SECONDS_PER_TABLE_AFTER = 1e-4  # to decode and check
 _SECONDS_PER_SHARD_AFTER = 1e-7
 
@@ -50,18 +49,9 @@ class Run:
         settings = self.settings
         if rate := self.rating:
             settings = replace(settings, rating=lambda found: rate(self._placements(encoded, found)))
-        if encoded.relaxation is None:
-            return self._solve(encoded.problem, settings, begin, end, start, patience)
-        middle = begin + _BOUND_SHARE * (end - begin)
-        bound = self._solve(encoded.relaxation, replace(settings, progress=None, rating=None), begin, middle, None)
-        if bound.termination is Termination.INTERRUPTED:
-            end = middle + 1e-9
-        result = self._solve(encoded.problem, settings, middle, end, start, patience)
-        history = tuple(point._replace(lower_bound_ms=bound.bound) for point in result.history)
-        result = replace(result, bound=bound.bound, history=history)
-        if bound.termination is Termination.INTERRUPTED:
-            result = replace(result, termination=bound.termination)
-        return result
+        part = settings.part(end - begin)
+        spent = part.time_limit - (self._last_second(end) - self.seconds)
+        return solve(encoded.problem, part, start=start, spent=spent, patience=patience)
 
     def budget(self, begin: float, end: float) -> Budget:
         deadline = math.inf if self.settings.work_limit else self.started + self._last_second(end)
@@ -96,19 +86,6 @@ class Run:
 
     def _last_second(self, end: float) -> float:
         return end * (self.settings.time_limit - self.set_aside) - self.checking
-
-    def _solve(
-        self,
-        problem: Problem,
-        settings: Settings,
-        begin: float,
-        end: float,
-        start: Assignment | None,
-        patience: float = 1.0,
-    ) -> Result:
-        part = settings.part(end - begin)
-        spent = part.time_limit - (self._last_second(end) - self.seconds)
-        return solve(problem, part, start=start, spent=spent, patience=patience)
 
     def _placements(self, encoded: Encoding, assignment: Assignment) -> tuple[Placement, ...]:
         return tuple(with_plainest_types(self.model, encoded.decode(assignment)))

@@ -24,6 +24,8 @@ def improve_neighbourhood(subsolver: Subsolver, work: float) -> None:
     problem, current = reduced.problem, reduced.lower(searcher.incumbent.assignment, space.prices.cheapest)
     count = np.clip(_MOST_VARIABLES // (problem.ranks * (1 + _ALTERNATIVES)), 2, _MOST_ITEMS)
     items = _items_on_busy_ranks(problem, current, count, searcher.random)
+    if not len(items := items[problem.group_size[items] == 1]):  # the search moves the tables of large groups
+        return
     options = []
     for item in items:
         first, last = problem.first_candidate[problem.item_kind[item] :][:2]
@@ -76,6 +78,8 @@ def _with_background(problem: Problem, current: Assignment, items: Ints, options
     return replace(
         problem,
         item_kind=kinds,
+        leader=kinds,
+        module=0 * kinds,
         first_slot=slots_for(kinds, candidates),
         candidates=candidates,
         loads=tidy_loads(loads),

@@ -9,7 +9,8 @@ from optplan.models.common.arrays import Flags, Floats
 from optplan.solvers.bounds.pooled import solve_with_cuts
 from optplan.solvers.bounds.subsolver import Subsolver
 from optplan.solvers.heuristics.restarts import search_from_hint
-from optplan.solvers.presolve.reductions import Reduced, without_memory
+from optplan.solvers.presolve.reductions import Reduced
+from optplan.solvers.presolve.without_memory import without_memory
 from optplan.solvers.program.cuts import large_piece_cuts
 from optplan.solvers.program.formulation import Formulation
 from optplan.solvers.program.program import EngineLimits, Outcome
@@ -46,9 +47,10 @@ def _climb(subsolver: Subsolver, reduced: Reduced, work: float, by_rank: bool) -
     if variables > (_MOST_RANK_VARIABLES if by_rank else _MOST_HOST_VARIABLES) or not (by_rank or host > 1):
         return False
     pooled = subsolver.pooled_relaxation(reduced, searcher.incumbent.objective)
-    values = solve_with_cuts(subsolver, pooled, work / 4)
-    if values is None:
+    solve_with_cuts(subsolver, pooled, work / 4)
+    if (values := pooled.values) is None:
         return False
+    search_from_hint(searcher, searcher.incumbent.hints[-1])
     footprint = pooled.formulation.footprint
     size = np.zeros(len(span))
     np.maximum.at(size, footprint.candidate, footprint.piece * footprint.weight)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from optplan.models.common.arrays import Flags
+from optplan.models.common.arrays import Floats
 from optplan.solvers.engines.processes import Engine, EngineDied, EngineProcess
 from optplan.solvers.presolve.reductions import Reduced
 from optplan.solvers.program.formulation import Formulation
@@ -25,6 +25,7 @@ class Relaxation:
     reduced: Reduced
     formulation: Formulation
     valid_up_to: float
+    values: Floats | None = None  # the last solution that an engine found
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class Subsolver:
     process: EngineProcess
     engine: Engine
 
-    def pooled_relaxation(self, reduced: Reduced, valid_up_to: float, aggregated: Flags | bool = False) -> Relaxation:
+    def pooled_relaxation(self, reduced: Reduced, valid_up_to: float) -> Relaxation:
         """Builds the pooled program, to which a caller may add cuts and cells."""
         incumbent = self.searcher.incumbent
         scale = (incumbent.objective if incumbent.assignment else incumbent.bound) or 1.0
-        formulation = Formulation(reduced.problem, scale, incumbent.objective, aggregated)
+        formulation = Formulation(reduced.problem, scale, incumbent.objective)
         footprint = formulation.footprint
-        peaks = footprint.peak * footprint.weight * ~formulation.aggregated[footprint.candidate]
+        peaks = footprint.peak * footprint.weight
         formulation.phases_outlast_their_pieces(peaks > np.sort(peaks)[:-_MOST_PEAK_ROWS].max(initial=0))
         return Relaxation(reduced, formulation, valid_up_to)
 
@@ -59,6 +60,8 @@ class Subsolver:
 
         solution = self.solve(relaxation.formulation, limits, enter)
         enter(solution, final=True)
+        if solution.values is not None:
+            relaxation.values = solution.values
         return solution
 
     def solve(self, formulation: Formulation, limits: EngineLimits, report: Callable[[Solution], None]) -> Solution:

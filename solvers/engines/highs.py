@@ -1,6 +1,7 @@
 """Solves a `Program` through PuLP on HiGHS."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import highspy
@@ -11,16 +12,18 @@ from scipy.sparse import csr_array
 from optplan.models.common.arrays import Floats
 from optplan.solvers.program.program import EngineLimits, Outcome, Program, Solution
 
-# Work is counted in nodes, each weighed by the size of the matrix.
-_WORK_PER_NODE_ENTRY = 3e-7
-_NODE_OVERHEAD_ENTRIES = 2000
-_ROOT_NODES = 40
-# With thousands of fractional columns, these take many seconds that no node limit counts.
-_MANY_COLUMNS = 1000
-_LEAN_ROOT = dict.fromkeys(
-    ["mip_heuristic_run_rins", "mip_heuristic_run_rens", "mip_heuristic_run_root_reduced_cost", "mip_allow_restart"],
-    False,
-)
+# Work is counted in simplex iterations and nodes, each weighed by the size of the program.
+_WORK_PER_ITERATION, _WORK_PER_ITERATION_AND_LINE = 3e-5, 2e-8  # a line is a row or a column
+_ITERATIONS_PER_NODE, _ITERATIONS_AT_THE_ROOT = 25, 500  # what else they cost, as iterations
+_LIKELY_ITERATIONS = 20  # at a node. HiGHS can be stopped only by nodes, and tells its iterations afterwards.
+_HEURISTICS = ("rins", "rens", "root_reduced_cost", "feasibility_jump")
+_LEAN = {f"mip_heuristic_run_{name}": False for name in _HEURISTICS} | {
+    "mip_heuristic_effort": 0.0,
+    "mip_allow_restart": False,
+    "mip_detect_symmetry": False,
+    "mip_pscost_minreliable": 0,
+}
+
 _expression_of = getattr(pulp.LpAffineExpression, "from_list", pulp.LpAffineExpression)  # PuLP 4, or else 3
 _OUTCOMES = {
     highspy.HighsModelStatus.kOptimal: Outcome.SOLVED,
@@ -31,27 +34,34 @@ _OUTCOMES = {
 
 def solve(program: Program, limits: EngineLimits, report: Callable[[Solution], None]) -> Solution:
     matrix = program.matrix()
-    node_work = _WORK_PER_NODE_ENTRY * (matrix.nnz + _NODE_OVERHEAD_ENTRIES)
+    each = _WORK_PER_ITERATION + _WORK_PER_ITERATION_AND_LINE * sum(matrix.shape)
+
+    most_nodes = limits.work / each / (_ITERATIONS_PER_NODE + _LIKELY_ITERATIONS)
     solver = pulp.HiGHS(
         msg=False,
         threads=1,
         gapRel=limits.gap,
         gapAbs=0,
-        mip_max_nodes=int(min(1 + limits.work / node_work, 2**31 - 1)),
         random_seed=limits.seed % 2**31,
-        **(_LEAN_ROOT if program.relaxed.sum() > _MANY_COLUMNS else {}),
+        objective_bound=limits.cutoff,
+        mip_max_nodes=int(min(1 + most_nodes, 2**31 - 1)),
+        **(_LEAN if limits.lean else {}),
     )
     model = _encode(program, matrix)
     if hasattr(solver, "createAndConfigureSolver"):  # PuLP 4 does this in the next step
         solver.createAndConfigureSolver(model)
     solver.buildSolverModel(model)
     highs = model.solverModel
-    highs.cbMipInterrupt += lambda event: report(Solution(Outcome.STOPPED, event.data_out.mip_dual_bound))
+    highs.cbMipInterrupt += lambda event: report(
+        Solution(Outcome.STOPPED, min(event.data_out.mip_dual_bound, limits.cutoff))
+    )
     highs.cbMipImprovingSolution += lambda event: report(
         Solution(Outcome.STOPPED, -np.inf, np.array(event.data_out.mip_solution))
     )
     highs.run()
-    return _decode(highs, node_work)
+    info = highs.getInfo()
+    iterations = _ITERATIONS_AT_THE_ROOT + info.simplex_iteration_count + _ITERATIONS_PER_NODE * info.mip_node_count
+    return replace(_decode(highs, limits.cutoff), work=each * iterations)
 
 
 def _encode(program: Program, matrix: csr_array) -> Any:
@@ -74,15 +84,17 @@ def _encode(program: Program, matrix: csr_array) -> Any:
     return model
 
 
-def _decode(highs: Any, node_work: float) -> Solution:
+def _decode(highs: Any, cutoff: float) -> Solution:
     """Reads the result from HiGHS itself, because PuLP calls a time-out optimal and fails at a node limit."""
     info, outcome = highs.getInfo(), _OUTCOMES.get(highs.getModelStatus(), Outcome.STOPPED)
+    found = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+    values = np.array(highs.getSolution().col_value) if found else None
+    if outcome is Outcome.INFEASIBLE and found and info.objective_function_value < cutoff:
+        return Solution(Outcome.STOPPED, -np.inf, values)  # it contradicts itself, so it has proved nothing
     if outcome is Outcome.INFEASIBLE:
-        bound = np.inf
-    elif info.mip_node_count >= 0:
+        return Solution(outcome, cutoff)
+    if info.mip_node_count >= 0:
         bound = info.mip_dual_bound
     else:  # no variable was integer
         bound = info.objective_function_value if outcome is Outcome.SOLVED else -np.inf
-    found = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-    values = np.array(highs.getSolution().col_value) if found else None
-    return Solution(outcome, bound, values, node_work * (_ROOT_NODES + info.mip_node_count))
+    return Solution(outcome, min(bound, cutoff), values)

@@ -6,16 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from optplan.models.common.arrays import Ints
 from optplan.models.problem.problem import Assignment
 from optplan.solvers.presolve.prices import price_memory
 from optplan.solvers.presolve.reductions import promising, reduce
 from optplan.solvers.search.annealing import Schedule
+from optplan.solvers.search.pooled import Packing, choose_pooled, enough_work
 from optplan.solvers.search.searcher import Searcher
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 # Each proposal picks a candidate by its mean cost plus some part of what its largest piece costs alone, and leaves
 # some memory spare, as pieces never pack perfectly.
 _PROPOSALS = [(0.1, 0.95), (0.0, 0.95), (0.03, 0.95), (0.3, 0.95), (1.0, 0.95), (0.1, 0.8), (0.1, 0.5)]
+_PACKINGS = [Packing(0.15), Packing(0.05), Packing(0.4), Packing(0.15, 0.4)]
+_POOLED_WORK = 0.03
 _BISECTIONS = 8
 _REPAIRS = 8
 _DEAREST_FALLBACK = 2  # times the objective
@@ -25,14 +29,24 @@ def proposals(searcher: Searcher) -> Iterator[Assignment]:
     """Largest-first placements, which may overflow. There is always one, however little time is left."""
     reduced = reduce(searcher.problem, promising(searcher.candidate_bound))
     space = SearchSpace(reduced.problem)
-    footprint, tried = space.footprint, set()
-    for peak_weight, fill in _PROPOSALS:
-        choice = price_memory(footprint, footprint.mean_cost + peak_weight * footprint.solo_cost, fill).cheapest
+    tried = set()
+    for choice in _choices(space, searcher):
         if choice.tobytes() not in tried:
             tried.add(choice.tobytes())
-            yield reduced.lift(assignment_of(space.place(choice[searcher.problem.item_kind], seed=0, fallbacks=True)))
+            yield reduced.lift(assignment_of(space.place(choice, seed=0, fallbacks=True)))
         if searcher.budget.halted():
             return
+
+
+def _choices(space: SearchSpace, searcher: Searcher) -> Iterator[Ints]:
+    """A candidate's own cost cannot say whether a setup is worth it, so the pooled search decides that."""
+    footprint, problem = space.footprint, space.problem
+    for number, (peak_weight, fill) in enumerate(_PROPOSALS):
+        cost = footprint.mean_cost + peak_weight * footprint.solo_cost
+        yield (choice := price_memory(footprint, cost, fill).cheapest[problem.item_kind])
+        if problem.setup_cost.any() and number < len(_PACKINGS):
+            work = min(enough_work(space), _POOLED_WORK, searcher.budget.work / 50)
+            yield choose_pooled(space, choice, _PACKINGS[number], work, number, searcher.budget)
 
 
 def solve_greedily(

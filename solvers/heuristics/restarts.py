@@ -1,12 +1,17 @@
 """Searches again and again, from the incumbent and from the engine's choices."""
 
 from itertools import count
+from operator import itemgetter
+
+import numpy as np
 
 from optplan.models.problem.problem import Assignment
 from optplan.solvers.search.annealing import Schedule, draw_schedule
+from optplan.solvers.search.pooled import Packing
 from optplan.solvers.search.searcher import Searcher
 
 _GROWTH = 1.25
+_NEAR = 1.04  # a search from another outline may yet win if that is within this of the incumbent
 _LONGEST = 0.25  # of the whole run
 
 
@@ -16,23 +21,45 @@ def first_search(searcher: Searcher) -> None:
 
 
 def search_from_hint(searcher: Searcher, hint: Assignment) -> None:
-    """Starts sharp, so that the search packs the engine's choice before it doubts it."""
-    searcher.search(hint, Schedule(first=2e-3), searcher.short_work)
+    searcher.search(hint, Schedule(first=10 ** searcher.random.uniform(-2.7, -1.7)), searcher.short_work)
+
+
+def explore(searcher: Searcher) -> None:
+    """Chooses candidates afresh, under a random guess of how well they will pack, and places them."""
+    incumbent, random = searcher.incumbent, searcher.random
+    start = incumbent.assignment or incumbent.closest
+    if start and not searcher.done:
+        packing = Packing(10 ** random.uniform(-1.5, -0.3), random.choice([np.inf, np.inf, 0.6, 0.35]))
+        if incumbent.hints and random.random() < 0.3:
+            start = incumbent.hints[-1]
+        choice = searcher.choose(start, packing, searcher.short_work / 2)
+        searcher.search(choice, Schedule(first=1e-2), searcher.short_work / 2)
 
 
 def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> None:
-    """Runs the nth search of a series in which they grow longer."""
+    """Runs the nth search of a series in which they grow longer. It starts from a good assignment or a late hint."""
     incumbent, random = searcher.incumbent, searcher.random
     start = incumbent.assignment or incumbent.closest
-    if incumbent.hints and longest >= searcher.short_work and random.random() < 0.5:
-        start = incumbent.hints[-min(random.geometric(0.6), len(incumbent.hints))]
+    rivals = [
+        found for ms, found in sorted(searcher.elite.values(), key=itemgetter(0)) if ms < incumbent.objective * _NEAR
+    ]
+    if longest >= searcher.short_work and (draw := random.random()) < 0.6:
+        starts = incumbent.hints[::-1] if draw < 0.3 else rivals[1:]
+        start = starts[min(random.geometric(0.6), len(starts)) - 1] if starts else start
     work = min(searcher.short_work * _GROWTH ** min(number, 100), _LONGEST * searcher.budget.work, longest)
     if start:
-        searcher.search(
-            start,
-            draw_schedule(searcher.problem, random),
-            work if searcher.budget.timed else min(work, searcher.budget.left()),
-        )
+        work = work if searcher.budget.timed else min(work, searcher.budget.left())
+        searcher.search(start, draw_schedule(searcher.problem, random), work)
+
+
+def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = False) -> None:
+    """Explores often at first. A searcher that reads the clock stops that, and shortens its searches, near the end."""
+    budget = searcher.budget
+    left = budget.left() if reads_clock else budget.work - budget.spent
+    if searcher.problem.setup_cost.any() and left > 0.3 * budget.work:
+        for _ in range(2 if number < 3 else 1):
+            explore(searcher)
+    restart(searcher, number, max(0.6 * budget.left(), 0.01) if reads_clock else np.inf)
 
 
 def restart_until_stopped(searcher: Searcher) -> None:
@@ -40,4 +67,4 @@ def restart_until_stopped(searcher: Searcher) -> None:
     for number in count():
         if searcher.done:
             return
-        restart(searcher, number, longest=max(0.6 * searcher.budget.left(), 0.01))
+        explore_and_restart(searcher, number, reads_clock=True)

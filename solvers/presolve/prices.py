@@ -45,6 +45,15 @@ class Footprint:
             self.resource
         ]
 
+    @cached_property
+    def common_unit(self) -> Floats:
+        """Each resource's least load if all others are multiples of that, as a collective's often are, or zero."""
+        loads, least = self.problem.loads, np.full(self.problem.resources, np.inf)
+        np.minimum.at(least, loads.resource, loads.amount)
+        multiple = loads.amount / least[loads.resource]
+        is_odd = np.bincount(loads.resource, abs(multiple - multiple.round()) > 1e-9 * multiple, len(least)) > 0
+        return np.where(is_odd | (least == np.inf), 0.0, least)
+
     def by_candidate(self, values: Floats) -> Floats:
         return np.bincount(self.candidate, values, len(self.problem.candidates.kind)).astype(np.float64)
 
@@ -77,6 +86,7 @@ class Prices:
     cheapest: Ints  # for each kind
     reduced_cost: Floats  # what using a candidate once adds to `bound`
     bound: float
+    memory: Floats  # the price of the whole of each
 
 
 def cheapest_of_kinds(problem: Problem, cost: Floats) -> Ints:
@@ -112,7 +122,7 @@ def price_memory(footprint: Footprint, cost: Floats, fill: float = 1.0) -> Price
     priced = cost + price @ shares
     cheapest = cheapest_of_kinds(problem, priced)
     bound = priced[cheapest] @ problem.kind_count - price.sum() * (1 + 1e-12)
-    return Prices(priced, cheapest, priced - priced[cheapest][problem.candidates.kind], float(bound))
+    return Prices(priced, cheapest, priced - priced[cheapest][problem.candidates.kind], float(bound), price)
 
 
 def cannot_fit(footprint: Footprint, prices: Prices) -> bool:

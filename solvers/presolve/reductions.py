@@ -24,6 +24,10 @@ class Reduced:
         of_original[self.keep] = keep
         return Reduced(self.problem.only(keep), of_original)
 
+    def kept_of(self, candidates: Ints) -> Ints:
+        """Those of the original's candidates that were kept, by their new numbers."""
+        return np.flatnonzero(np.isin(np.flatnonzero(self.keep), candidates))
+
     def lift(self, assignment: Assignment) -> Assignment:
         """Turns an assignment of the presolved problem into one of the original."""
         return Assignment(np.flatnonzero(self.keep)[assignment.choice], assignment.starts)
@@ -69,34 +73,7 @@ def reduce(problem: Problem, keep: Flags) -> Reduced:
     """Presolves the problem with only these candidates, of which every kind must keep one."""
     flat = _flatten_shared_loads(problem.only(keep))
     flat = _flatten_shared_loads(flat.swapped()).swapped() if flat.overlapped.any() else flat
-    return Reduced(_merge_phases(_drop_roomy_memories(flat)), keep)
-
-
-def without_memory(reduced: Reduced) -> Reduced:
-    """Relaxes the problem by dropping its memories, and with them each candidate that only saved memory."""
-    problem = reduced.problem
-    timed = problem.loads.take(problem.loads.resource < problem.phases)
-    relaxed = Reduced(replace(problem, capacity=problem.capacity[:0], loads=timed), reduced.keep)
-    relaxed = relaxed.only(~_dominated(relaxed.problem))
-    return Reduced(_merge_phases(relaxed.problem), relaxed.keep)
-
-
-def _dominated(problem: Problem) -> Flags:
-    """The candidates that are nowhere cheaper than another of the same kind and shape."""
-    candidates, loads, first = problem.candidates, problem.loads, problem.first_load.tolist()
-    columns = candidates.kind, candidates.pieces, candidates.span, candidates.one_host, candidates.mask
-    shapes = np.column_stack([*columns, candidates.setups])
-    places = np.column_stack([loads.resource, loads.start, loads.stop])
-    leaders: dict[bytes, int] = {}
-    dominated = np.zeros(len(shapes), bool)
-    for index in np.argsort(Footprint.of(problem).mean_cost, kind="stable").tolist():
-        own = slice(first[index], first[index + 1])
-        leader = leaders.setdefault(shapes[index].tobytes() + places[own].tobytes(), index)
-        if leader != index and all(
-            cost[leader] <= cost[index] for cost in (candidates.cost, candidates.overlapped_cost)
-        ):
-            dominated[index] = (loads.amount[first[leader] : first[leader + 1]] <= loads.amount[own]).all()
-    return dominated
+    return Reduced(merge_setups(merge_phases(_drop_roomy_memories(flat))), keep)
 
 
 def _flatten_shared_loads(problem: Problem) -> Problem:
@@ -120,7 +97,7 @@ def _drop_roomy_memories(problem: Problem) -> Problem:
     return _renumbered(replace(problem, capacity=problem.capacity[binds]), np.flatnonzero(kept), problem.resources)
 
 
-def _merge_phases(problem: Problem) -> Problem:
+def merge_phases(problem: Problem) -> Problem:
     """Phases whose loads are proportional, as forward and backward compute often are, peak on the same rank."""
     loads = problem.loads
     order = np.argsort(loads.resource, kind="stable")
@@ -143,6 +120,20 @@ def _merge_phases(problem: Problem) -> Problem:
     merged = replace(problem, weight=weight[weight > 0], overlapped=problem.overlapped[weight > 0])
     kept = np.append(weight > 0, np.ones(len(problem.capacity), bool))
     return _renumbered(merged, np.flatnonzero(kept), problem.resources)
+
+
+def merge_setups(problem: Problem) -> Problem:
+    """Setups that the same candidates need, such as a collective and its only TBE, are paid together."""
+    setups, cost = problem.candidates.setups, problem.setup_cost.copy()
+    leaders: dict[object, int] = {}
+    candidate, column = np.nonzero(np.append(cost, 0)[setups] > 0)
+    order = np.argsort(setups[candidate, column], kind="stable")
+    needed, first = np.unique(setups[candidate, column][order], return_index=True)
+    number = np.append(np.arange(len(cost)), -1)
+    for setup, users in zip(needed.tolist(), np.split(candidate[order], first[1:]), strict=False):
+        if (leader := leaders.setdefault((users.tobytes(), problem.overlapped_setups[setup]), setup)) != setup:
+            cost[leader], cost[setup], number[setup] = cost[leader] + cost[setup], 0, -1
+    return replace(problem, candidates=replace(problem.candidates, setups=number[setups]), setup_cost=cost)
 
 
 def _renumbered(problem: Problem, kept_resources: Ints, resources: int) -> Problem:

@@ -8,6 +8,7 @@ from optplan.solvers.program.formulation import Cut, Formulation
 _SIZES_TRIED = 60
 _CUTS_PER_RESOURCE = 4
 _LEAST_VIOLATION = 1e-4
+_LEAST_UNIT = 5e-4
 _CELL_CUTS_PER_PHASE = 8
 _LEAST_CELL_CUT = 0.05
 
@@ -17,7 +18,7 @@ def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
     problem, footprint, x = (
         formulation.problem,
         formulation.footprint,
-        values[formulation.uses] * ~formulation.aggregated,
+        values[formulation.uses],
     )
     span = problem.candidates.span
     loads = problem.loads.take((x[problem.loads.candidate] > 1e-6) & (span[problem.loads.candidate] < problem.ranks))
@@ -36,6 +37,14 @@ def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
         worst = np.argsort(-violation, kind="stable")[:_CUTS_PER_RESOURCE]
         cuts += [Cut(resource, float(sizes[index])) for index in worst if violation[index] > _LEAST_VIOLATION]
     return cuts
+
+
+def whole_unit_cuts(formulation: Formulation) -> list[Cut]:
+    """A phase whose loads are all multiples of one unit lasts a whole number of them."""
+    units = formulation.footprint.common_unit[: formulation.problem.phases]
+    return [
+        Cut(phase, unit) for phase, unit in enumerate(units.tolist()) if unit > _LEAST_UNIT * formulation.unit[phase]
+    ]
 
 
 def large_piece_cuts(formulation: Formulation) -> list[Cut]:

@@ -26,7 +26,6 @@ class Formulation:
     """Builds `program`, which starts as the pooled relaxation: its one cell is the whole cluster.
 
     Times are in units of `scale`, and memories in units of a mean rank's capacity. No phase is longer than `cutoff`.
-    Candidates that are `aggregated` may be used in fractions, and count only in the totals.
 
     Attributes:
         uses: For each candidate, the variable for how many items use it.
@@ -36,20 +35,20 @@ class Formulation:
             -1 until `place_pieces` adds them, and for a piece that fills every rank.
     """
 
-    def __init__(self, problem: Problem, scale: float, cutoff: float, aggregated: Flags | bool = False) -> None:
+    def __init__(self, problem: Problem, scale: float, cutoff: float) -> None:
         self.problem, self.scale, self.program = problem, scale, Program()
         self.footprint = footprint = Footprint.of(problem)
-        self.aggregated = np.broadcast_to(aggregated, len(problem.candidates.kind))
+        self.cuts: list[Cut] = []
         self.unit = np.append(scale / problem.weight, np.maximum(problem.capacity.mean(axis=1), 1))
         self._items = problem.kind_count[problem.candidates.kind]  # that may use each candidate
         self._most_pieces = self._items * problem.candidates.pieces
         on_one_rank = footprint.piece * self._most_pieces[footprint.candidate]
         worst = np.bincount(footprint.resource, on_one_rank, problem.resources)
         longest = (cutoff + problem.dense_ms * problem.overlapped) / scale
-        self._longest = np.minimum((worst / self.unit)[: problem.phases], longest) * (1 + 1e-9)
+        self.longest = np.minimum((worst / self.unit)[: problem.phases], longest) * (1 + 1e-9)
 
-        self.uses = self.program.add_variables(self._items, cost=problem.candidates.cost / scale, relaxed=aggregated)
-        self.length = self.program.add_variables(self._longest, cost=~problem.overlapped, whole=False)
+        self.uses = self.program.add_variables(self._items, cost=problem.candidates.cost / scale)
+        self.length = self.program.add_variables(self.longest, cost=~problem.overlapped, whole=False)
         exposed_setups = problem.setup_cost * ~problem.overlapped_setups
         self.paid = self.program.add_variables(np.ones(len(exposed_setups)), cost=exposed_setups / scale)
         self.first_placed = np.full(len(self.uses), -1)
@@ -59,6 +58,7 @@ class Formulation:
         self._setups_in_use_are_paid()
         self._phases_last_as_long_as_their_busiest_rank(problem.ranks)
         self._memories_fit(problem.ranks)
+        self._a_group_fits_one_rank()
         if problem.overlaps:
             self._overlapped_phases_count_as_far_as_they_outlast_the_step()
 
@@ -69,6 +69,7 @@ class Formulation:
         self._every_piece_is_placed(movable, cell, np.broadcast_to(divisible, len(self.uses)))
         self._phases_last_as_long_as_their_busiest_rank(cell)
         self._memories_fit(cell)
+        self._tables_of_a_group_share_a_rank(cell)
         if cell == 1:
             self._pieces_share_a_host(movable[candidates.one_host[movable]])
 
@@ -101,10 +102,10 @@ class Formulation:
         self.program.add(self._mean_loads(range(problem.phases, problem.resources), cell) <= room.ravel())
 
     def _setups_in_use_are_paid(self) -> None:
-        """There is one row for each kind and setup, which is tighter than one for each candidate."""
         problem = self.problem
         candidate, column = np.nonzero(np.append(problem.setup_cost, 0)[problem.candidates.setups] > 0)
         setup = problem.candidates.setups[candidate, column]
+        # A row covers all of a kind's candidates, which is tighter than a row for each.
         first, row = _rows_by(problem.candidates.kind[candidate] * len(self.paid) + setup)
         users = total(self.uses[candidate], by=row)
         self.program.add(users <= each(self.paid[setup[first]], times=self._items[candidate[first]]))
@@ -128,7 +129,35 @@ class Formulation:
             pieces = total(self.first_placed[candidate] + ranks, by=ranks // problem.ranks_per_host)
             self.program.add(pieces.equals(each(items, times=problem.candidates.pieces[candidate])))
 
+    def _tables_of_a_group_share_a_rank(self, cell: int) -> None:
+        problem, cells = self.problem, np.arange(self.problem.ranks // cell)
+        followers = np.flatnonzero(problem.leader != np.arange(len(problem.leader)))
+
+        def sits(items: Ints) -> Sums:
+            row, index = expand(np.diff(problem.first_candidate)[problem.item_kind[items]])
+            first = self.first_placed[problem.first_candidate[problem.item_kind[items[row]]] + index]
+            return total(first[:, None] + cells, by=row[:, None] * len(cells) + cells)
+
+        if len(followers) and len(cells) > 1:
+            self.program.add(sits(followers).equals(sits(problem.leader[followers])))
+
     # Inequalities that the literal program implies, and that make its relaxations tighter.
+
+    def _a_group_fits_one_rank(self) -> None:
+        """A phase is as long as all that a group adds to it, and a memory must hold as much."""
+        footprint, problem = self.footprint, self.problem
+        group = np.full(len(problem.kind_count), -1)
+        group[problem.item_kind] = np.where(problem.group_size > 1, problem.leader, -1)
+        group = group[problem.candidates.kind[footprint.candidate]]
+        roomiest = problem.capacity.max(axis=1) / self.unit[problem.phases :]
+        for resource in np.unique(footprint.resource[group >= 0]).tolist():
+            entry = np.flatnonzero((group >= 0) & (footprint.resource == resource))
+            first, row = _rows_by(group[entry])
+            load = total(self.uses[footprint.candidate[entry]], footprint.piece[entry] / self.unit[resource], by=row)
+            if resource < problem.phases:
+                self.program.add(load <= each(np.full(len(first), self.length[resource])))
+            else:
+                self.program.add(load <= np.full(len(first), roomiest[resource - problem.phases]))
 
     def phases_outlast_their_pieces(self, wanted: Flags) -> None:
         """A phase is as long as any piece in use. `wanted` marks the footprint's entries that get a row."""
@@ -144,15 +173,16 @@ class Formulation:
         """The rounding cut. In each cell, the chunks of the fullest rank sit on top of what all its ranks share."""
         problem, loads, footprint = self.problem, self.problem.loads, self.footprint
         cells, unit = problem.ranks // cell, self.unit[cut.resource]
+        self.cuts.append(cut)
         if cut.resource < problem.phases:
-            limit, ceiling = each(np.full(cells, self.length[cut.resource])), self._longest[cut.resource]
+            limit, ceiling = each(np.full(cells, self.length[cut.resource])), self.longest[cut.resource]
         else:
             room = problem.capacity[cut.resource - problem.phases].reshape(cells, cell).max(axis=1) / unit
             limit, ceiling = Sums(constant=room), room.max()
         size = cut.size / unit * (1 - 1e-9)
         on_fullest = self.program.add_variables(np.full(cells, np.floor(ceiling / size)))
 
-        counted = (loads.resource == cut.resource) & ~self.aggregated[loads.candidate]
+        counted = loads.resource == cut.resource
         fills_cell = problem.candidates.span[loads.candidate] >= cell
         chunks = self._cell_totals(cell, counted & ~fills_cell, np.floor(loads.amount / unit / size))
         self.program.add(chunks <= each(on_fullest, times=cell))

@@ -53,6 +53,7 @@ class LiteralProgram:
         self.memories_fit()
         self.setups_in_use_are_paid()
         self.pieces_share_a_host()
+        self.tables_of_a_group_share_a_rank()
         if problem.overlaps:
             self.overlapped_phases_count_as_far_as_they_outlast_the_step()
 
@@ -91,6 +92,14 @@ class LiteralProgram:
                 name = f"{self.labels[c]}.host{host}"
                 here = lpSum(placed for rank, placed in self.placed[c].items() if rank // size == host)
                 self.model += here == int(candidates.pieces[c]) * self._integer(f"sits.{name}"), f"together.{name}"
+
+    def tables_of_a_group_share_a_rank(self) -> None:
+        def sits(table: int, rank: int) -> Any:
+            return lpSum(self.placed[c].get(rank, 0) for c in self.problem.candidates_of(table))
+
+        for table, leader in enumerate(self.problem.leader.tolist()):
+            for rank in range(self.problem.ranks if table != leader else 0):
+                self.model += sits(table, rank) == sits(leader, rank), f"group.{self.names.tables[table]}.rank{rank}"
 
     def overlapped_phases_count_as_far_as_they_outlast_the_step(self) -> None:
         step_before = self._milliseconds(overlapped=False) + self.problem.dense_ms

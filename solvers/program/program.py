@@ -120,8 +120,14 @@ class Solution:
 
 @dataclass(frozen=True)
 class EngineLimits:
-    """An engine stops at this relative `gap`, or after this `work`: a count, of which a unit takes about a second."""
+    """An engine stops at this relative `gap`, or after this `work`: a count, of which a unit takes about a second.
+
+    It need not look for solutions above `cutoff`, and its bound then counts only up to that. With `lean`, the bound is
+    all that matters, so it should spend nothing on finding solutions.
+    """
 
     work: float
     gap: float
     seed: int = 0
+    cutoff: float = np.inf
+    lean: bool = False

@@ -6,17 +6,18 @@ level that makes this least: the mean load for a large softness, and the greates
 A memory's level is its capacity.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numba import njit
 
 from optplan.models.common.arrays import Flags, Floats, Ints
+from optplan.models.common.compiling import cached_njit
 
 # Nothing compiled allocates, so it can do without reference counts, which would otherwise take most of the time.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "fastmath": {"reassoc", "nsz", "nnan", "contract"}}
 inlined = njit(forceinline=True, **_OPTIONS)
-compiled = njit(cache=True, **_OPTIONS)
+compiled = cached_njit(**_OPTIONS)
 
 COST, OVERLAPPED_COST, MOVED, MEAN_COST = TOTALS = range(4)  # the entries of `State.totals`
 MOST_REMOVED = 6
@@ -29,6 +30,8 @@ class Model(NamedTuple):
     phases: int
     ranks_per_host: int
     item_kind: Ints
+    leader: Ints
+    group_size: Ints
     first_candidate: Ints
     first_slot: Ints
     slot_item: Ints
@@ -99,6 +102,7 @@ class Scratch(NamedTuple):
     """Room to work in, and to undo one step."""
 
     score: Floats
+    group_load: Floats
     residents: Ints  # for each rank, slots that were there lately: far quicker to keep than a true index
     touched: Flags
     saved_load: Floats
@@ -111,8 +115,13 @@ class Scratch(NamedTuple):
     loose_size: Floats
 
 
+class HasRandom(Protocol):
+    @property
+    def random(self) -> np.ndarray: ...
+
+
 @inlined
-def uniform(state: State) -> float:
+def uniform(state: HasRandom) -> float:
     """SplitMix64. Numba's own generator belongs to the thread, so results would depend on which one runs."""
     state.random[0] += np.uint64(0x9E3779B97F4A7C15)
     bits = state.random[0]
@@ -122,5 +131,5 @@ def uniform(state: State) -> float:
 
 
 @inlined
-def below(state: State, limit: int) -> int:
+def below(state: HasRandom, limit: int) -> int:
     return int(uniform(state) * limit)

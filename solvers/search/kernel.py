@@ -23,7 +23,7 @@ from optplan.solvers.search.arrays import (
     inlined,
     uniform,
 )
-from optplan.solvers.search.pieces import best_start, choose, measure, shift
+from optplan.solvers.search.pieces import best_start, choose, measure, rank_of_group, shift
 
 
 @compiled
@@ -43,7 +43,9 @@ def place(
             state.choice[item] = candidate
             first, fits = model.first_slot[item], True
             for slot in range(first, first + model.pieces[candidate]):
-                start = given[slot] if given[slot] >= 0 else best_start(model, state, parameters, scratch, slot, -1)
+                start = given[slot]
+                if start < 0 or rank_of_group(model, state, item) >= 0:
+                    start = best_start(model, state, parameters, scratch, slot, -1)
                 shift(model, state, scratch, slot, start, 1)
                 for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
                     if fallbacks and model.resource[entry] >= model.phases:
@@ -196,13 +198,14 @@ def _ruin(model: Model, state: State, parameters: Parameters, scratch: Scratch, 
         new = _pick_candidate(model, state, item) if not seen and uniform(state) < parameters.change_odds else old
         if state.totals[MEAN_COST] + model.mean_cost[new] - model.mean_cost[old] > allowed:
             new = old  # not even perfect balance would get this accepted
+        mates = model.group_size[item]
+        moves_group = mates > 1 and uniform(state) * mates < 1  # so seldom that a step's cost does not grow with it
         if state.starts[slot] < 0 or (new == old and model.span[old] == state.load.shape[1]):
             continue
+        if mates > 1 and new == old and not moves_group:
+            continue
         if not seen:
-            scratch.items[items], scratch.saved_choice[items] = item, old
-            for piece in range(model.pieces[old]):
-                scratch.saved_slots[items, piece] = state.starts[first + piece]
-            items += 1
+            items = _save(model, state, scratch, items, item)
         whole = not seen and (new != old or model.one_host[old])
         if loose == 0 and not whole and uniform(state) < 0.3:
             avoid = state.starts[slot]
@@ -212,18 +215,35 @@ def _ruin(model: Model, state: State, parameters: Parameters, scratch: Scratch, 
             choose(model, state, old, -1)
             choose(model, state, new, 1)
             state.choice[item] = new
-        size = np.inf if avoid >= 0 and loose == 0 else model.size[new] * (0.5 + uniform(state))
+        size = np.inf if avoid >= 0 and loose == 0 else model.size[new] * mates * (0.5 + uniform(state))
         for freed in range(first if whole else slot, first + model.pieces[new] if whole else slot + 1):
-            index = loose
-            while index and scratch.loose_size[index - 1] < size:
-                scratch.loose[index], scratch.loose_size[index] = (
-                    scratch.loose[index - 1],
-                    scratch.loose_size[index - 1],
-                )
-                index -= 1
-            scratch.loose[index], scratch.loose_size[index] = freed, size
-            loose += 1
+            loose = _queue(scratch, loose, freed, size)
+        for mate in range(model.leader[item], model.leader[item] + mates if moves_group else 0):
+            freed = model.first_slot[mate]
+            if state.starts[freed] >= 0:
+                items = _save(model, state, scratch, items, mate)
+                shift(model, state, scratch, freed, state.starts[freed], -1)
+                loose = _queue(scratch, loose, freed, size)
     return items, loose, avoid
+
+
+@inlined
+def _save(model: Model, state: State, scratch: Scratch, items: int, item: int) -> int:
+    scratch.items[items], scratch.saved_choice[items] = item, state.choice[item]
+    for piece in range(model.pieces[state.choice[item]]):
+        scratch.saved_slots[items, piece] = state.starts[model.first_slot[item] + piece]
+    return items + 1
+
+
+@inlined
+def _queue(scratch: Scratch, loose: int, slot: int, size: float) -> int:
+    """Adds a slot to those that wait to be placed, the larger first."""
+    index = loose
+    while index and scratch.loose_size[index - 1] < size:
+        scratch.loose[index], scratch.loose_size[index] = scratch.loose[index - 1], scratch.loose_size[index - 1]
+        index -= 1
+    scratch.loose[index], scratch.loose_size[index] = slot, size
+    return loose + 1
 
 
 @inlined

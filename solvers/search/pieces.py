@@ -77,9 +77,14 @@ def best_start(model: Model, state: State, parameters: Parameters, scratch: Scra
     span, ranks = model.span[candidate], state.load.shape[1]
     if span == ranks:
         return 0
+    settled = rank_of_group(model, state, item)
+    if settled >= 0:
+        return settled
     places, score = ranks // span, scratch.score
     for rank in range(ranks):
         score[rank] = 0.0
+    if model.group_size[item] > 1:
+        _score_followers(model, state, parameters, scratch, item)
     for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
         resource, amount = model.resource[entry], model.amount[entry]
         row, level = state.load[resource], state.level[resource]
@@ -114,6 +119,31 @@ def best_start(model: Model, state: State, parameters: Parameters, scratch: Scra
     while score[place] > lowest:
         place = place + 1 if place + 1 < places else 0
     return place * span
+
+
+@inlined
+def rank_of_group(model: Model, state: State, item: int) -> int:
+    """The rank of any placed item that this one must sit with, or else -1."""
+    for mate in range(model.leader[item], model.leader[item] + model.group_size[item]):
+        if mate != item and state.starts[model.first_slot[mate]] >= 0:
+            return state.starts[model.first_slot[mate]]
+    return -1
+
+
+@inlined
+def _score_followers(model: Model, state: State, parameters: Parameters, scratch: Scratch, item: int) -> None:
+    """Adds to each rank's score the rest of this item's group, which will follow it there."""
+    for resource in range(len(scratch.group_load)):
+        scratch.group_load[resource] = 0.0
+    for mate in range(model.leader[item], model.leader[item] + model.group_size[item]):
+        candidate = state.choice[mate]
+        for entry in range(model.first_load[candidate], model.first_load[candidate + 1] if mate != item else 0):
+            scratch.group_load[model.resource[entry]] += model.amount[entry]
+    for resource in range(len(scratch.group_load)):
+        row, amount, soft = state.load[resource], scratch.group_load[resource], parameters.softness[resource]
+        for rank in range(len(row)):
+            rise = _rise(row[rank] - state.level[resource], amount, soft, 0.5 / soft)
+            scratch.score[rank] += parameters.slope[resource] * rise
 
 
 @inlined

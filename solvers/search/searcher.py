@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from optplan.models.common.arrays import Floats
+from optplan.models.common.arrays import Floats, Ints
 from optplan.models.problem.problem import Assignment
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.presolve.reductions import Reduced, promising, reduce
 from optplan.solvers.search.annealing import Limits, Schedule, anneal, short_work
+from optplan.solvers.search.pooled import Packing, choose_pooled, enough_work
 from optplan.solvers.search.space import SearchSpace
 
 _DETOUR = 1.03  # a search may pass through candidates that are this much too dear for the best plan
@@ -23,6 +24,7 @@ class Searcher:
         self.incumbent, self.candidate_bound, self.budget = incumbent, candidate_bound, budget
         self.problem = incumbent.problem
         self.random = np.random.default_rng(seed)
+        self.elite: dict[bytes, tuple[float, Assignment]] = {}  # the best result for each set of setups
         self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
     @property
@@ -54,5 +56,23 @@ class Searcher:
         reduced, space = self.space()
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
         start = reduced.lower(start, space.prices.cheapest)
-        self.incumbent.offer(reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits)))
+        found = reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits))
+        objective = self.problem.objective(found)
+        self.incumbent.offer(found, objective)
         self.budget.spent += work
+        if objective < self.elite.get(key := self._outline(found.choice), (np.inf,))[0]:
+            self.elite[key] = objective, found
+
+    def choose(self, start: Assignment, packing: Packing, most_work: float) -> Assignment:
+        """Improves the candidates of an assignment without placing them."""
+        reduced, space = self.space()
+        work = min(enough_work(space), most_work)
+        choice = reduced.lower(start, space.prices.cheapest).choice
+        choice = choose_pooled(space, choice, packing, work, self.seed(), self.budget)
+        self.budget.spent += work
+        return reduced.lift(Assignment(choice, np.full_like(start.starts, -1)))
+
+    def _outline(self, choice: Ints) -> bytes:
+        """Tells apart the assignments that the annealer cannot turn into each other: by who needs which setups."""
+        users = np.bincount(self.problem.candidates.setups[choice].ravel() + 1)[1:]
+        return np.ceil(np.log2(users + 1)).tobytes()

@@ -49,6 +49,8 @@ class SearchSpace:
             phases=problem.phases,
             ranks_per_host=int(problem.ranks_per_host),
             item_kind=problem.item_kind,
+            leader=problem.leader,
+            group_size=problem.group_size,
             first_candidate=problem.first_candidate,
             first_slot=problem.first_slot,
             slot_item=expand(np.diff(problem.first_slot))[0],
@@ -103,18 +105,20 @@ class SearchSpace:
     def scratch(self) -> Scratch:
         resources, ranks = self.problem.resources, self.problem.ranks
         most_pieces = int(self.problem.candidates.pieces.max())
+        most_items = MOST_REMOVED * int(self.problem.group_size.max())
         return Scratch(
             score=np.zeros(ranks),
+            group_load=np.zeros(resources),
             residents=np.zeros((ranks, RESIDENTS), np.int64),
             touched=np.zeros(resources, bool),
             saved_load=np.zeros((resources, ranks)),
             saved_stats=np.zeros((resources, 3)),
             saved_totals=np.zeros(len(TOTALS)),
-            items=np.zeros(MOST_REMOVED, np.int64),
-            saved_choice=np.zeros(MOST_REMOVED, np.int64),
-            saved_slots=np.zeros((MOST_REMOVED, most_pieces), np.int64),
-            loose=np.zeros(MOST_REMOVED * most_pieces, np.int64),
-            loose_size=np.zeros(MOST_REMOVED * most_pieces),
+            items=np.zeros(most_items, np.int64),
+            saved_choice=np.zeros(most_items, np.int64),
+            saved_slots=np.zeros((most_items, most_pieces), np.int64),
+            loose=np.zeros(most_items * most_pieces, np.int64),
+            loose_size=np.zeros(most_items * most_pieces),
         )
 
     def _empty_state(self, choice: Ints, seed: int) -> State:

@@ -58,7 +58,7 @@ def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(subso
     subsolver = subsolver_for(encode(cost_model_of(tiny_job(seed))).problem)
     incumbent = without_search(subsolver, monkeypatch)
     incumbent.prove(min(best / 2, 1))  # only sets the scale
-    monkeypatch.setattr(pooled, "_HEAVY_KINDS", 1 + seed % 4)
+    monkeypatch.setattr(pooled, "_FEW_KINDS", 1 + seed % 4)
     monkeypatch.setattr(placed, "_FEW_VARIABLES", 0)
     pooled.solve_pooled(subsolver, 5)
     solve_placed(subsolver, 5, by_rank=False)

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Ints
+from optplan.models.common.compiling import cached_njit
 
 NOWHERE = -1
 AHEAD = 12  # a loop that jumps about a large array asks for the memory that it needs this many turns later
@@ -19,7 +20,7 @@ _BUCKETS_IN_CACHE = 2**17
 _LINE_BYTES = 64
 _MOST_BYTES_AHEAD = 1024  # the processor follows a longer row by itself
 
-compiled = njit(cache=True, nogil=True, error_model="numpy")
+compiled = cached_njit(nogil=True, error_model="numpy")
 
 
 @intrinsic

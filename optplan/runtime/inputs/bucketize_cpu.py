@@ -1,10 +1,11 @@
 """The compiled loop of `Bucketizer.split_on_cpu`."""
 
 import numpy as np
-from numba import njit
+
+from optplan.models.common.compiling import cached_njit
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def split_ids(
     lengths: np.ndarray,
     ids: np.ndarray,

@@ -1,9 +1,9 @@
 """The optimizers as one compiled loop, for what FBGEMM's CPU kernels lack or do slowly."""
 
 import numpy as np
-from numba import njit
 
 from optplan.models.common.arrays import Ints
+from optplan.models.common.compiling import cached_njit
 from optplan.runtime.comm.compiled import AHEAD, compiled, distinct, from_half, to_half, touch_row_soon
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
@@ -91,7 +91,7 @@ def step_rows(
                 half[row, column] = _round_at_random(widened[column], key + index * width + column)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})
+@cached_njit(nogil=True, fastmath={"reassoc"})
 def _sum_of_squares(values: np.ndarray) -> np.float32:
     total = np.float32(0)
     for index in range(len(values)):
