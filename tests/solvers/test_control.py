@@ -5,10 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+from numba import njit
 
 from optplan import OptplanError, examples, optimize
+from optplan.models.common.compiling import cached_njit
 from optplan.solvers.engines import processes
 
 
@@ -119,3 +122,14 @@ def test_an_engine_that_runs_far_past_its_work_is_given_up(job, monkeypatch):
         plan = optimize(job, work_limit=0.3)
 
     assert plan.report.termination == "work_limit"
+
+
+def test_a_function_compiles_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", Mock(side_effect=PermissionError))
+
+    def double(value):
+        return 2 * value
+
+    with pytest.raises(RuntimeError, match="cannot cache"):
+        njit(cache=True)(double)
+    assert cached_njit()(double)(21) == 42

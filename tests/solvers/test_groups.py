@@ -6,7 +6,9 @@ import random
 import pytest
 
 from optplan import Constraints, Infeasible, NoPlanFound, Table, Topology, examples, optimize
+from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding import groups
+from optplan.models.encoding.encoding import encode
 from optplan.models.inputs.job import Job
 from tests.solvers.conftest import HEURISTICS
 from tests.solvers.test_literal_program import literal_optimum
@@ -75,3 +77,10 @@ def test_a_replan_keeps_a_large_group_together():
     together = {f"t{index}": Constraints(group="g") for index in range(9)}
     after = optimize(topology, tables, constraints=together, previous=before, work_limit=0.3)
     assert len({shard.rank for name in together for shard in after[name].shards}) == 1
+
+
+def test_a_large_group_has_candidates_in_proportion_to_its_tables():
+    tables = [Table(f"t{index}", 10**6, 64, pooling_factors=1 + index) for index in range(400)]
+    groups_of_eight = {table.name: Constraints(group=f"g{index // 8}") for index, table in enumerate(tables)}
+    problem = encode(cost_model_of(Job(Topology(16, ddr="64 GiB"), tables, constraints=groups_of_eight))).problem
+    assert len(problem.candidates.kind) <= 5 * len(tables)

@@ -10,7 +10,7 @@ from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import encode
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment
-from optplan.planning.plan_job import _Planning
+from optplan.planning.run import Run
 from optplan.solvers.bounds import placed, pooled
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
 from optplan.solvers.bounds.placed import solve_placed
@@ -161,6 +161,6 @@ def test_whole_column_wise_tables_join_a_table_wise_collective():
     candidates = range(*encoded.problem.first_candidate[1:3])
     by_columns = next(c for c in candidates if encoded.splits_for(1, c)[0][1].sharding_type == "column_wise")
     assignment = Assignment(np.array([0, by_columns]), np.array([0, 1]))
-    plan = _Planning(encoded.model, Settings(), None).checked(encoded, assignment)
+    plan = Run(encoded.model, Settings(), None, False).checked(encoded, assignment)
     assert {placement.sharding_type for placement in plan.placements} == {"table_wise"}
     assert plan.critical_path_ms < encoded.problem.objective(assignment)

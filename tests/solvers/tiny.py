@@ -67,7 +67,9 @@ def tiny_job(seed):
     # Slower memory and links, or the hardware model's fixed costs would decide everything.
     slow = {key: value / 100 for key, value in vars(topology).items() if key.endswith("bandwidth")}
     slow["inter_host_bandwidth"] /= rng.choice([1, 8])
-    return replace(job, topology=replace(topology, **slow), pipelined=seed % 3 == 2, dense_ms=rng.choice([0, 0.2]))
+    return replace(
+        job, topology=replace(topology, **slow, warn=False), pipelined=seed % 3 == 2, dense_ms=rng.choice([0, 0.2])
+    )
 
 
 def placements_of(job, table):
