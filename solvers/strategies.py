@@ -9,8 +9,10 @@ from optplan.solvers.bounds.pooled import solve_pooled
 from optplan.solvers.bounds.subsolver import Subsolver
 from optplan.solvers.control.settings import Solver
 from optplan.solvers.engines.processes import Engine, EngineProcess
-from optplan.solvers.heuristics.restarts import explore_and_restart, first_search
+from optplan.solvers.heuristics.restarts import explore_and_restart, first_search, search_from_hint
 from optplan.solvers.search.searcher import Searcher
+
+_LONG_SEARCH = 0.03  # of the run
 
 
 def lp(searcher: Searcher, process: EngineProcess) -> None:
@@ -40,14 +42,19 @@ def _run(
     work = searcher.budget.work
     first_search(searcher)
     relaxation = solve_pooled(pooled, 0.2 * work)
-    for number in count():
+    # A better plan rules out more candidates before the large programs are built. But where that takes long, and the
+    # other core searches, the bound needs the time more.
+    if not (relaxation and searcher.budget.timed and searcher.short_work > _LONG_SEARCH * work):
+        for hint in searcher.incumbent.hints[-1:]:
+            search_from_hint(searcher, hint)
+        explore_and_restart(searcher, 0)
+    if counted and relaxation:
+        solve_counted(counted, relaxation, 0.6 * work)
+    solve_placed(hosts, 0.25 * work, by_rank=False)
+    solve_placed(ranks, 0.4 * work, by_rank=True)
+    for number in count(1):
         if searcher.done:
             return
-        if number == 1:  # a better plan rules out more candidates before the large programs are built
-            if counted and relaxation:
-                solve_counted(counted, relaxation, 0.6 * work)
-            solve_placed(hosts, 0.25 * work, by_rank=False)
-            solve_placed(ranks, 0.4 * work, by_rank=True)
         if neighbourhoods:
             improve_neighbourhood(neighbourhoods, 0.01 * work)
         explore_and_restart(searcher, number)

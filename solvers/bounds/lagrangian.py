@@ -5,41 +5,32 @@ its candidate alone. So a node costs a few passes over the candidates, where a s
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.arrays import Floats
 from optplan.solvers.bounds.lagrangian_kernel import Part, bound_node
 from optplan.solvers.control.budget import Budget
 
+RULED_OUT = 1 << 62  # a setup that is banned in every node
 _COLUMNS_PER_RESOURCE = 12
 _WORK_PER_NODE, _WORK_PER_LOAD = 1.5e-4, 1.2e-9
+_ROOT_SHARE = 0.15  # where the root takes more of the work, too few nodes would follow to prove anything
 _ROUNDING = 1e-9
 
 
-class Mix(NamedTuple):
-    """A solution of the relaxation, in which kinds may be divided: some choices of candidates, and their shares."""
-
-    choices: Ints
-    shares: Floats
-
-    def total(self, part: Part, amounts: Floats) -> Floats:
-        """Sums amounts that are given for each candidate."""
-        return np.tensordot(np.outer(self.shares, part.items), amounts[self.choices])
-
-
 class Answer(NamedTuple):
-    """Nothing costs less than `bound`. The best `mix` seen has this `cost`."""
+    """Nothing costs less than `bound`. The best mix seen has this `cost`, and `uses` of each candidate, not whole."""
 
     bound: float
-    mix: Mix | None
-    cost: float
+    uses: Floats | None = None
+    cost: float = np.inf
 
 
-class _Node(NamedTuple):
+class Node(NamedTuple):
     """Ranges for the lengths, and setups that are `banned` or `paid`. `lengths` and `missed` say where to branch.
 
     `missed` is what the bound leaves out of the cost of its own mix: for each resource, and then for each setup.
@@ -56,38 +47,58 @@ class _Node(NamedTuple):
     missed: Floats = np.zeros(0)
 
 
+# Bounds a node without its setups, until that is enough, and leaves the best prices in it. The cost has no lengths.
+Relax = Callable[[Node, float], Answer]
+
+
 def solve_part(part: Part, low: Floats, cutoff: float, tolerance: float, work: float, budget: Budget) -> Answer:
+    """Branches and bounds, with each kind picking its candidate alone."""
+    choices = np.zeros((_COLUMNS_PER_RESOURCE * (len(low) + 1), len(part.items)), np.int64)
+
+    def relax(node: Node, enough: float) -> Answer:
+        bound, uses, looked_at = bound_node(
+            part, node.low, node.high, node.banned, node.prices, enough, tolerance / 4, choices
+        )
+        budget.spent += _WORK_PER_NODE + _WORK_PER_LOAD * looked_at * (len(low) + 2)
+        return Answer(bound, uses, float(uses @ part.cost))
+
+    return branch_and_bound(part, relax, low, part.weight, cutoff, tolerance, work, budget)
+
+
+def branch_and_bound(
+    part: Part, relax: Relax, low: Floats, prices: Floats, cutoff: float, tolerance: float, work: float, budget: Budget
+) -> Answer:
     """Searches best bound first, until that is within `tolerance` of a mix or of `cutoff`, or the work is spent."""
     numbers, end, bits = count(), budget.spent + work, 1 << np.arange(len(part.setup_cost))
-    choices = np.zeros((_COLUMNS_PER_RESOURCE * (len(low) + 1), len(part.items)), np.int64)
-    queue: list[_Node] = []
-    best = Answer(cutoff, None, np.inf)
+    is_chunks, is_memory = part.phase != np.arange(len(low)), part.weight[part.phase] == 0
+    queue: list[Node] = []
+    best = Answer(cutoff)
 
-    def push(node: _Node) -> None:
+    def push(node: Node) -> None:
         nonlocal best
-        is_paid, prices, high = bits & node.paid > 0, node.prices.copy(), node.high * (1 + _ROUNDING)
-        paid = part.setup_cost @ is_paid
-        bound, shares, looked_at = bound_node(
-            part, node.low, high, node.banned, prices, best.bound - paid, tolerance / 4, choices
-        )
-        budget.spent += _WORK_PER_NODE + _WORK_PER_LOAD * looked_at * (len(prices) + 2)
+        is_paid, high = bits & node.paid > 0, node.high[part.phase] * (1 + _ROUNDING)
+        high[is_chunks] -= high[is_chunks] % part.unit[is_chunks]
+        paid, node = part.setup_cost @ is_paid, node._replace(prices=node.prices.copy())
+        bound, uses, cost = relax(node._replace(high=high), best.bound - paid)
         if (bound := max(node.bound, bound + paid)) >= best.bound:
             return
-        mix = Mix(choices[shares > _ROUNDING], shares[shares > _ROUNDING])
-        used = np.flatnonzero(np.bincount(mix.choices.ravel()))
-        mean, peak = mix.total(part, part.mean), part.peak[used].max(axis=0, initial=0)
+        uses = np.zeros(len(part.cost)) if uses is None else uses
+        used = np.flatnonzero(uses > _ROUNDING)
+        mean = uses[used] @ part.mean[used]
+        needed = _whole(np.maximum(mean, part.peak[used].max(axis=0, initial=0)), part.unit)
+        np.maximum.at(needed, part.phase, needed)
         is_needed = bits & np.bitwise_or.reduce(part.setups[used]) > 0
-        phases = part.weight @ _whole(np.maximum(mean, peak), part.unit)
-        cost = float(mix.total(part, part.cost) + phases + part.setup_cost @ is_needed)
-        if cost < best.cost and (mean[part.weight == 0] <= 1 + 1e-6).all():
-            best = Answer(min(cost, cutoff), mix, cost)
+        cost += float(part.weight @ needed + part.setup_cost @ is_needed)
+        if cost < best.cost and (mean[is_memory] <= 1 + 1e-6).all():
+            best = Answer(min(cost, cutoff), uses, cost)
         lengths = np.clip(mean, node.low, node.high)
-        beyond = (_whole(np.maximum(lengths, peak), part.unit) - lengths) * part.weight
+        beyond = (np.clip(needed, _whole(lengths, part.unit), node.high) - lengths) * part.weight
         missed = np.append(beyond, part.setup_cost * (is_needed & ~is_paid))
-        node = node._replace(bound=bound, number=next(numbers), prices=prices, lengths=lengths, missed=missed)
-        heapq.heappush(queue, node)
+        heapq.heappush(queue, node._replace(bound=bound, number=next(numbers), lengths=lengths, missed=missed))
 
-    push(_Node(-np.inf, 0, low, np.where(part.weight > 0, cutoff, 1.0), 0, 0, part.weight))
+    push(Node(-np.inf, 0, low, np.where(is_memory, 1.0, cutoff), RULED_OUT, 0, prices))
+    if budget.spent > end - (1 - _ROOT_SHARE) * work:
+        end = budget.spent
     while queue and queue[0].bound < best.bound - tolerance and queue[0].missed.sum() > tolerance / 4:
         if budget.spent >= end or budget.halted():
             break
@@ -96,7 +107,7 @@ def solve_part(part: Part, low: Floats, cutoff: float, tolerance: float, work: f
     return best._replace(bound=min([best.bound, *(node.bound for node in queue[:1])]))
 
 
-def _children(part: Part, node: _Node) -> Iterator[_Node]:
+def _children(part: Part, node: Node) -> Iterator[Node]:
     """Divides a node where its bound misses most."""
     worst = int(node.missed.argmax())
     if (setup := worst - len(node.low)) >= 0:

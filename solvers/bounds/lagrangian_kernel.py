@@ -20,7 +20,8 @@ _TINY = 1e-10
 class Part(NamedTuple):
     """Some kinds of a problem, with the resources and setups that are theirs alone, in units of the objective.
 
-    A phase's length has the `weight` one. A memory's is zero, and its length is the part of it that is in use.
+    A phase's length has the `weight` one. A memory's is zero, and its length is the part of it that is in use. Other
+    resources of no weight count only the whole chunks of one `unit` in a phase's pieces, which that phase must hold.
     """
 
     first: Ints  # where each kind's candidates begin, and where the last kind's end
@@ -32,6 +33,7 @@ class Part(NamedTuple):
     setup_cost: Floats
     weight: Floats
     unit: Floats  # a length is a multiple of this, unless that is zero
+    phase: Ints  # whose chunks a resource counts, or else itself
 
 
 @cached_njit(nogil=True)
@@ -40,13 +42,13 @@ def bound_node(
 ) -> tuple[float, Floats, int]:
     """Bounds the choices that need no `banned` setup, and whose lengths lie from `low` to `high`, without setup costs.
 
-    It starts from `prices`, leaves the best there, and fills rows of `choices`. Returns the bound, each row's share of
-    the best mix, and how many candidates it looked at.
+    It starts from `prices`, leaves the best there, and fills rows of `choices`. Returns the bound, how many items use
+    each candidate in the best mix of those rows, and how many candidates it looked at.
     """
     resources, looked_at = len(prices), len(part.cost)
-    allowed, first, shares = np.empty(looked_at, np.int64), np.zeros_like(part.first), np.zeros(len(choices))
+    allowed, first, uses = np.empty(looked_at, np.int64), np.zeros_like(part.first), np.zeros(looked_at)
     if not _list_allowed(part, high, banned, allowed, first):
-        return np.inf, shares, looked_at
+        return np.inf, uses, looked_at
     # The tableau's rows are loads above `low`, loads above `high`, the shares' sum and the costs. Its columns are a
     # slack for each of the others, an excess for each load, the choices, and the right-hand side.
     rows = 2 * resources + 1
@@ -86,9 +88,9 @@ def bound_node(
             dual = max(tableau[rows, resource] + tableau[rows, resources + resource], 0.0)
             trial[resource] = dual + pull * (prices[resource] - dual)
     for row in range(rows):
-        if basis[row] >= 2 * rows - 1:
-            shares[basis[row] - 2 * rows + 1] = tableau[row, -1]
-    return best, shares, looked_at
+        for kind in range(len(part.items) if basis[row] >= 2 * rows - 1 else 0):
+            uses[choices[basis[row] - 2 * rows + 1, kind]] += tableau[row, -1] * part.items[kind]
+    return best, uses, looked_at
 
 
 @njit

@@ -1,7 +1,7 @@
 """Bounds a problem of many kinds one module at a time, since each module has collectives and TBEs of its own.
 
-What modules share is priced: a phase at its mean load, and a memory at what a small linear program over the modules'
-answers so far makes it worth. This is a Dantzig-Wolfe decomposition, and any prices give a true bound.
+What modules share is priced, at what a small linear program over the modules' answers so far makes it worth. This is a
+Dantzig-Wolfe decomposition, and any prices give a true bound. A tree above it branches on the shared phases' lengths.
 """
 
 from typing import NamedTuple
@@ -10,135 +10,121 @@ import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.problem.problem import Assignment, Problem
-from optplan.solvers.bounds.lagrangian import solve_part
-from optplan.solvers.bounds.lagrangian_kernel import Part
+from optplan.solvers.bounds.lagrangian import RULED_OUT, Answer, Node, branch_and_bound, solve_part
+from optplan.solvers.bounds.parts import split
+from optplan.solvers.control.budget import Budget
 from optplan.solvers.presolve.prices import Footprint, price_memory
 from optplan.solvers.presolve.reductions import Reduced
 from optplan.solvers.search.searcher import Searcher
 
 _TOLERANCE = 5e-4  # of the objective
-_MOST_SETUPS = 62  # of a part: the cheaper ones are left out
 _ROUNDS = 8
 _FEW_PARTS, _MOST_PARTS = 3, 16
 _HIGHEST = 1e3  # until there is a plan, the bound is sought only up to this many times the last
+_WORK_PER_MASTER = 3e-3
 _ROUNDING = 1e-6
 
 
-class _Module(NamedTuple):
-    part: Part
-    kinds: Ints
+class _Column(NamedTuple):
+    """A module's answer: its own cost, its mean loads on what is shared, and the candidates that it uses."""
+
+    module: int
+    cost: float
+    loads: Floats
     candidates: Ints
-    least_lengths: Floats
-    memory: Floats  # candidates x the memories that it shares
+    uses: Floats
 
 
 def solve_by_modules(searcher: Searcher, reduced: Reduced, work: float) -> None:
     """Gives the searcher's incumbent a bound and hints. A few modules are also solved as one, for a better bound."""
-    problem, end = reduced.problem, searcher.budget.spent + work
+    problem, incumbent, end = reduced.problem, searcher.incumbent, searcher.budget.spent + work
     module = np.zeros(len(problem.kind_count), np.int64)
     module[problem.item_kind] = np.unique(problem.module, return_inverse=True)[1] % _MOST_PARTS
-    for parts in (module, 0 * module) if 0 < module.max() < _FEW_PARTS else (module,):
-        _solve(searcher, reduced, parts, end)
-
-
-def _solve(searcher: Searcher, reduced: Reduced, module_of_kind: Ints, end: float) -> None:
-    problem, incumbent, budget = reduced.problem, searcher.incumbent, searcher.budget
-    scale, footprint = (incumbent.objective if incumbent.assignment else incumbent.bound) or 1.0, Footprint.of(problem)
-    modules = _split(footprint, module_of_kind, scale)
-    shared = modules[0].memory.shape[1]
-    best_prices = prices = price_memory(footprint, footprint.mean_cost).memory[:shared] / scale
-    columns: list[tuple[int, float, Floats]] = []
-    best, choice, ceiling = -np.inf, problem.first_candidate[:-1].copy(), min(incumbent.objective / scale, _HIGHEST)
-    for number in range(_ROUNDS if shared else 1):
-        if searcher.done or budget.spent >= end:
+    splits = [module, 0 * module] if 0 < module.max() < _FEW_PARTS else [module]
+    for number, parts in enumerate(splits):
+        if searcher.done:
             return
-        bound, work = -prices.sum(), (end - budget.spent) / (3 if shared and number < _ROUNDS - 1 else 1)
-        for index, (part, kinds, candidates, least_lengths, memory) in enumerate(modules):
-            priced, share = part._replace(cost=part.cost + memory @ prices), len(kinds) / len(choice)
-            cutoff = ceiling + prices.sum()
-            answer = solve_part(priced, least_lengths, cutoff, _TOLERANCE / len(modules), work * share, budget)
-            bound += answer.bound
-            if mix := answer.mix:
-                choice[kinds], used = candidates[mix.choices[mix.shares.argmax()]], mix.total(part, memory)
-                columns.append((index, answer.cost - float(used @ prices), used))
-        incumbent.prove(min(bound, ceiling) * scale * (1 - _ROUNDING))
-        incumbent.hint(reduced.lift(Assignment(choice[problem.item_kind], np.full(problem.first_slot[-1], -1))))
-        best, best_prices = (bound, prices) if bound > best else (best, best_prices)
-        if shared and len({column[0] for column in columns}) == len(modules):
-            prices, reachable = _master(columns, len(modules), 3 * best_prices + 0.03)
-            if reachable < best + 2 * _TOLERANCE:
-                return
+        scale = (incumbent.objective if incumbent.assignment else incumbent.bound) or 1.0
+        share = (end - searcher.budget.spent) / (len(splits) - number)
+        decomposition = _Decomposition(Footprint.of(problem), parts, scale, searcher.budget, share)
+        answer = decomposition.solve(min(incumbent.objective / scale, _HIGHEST))
+        incumbent.prove(answer.bound * scale * (1 - _ROUNDING))
+        if answer.uses is not None:
+            incumbent.hint(reduced.lift(_rounded(problem, answer.uses)))
 
 
-def _master(columns: list[tuple[int, float, Floats]], modules: int, most: Floats) -> tuple[Floats, float]:
-    """The memories' prices, up to `most`, in the best mix of the modules' answers, and what that mix costs."""
-    from scipy.optimize import linprog
+class _Decomposition:
+    def __init__(self, footprint: Footprint, module_of_kind: Ints, scale: float, budget: Budget, work: float) -> None:
+        self.shared, self.modules = split(footprint, module_of_kind, scale)
+        self.budget, self.end = budget, budget.spent + work
+        self.columns: list[_Column] = []
+        part = self.shared.part
+        self.first_prices, is_memory = part.weight.copy(), part.weight[part.phase] == 0
+        if is_memory.any():
+            self.first_prices[is_memory] = price_memory(footprint, footprint.mean_cost).memory / scale
 
-    module, cost, used = map(np.array, zip(*columns, strict=True))
-    overflow = np.zeros((modules, len(most)))
-    mix = linprog(
-        np.append(cost, most),
-        np.hstack([used.T, -np.eye(len(most))]),
-        np.ones(len(most)),
-        np.hstack([module == np.arange(modules)[:, None], overflow]),
-        np.ones(modules),
-    )
-    return np.maximum(-mix.ineqlin.marginals, 0), mix.fun
+    def solve(self, cutoff: float) -> Answer:
+        part, _, low = self.shared
+        work = self.end - self.budget.spent
+        return branch_and_bound(part, self._relax, low, self.first_prices, cutoff, 2 * _TOLERANCE, work, self.budget)
 
+    def _relax(self, node: Node, enough: float) -> Answer:
+        part, prices, best = self.shared.part, node.prices.copy(), Answer(-np.inf)
+        is_out = (part.peak > node.high).any(axis=1)
+        for _ in range(_ROUNDS):
+            gain = part.weight - prices
+            lengths = float(gain @ np.where(gain > 0, node.low, node.high))
+            if (bound := lengths + self._price(prices, is_out, enough - lengths)) > best.bound:
+                best, node.prices[:] = best._replace(bound=bound), prices
+            columns = [column for column in self.columns if not is_out[column.candidates].any()]
+            if best.bound >= enough or len({column.module for column in columns}) < len(self.modules):
+                break
+            shares, prices, reachable = self._master(columns, node)
+            uses = np.zeros(len(is_out))
+            for share, column in zip(shares, columns, strict=True):
+                uses[column.candidates] += share * column.uses
+            best = Answer(best.bound, uses, float(shares @ [column.cost for column in columns]))
+            if reachable < best.bound + 2 * _TOLERANCE or self.budget.spent >= self.end or self.budget.halted():
+                break
+        return best
 
-def _split(footprint: Footprint, module_of_kind: Ints, scale: float) -> list[_Module]:
-    problem = footprint.problem
-    module, is_whole = module_of_kind[problem.candidates.kind], not module_of_kind.any()
-    weight = np.append(problem.weight * ~problem.overlapped / scale, 1 / np.maximum(problem.capacity.mean(axis=1), 1))
-    is_phase = np.arange(problem.resources) < problem.phases
-    entry_mean = footprint.total / problem.ranks * weight[footprint.resource]
-    entry_peak = footprint.peak * (weight * is_phase)[footprint.resource]
-    users = np.zeros((problem.resources, module.max() + 1), bool)
-    users[footprint.resource, module[footprint.candidate]] = True
-    is_shared = (users.sum(axis=1) > 1) | (~is_phase & (not is_whole))
-    cost = problem.candidates.cost / scale + footprint.by_candidate(
-        entry_mean * (is_shared & is_phase)[footprint.resource]
-    )
-    # A setup that modules share is charged only to the one with the most candidates that need it.
-    setup_cost, setups = problem.setup_cost * ~problem.overlapped_setups / scale, problem.candidates.setups
-    needs = np.zeros((len(setup_cost) + 1, users.shape[1]))
-    np.add.at(needs, (setups, module[:, None]), 1)
+    def _price(self, prices: Floats, is_out: Flags, cutoff: float) -> float:
+        """Solves each module with its use of what is shared paid for. Keeps the answers, and adds up the bounds."""
+        shared, total, tolerance = self.shared.part, 0.0, _TOLERANCE / len(self.modules)
+        work = (self.end - self.budget.spent) / (3 if len(prices) else 1) / len(shared.items)
+        for index, (part, candidates, low) in enumerate(self.modules):
+            loads, setups = shared.mean[candidates], part.setups | RULED_OUT * is_out[candidates]
+            priced = part._replace(cost=part.cost + loads @ prices, setups=setups)
+            bound, uses, cost = solve_part(priced, low, cutoff, tolerance, work * len(part.items), self.budget)
+            total += bound
+            if uses is not None:
+                used, load = np.flatnonzero(uses > 1e-9), uses @ loads
+                self.columns.append(_Column(index, cost - float(load @ prices), load, candidates[used], uses[used]))
+        return total
 
-    def table(candidates: Ints, resources: Flags, entries: Floats) -> Floats:
-        own = resources[footprint.resource] & np.isin(footprint.candidate, candidates)
-        dense = np.zeros((len(candidates), resources.sum()))
-        row, column = np.searchsorted(candidates, footprint.candidate[own]), np.cumsum(resources) - 1
-        dense[row, column[footprint.resource[own]]] = entries[own]
-        return dense
+    def _master(self, columns: list[_Column], node: Node) -> tuple[Floats, Floats, float]:
+        """The best mix of the columns: their shares, the prices in it, and its cost. Overflow keeps prices near."""
+        from scipy.optimize import linprog
 
-    modules = []
-    for number in np.unique(module).tolist():
-        kinds, candidates = np.flatnonzero(module_of_kind == number), np.flatnonzero(module == number)
-        own = users[:, number] & ~is_shared & (weight > 0)
-        charged = np.flatnonzero((needs[:-1].argmax(axis=1) == number) & (setup_cost > 0))
-        charged = charged[np.argsort(-setup_cost[charged], kind="stable")[:_MOST_SETUPS]]
-        bit = np.zeros(len(needs), np.int64)
-        bit[charged] = 1 << np.arange(len(charged))
-        part = Part(
-            first=np.append(0, np.cumsum(np.diff(problem.first_candidate)[kinds])),
-            items=problem.kind_count[kinds].astype(np.float64),
-            cost=cost[candidates],
-            mean=table(candidates, own, entry_mean),
-            peak=table(candidates, own, entry_peak),
-            setups=np.bitwise_or.reduce(bit[setups[candidates]], axis=1),
-            setup_cost=setup_cost[charged],
-            weight=is_phase[own].astype(np.float64),
-            unit=(footprint.common_unit * weight * is_phase)[own],
+        self.budget.spent += _WORK_PER_MASTER
+        weight, modules, slack = self.shared.part.weight, len(self.modules), -np.eye(len(node.low))
+        is_own = np.array([column.module for column in columns]) == np.arange(modules)[:, None]
+        mix = linprog(
+            np.concatenate([[column.cost for column in columns], weight, weight + 3 * node.prices + 0.03]),
+            np.hstack([np.array([column.loads for column in columns]).T, slack, slack]),
+            np.zeros(len(weight)),
+            np.hstack([is_own, np.zeros((modules, 2 * len(weight)))]),
+            np.ones(modules),
+            [(0, None)] * len(columns) + list(zip(node.low, node.high, strict=True)) + [(0, None)] * len(weight),
         )
-        memory = table(candidates, is_shared & ~is_phase, entry_mean)
-        modules.append(_Module(part, kinds, candidates, _least_lengths(problem, part, kinds), memory))
-    return modules
+        return mix.x[: len(columns)], np.maximum(-mix.ineqlin.marginals, 0), mix.fun
 
 
-def _least_lengths(problem: Problem, part: Part, kinds: Ints) -> Floats:
-    """No phase is shorter than the least that one item, or one group, puts on a rank."""
-    leader = np.zeros(len(problem.kind_count), np.int64)
-    leader[problem.item_kind] = problem.leader
-    by_group = np.zeros((len(problem.leader), len(part.weight)))
-    np.add.at(by_group, leader[kinds], np.minimum.reduceat(part.peak, part.first[:-1]))
-    return by_group.max(axis=0)
+def _rounded(problem: Problem, uses: Floats) -> Assignment:
+    """Gives the items their kinds' candidates in proportion. Golden-ratio steps spread the rounding evenly."""
+    order, items = np.argsort(problem.item_kind, kind="stable"), np.arange(len(problem.item_kind))
+    choice = np.empty_like(items)
+    choice[order] = np.searchsorted(np.cumsum(uses), items + 0.01 + 0.98 * (items * 0.618034 % 1))
+    first = problem.first_candidate
+    choice = np.clip(choice, first[problem.item_kind], first[problem.item_kind + 1] - 1)
+    return Assignment(choice, np.full(problem.first_slot[-1], -1))

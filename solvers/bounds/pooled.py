@@ -5,7 +5,6 @@ import numpy as np
 from optplan.solvers.bounds.modules import solve_by_modules
 from optplan.solvers.bounds.subsolver import Relaxation, Subsolver
 from optplan.solvers.control.incumbent import Incumbent
-from optplan.solvers.heuristics.restarts import search_from_hint
 from optplan.solvers.presolve.without_memory import without_memory
 from optplan.solvers.program.cuts import violated_cuts, whole_unit_cuts
 from optplan.solvers.program.program import EngineLimits
@@ -23,17 +22,14 @@ def solve_pooled(subsolver: Subsolver, work: float) -> Relaxation | None:
     if searcher.done or len(searcher.problem.kind_count) > _MOST_KINDS:
         return None
     reduced = searcher.reduced()
-    if len(reduced.problem.kind_count) > _FEW_KINDS:
-        solve_by_modules(searcher, without_memory(reduced) if _memory_is_roomy(searcher.incumbent) else reduced, work)
-        for hint in searcher.incumbent.hints[-1:]:
-            search_from_hint(searcher, hint)
-        return None
-    relaxation = subsolver.pooled_relaxation(reduced, searcher.incumbent.objective)
-    for cut in whole_unit_cuts(relaxation.formulation):
-        relaxation.formulation.chunks_are_whole(cut, reduced.problem.ranks)
-    solve_with_cuts(subsolver, relaxation, work, least_gain=_LEAST_GAIN)
-    if relaxation.values is not None:
-        search_from_hint(searcher, searcher.incumbent.hints[-1])
+    is_large, incumbent, relaxation = len(reduced.problem.kind_count) > _FEW_KINDS, searcher.incumbent, None
+    relaxed = without_memory(reduced) if _memory_is_roomy(incumbent) else reduced
+    solve_by_modules(searcher, relaxed, work if is_large else work / 4)
+    if not (is_large or searcher.done):
+        relaxation = subsolver.pooled_relaxation(reduced, incumbent.objective)
+        for cut in whole_unit_cuts(relaxation.formulation):
+            relaxation.formulation.chunks_are_whole(cut, reduced.problem.ranks)
+        solve_with_cuts(subsolver, relaxation, work, least_gain=_LEAST_GAIN)
     return relaxation
 
 

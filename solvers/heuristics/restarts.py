@@ -44,7 +44,8 @@ def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> N
         found for ms, found in sorted(searcher.elite.values(), key=itemgetter(0)) if ms < incumbent.objective * _NEAR
     ]
     if longest >= searcher.short_work and (draw := random.random()) < 0.6:
-        starts = incumbent.hints[::-1] if draw < 0.3 else rivals[1:]
+        hints = [hint for hint in incumbent.hints[::-1] if searcher.reached_from(hint) <= incumbent.objective * _NEAR]
+        starts = hints if draw < 0.3 else rivals[1:]
         start = starts[min(random.geometric(0.6), len(starts)) - 1] if starts else start
     work = min(searcher.short_work * _GROWTH ** min(number, 100), _LONGEST * searcher.budget.work, longest)
     if start:

@@ -25,6 +25,7 @@ class Searcher:
         self.problem = incumbent.problem
         self.random = np.random.default_rng(seed)
         self.elite: dict[bytes, tuple[float, Assignment]] = {}  # the best result for each set of setups
+        self._reached: dict[int, float] = {}  # the best result from each choice of candidates that was a start
         self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
     @property
@@ -55,13 +56,18 @@ class Searcher:
             return
         reduced, space = self.space()
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
-        start = reduced.lower(start, space.prices.cheapest)
+        origin, start = hash(start.choice.tobytes()), reduced.lower(start, space.prices.cheapest)
         found = reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits))
         objective = self.problem.objective(found)
         self.incumbent.offer(found, objective)
         self.budget.spent += work
+        self._reached[origin] = min(objective, self._reached.get(origin, np.inf))
         if objective < self.elite.get(key := self._outline(found.choice), (np.inf,))[0]:
             self.elite[key] = objective, found
+
+    def reached_from(self, start: Assignment) -> float:
+        """The best objective of the searches from these candidates, or zero if there was none."""
+        return self._reached.get(hash(start.choice.tobytes()), 0.0)
 
     def choose(self, start: Assignment, packing: Packing, most_work: float) -> Assignment:
         """Improves the candidates of an assignment without placing them."""
