@@ -3,6 +3,9 @@
 import math
 import time
 from dataclasses import replace
+from functools import cache
+
+from threadpoolctl import ThreadpoolController
 
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
@@ -23,6 +26,7 @@ from optplan.solvers.warm_up import first_engine, warm_up
 _TIDY_SHARE = 0.015
 _LAYOUT_WORK_PER_LOAD = 4e-7  # presolving and laying out a search, which cannot be cut short
 _PROGRESS_SECONDS = 0.2
+_thread_pools = cache(ThreadpoolController)
 
 
 def solve(
@@ -33,7 +37,9 @@ def solve(
     A solve that has no assignment after the part `patience` of its time gives up.
     """
     warm_up(settings.solver)
-    return _Solve(problem, settings, spent, patience).run(start)
+    # BLAS's threads would wait for cores that the searchers hold, and make sums depend on the number of cores.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        return _Solve(problem, settings, spent, patience).run(start)
 
 
 class _Solve:

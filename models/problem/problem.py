@@ -115,6 +115,13 @@ class Problem:
         allowed = self.masks[self.candidates.mask[candidate]]
         return [rank for rank in range(0, self.ranks, self.candidates.span[candidate]) if allowed[rank]]
 
+    def choice_near(self, uses: Floats) -> Ints:
+        """Gives the items candidates in proportion to these counts. Golden-ratio steps spread the rounding evenly."""
+        choice, turn = np.empty_like(self.item_kind), np.arange(len(self.item_kind))
+        points = turn + 0.01 + 0.98 * (turn * 0.618034 % 1)
+        choice[np.argsort(self.item_kind, kind="stable")] = np.searchsorted(np.cumsum(uses), points)
+        return choice.clip(self.first_candidate[self.item_kind], self.first_candidate[self.item_kind + 1] - 1)
+
     def only(self, keep: Flags) -> "Problem":
         """The same problem with only these candidates, numbered afresh."""
         loads = self.loads.take(keep[self.loads.candidate])

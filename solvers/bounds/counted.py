@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from optplan.solvers.program.counts import MOST_CELLS, Count, add_counts, counts
 from optplan.solvers.program.program import EngineLimits, total
 
 _MOST_CANDIDATES = 700
+_WORK_PER_CANDIDATE = 5e-3  # with less, the engine hardly leaves its root, where it cannot be stopped
 _WORTH_PROVING = 2e-3  # a rise of the bound by less is not worth an engine's time
 _AIM = 0.25  # of the gap may be left: cutting off the rest of the tree is what lets the engine finish
-_FEW_COUNTS, _MORE_COUNTS = 2, 4
+_COUNTS_AT_ONCE = (2, 4, 6)
+_WHOLE_KINDS = 8  # the weightiest. Branching on the others proves little that the counts do not.
 
 
 def solve_counted(subsolver: Subsolver, pooled: Relaxation, work: float) -> None:
@@ -24,7 +26,7 @@ def solve_counted(subsolver: Subsolver, pooled: Relaxation, work: float) -> None
     searcher, incumbent = subsolver.searcher, subsolver.searcher.incumbent
     if searcher.done or not incumbent.assignment or incumbent.objective < incumbent.bound * (1 + 2 * _WORTH_PROVING):
         return
-    if pooled.values is None:
+    if pooled.values is None or work < _WORK_PER_CANDIDATE * len(pooled.formulation.uses):
         return
     aim, end = incumbent.objective - _AIM * (incumbent.objective - incumbent.bound), searcher.budget.spent + work
     chosen = np.flatnonzero(pooled.values[pooled.formulation.uses] > 0.5)
@@ -33,7 +35,10 @@ def solve_counted(subsolver: Subsolver, pooled: Relaxation, work: float) -> None
     if pooled.values is None or len(pooled.formulation.uses) > _MOST_CANDIDATES:
         return
     counts = counts_worth_trying(pooled.formulation, pooled.values, pooled.reduced.kept_of(incumbent.assignment.choice))
-    for some in _sets_to_try(counts, pooled.formulation.problem.ranks):
+    problem, footprint = pooled.formulation.problem, pooled.formulation.footprint
+    light = np.argsort(-np.minimum.reduceat(footprint.mean_cost, problem.first_candidate[:-1]))[_WHOLE_KINDS:]
+    is_light = np.isin(problem.candidates.kind, light)
+    for some in _sets_to_try(counts, problem.ranks):
         if (
             searcher.done
             or searcher.budget.spent >= end
@@ -41,6 +46,7 @@ def solve_counted(subsolver: Subsolver, pooled: Relaxation, work: float) -> None
         ):
             return
         relaxation = replace(pooled, formulation=copy.deepcopy(pooled.formulation))
+        relaxation.formulation.program.relaxed[relaxation.formulation.uses[is_light]] = True
         add_counts(relaxation.formulation, some)
         cutoff = pooled.valid_up_to / pooled.formulation.scale
         subsolver.prove(relaxation, EngineLimits(end - searcher.budget.spent, _WORTH_PROVING, cutoff=cutoff, lean=True))
@@ -73,7 +79,7 @@ def _sets_to_try(counts: list[Count], ranks: int) -> Iterator[list[Count]]:
         own = list({count.chunks: count for count in reversed(counts) if count.span == span}.values())[::-1]
         own.sort(key=lambda count: -count.weight)
         if ranks // span <= MOST_CELLS:
-            yield from (own[:size] for size in sorted({min(size, len(own)) for size in (_FEW_COUNTS, _MORE_COUNTS)}))
+            yield from (own[:size] for size in sorted({min(size, len(own)) for size in _COUNTS_AT_ONCE}))
         else:
             yield from ([count] for count in own[:3])
-            yield from map(list, combinations(own[:3], 2))
+            yield from map(list, chain(combinations(own[:3], 2), combinations(own[:3], 3)))

@@ -78,7 +78,7 @@ def branch_and_bound(
         nonlocal best
         is_paid, high = bits & node.paid > 0, node.high[part.phase] * (1 + _ROUNDING)
         high[is_chunks] -= high[is_chunks] % part.unit[is_chunks]
-        paid, node = part.setup_cost @ is_paid, node._replace(prices=node.prices.copy())
+        paid, node = float(part.setup_cost @ is_paid), node._replace(prices=node.prices.copy())
         bound, uses, cost = relax(node._replace(high=high), best.bound - paid)
         if (bound := max(node.bound, bound + paid)) >= best.bound:
             return

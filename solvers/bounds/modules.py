@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats, Ints
-from optplan.models.problem.problem import Assignment, Problem
+from optplan.models.problem.problem import Assignment
 from optplan.solvers.bounds.lagrangian import RULED_OUT, Answer, Node, branch_and_bound, solve_part
 from optplan.solvers.bounds.parts import split
 from optplan.solvers.control.budget import Budget
@@ -50,7 +50,8 @@ def solve_by_modules(searcher: Searcher, reduced: Reduced, work: float) -> None:
         answer = decomposition.solve(min(incumbent.objective / scale, _HIGHEST))
         incumbent.prove(answer.bound * scale * (1 - _ROUNDING))
         if answer.uses is not None:
-            incumbent.hint(reduced.lift(_rounded(problem, answer.uses)))
+            unplaced = Assignment(problem.choice_near(answer.uses), np.full(problem.first_slot[-1], -1))
+            incumbent.hint(reduced.lift(unplaced))
 
 
 class _Decomposition:
@@ -70,7 +71,7 @@ class _Decomposition:
 
     def _relax(self, node: Node, enough: float) -> Answer:
         part, prices, best = self.shared.part, node.prices.copy(), Answer(-np.inf)
-        is_out = (part.peak > node.high).any(axis=1)
+        is_out = (part.peak > node.high).sum(axis=1) > 0
         for _ in range(_ROUNDS):
             gain = part.weight - prices
             lengths = float(gain @ np.where(gain > 0, node.low, node.high))
@@ -118,13 +119,3 @@ class _Decomposition:
             [(0, None)] * len(columns) + list(zip(node.low, node.high, strict=True)) + [(0, None)] * len(weight),
         )
         return mix.x[: len(columns)], np.maximum(-mix.ineqlin.marginals, 0), mix.fun
-
-
-def _rounded(problem: Problem, uses: Floats) -> Assignment:
-    """Gives the items their kinds' candidates in proportion. Golden-ratio steps spread the rounding evenly."""
-    order, items = np.argsort(problem.item_kind, kind="stable"), np.arange(len(problem.item_kind))
-    choice = np.empty_like(items)
-    choice[order] = np.searchsorted(np.cumsum(uses), items + 0.01 + 0.98 * (items * 0.618034 % 1))
-    first = problem.first_candidate
-    choice = np.clip(choice, first[problem.item_kind], first[problem.item_kind + 1] - 1)
-    return Assignment(choice, np.full(problem.first_slot[-1], -1))

@@ -82,7 +82,7 @@ def _module(footprint: Footprint, has_kind: Flags, has_resource: Flags, has_setu
 
 
 def _chunks(pieces: Floats, unit: Floats) -> tuple[Ints, Floats, Floats]:
-    """For the commonest sizes of piece above a phase's unit: that phase, the size, and how often each piece holds it."""
+    """For the commonest sizes of piece above a phase's unit: the phase, the size, and how often each piece holds it."""
     phases, sizes = [], []
     for phase in np.flatnonzero(unit).tolist():
         units = np.round(pieces[:, phase] / unit[phase])

@@ -12,6 +12,7 @@ from optplan.solvers.search.searcher import Searcher
 
 _GROWTH = 1.25
 _NEAR = 1.04  # a search from another outline may yet win if that is within this of the incumbent
+_PROMISING = 1.004
 _LONGEST = 0.25  # of the whole run
 
 
@@ -25,15 +26,26 @@ def search_from_hint(searcher: Searcher, hint: Assignment) -> None:
 
 
 def explore(searcher: Searcher) -> None:
-    """Chooses candidates afresh, under a random guess of how well they will pack, and places them."""
+    """Probes a new choice of candidates with a very short search, and goes on only if few others did as well."""
+    if searcher.done or not (choice := _new_choice(searcher)) or searcher.reached_from(choice):
+        return
+    objective, found = searcher.search(choice, Schedule(first=1e-2), searcher.short_work / 8)
+    searcher.best_probe = min(searcher.best_probe, objective)
+    if objective <= searcher.best_probe * _PROMISING:
+        searcher.search(found, Schedule(first=3e-3), searcher.short_work / 2)
+
+
+def _new_choice(searcher: Searcher) -> Assignment | None:
+    """A relaxation's choice that is still untried, or one made afresh under a random guess of how well it will pack."""
     incumbent, random = searcher.incumbent, searcher.random
-    start = incumbent.assignment or incumbent.closest
-    if start and not searcher.done:
-        packing = Packing(10 ** random.uniform(-1.5, -0.3), random.choice([np.inf, np.inf, 0.6, 0.35]))
-        if incumbent.hints and random.random() < 0.3:
-            start = incumbent.hints[-1]
-        choice = searcher.choose(start, packing, searcher.short_work / 2)
-        searcher.search(choice, Schedule(first=1e-2), searcher.short_work / 2)
+    untried = [hint for hint in incumbent.hints if not searcher.reached_from(hint)]
+    if untried and random.random() < 0.3:
+        return untried[random.choice([0, -1])]
+    start = incumbent.hints[-1] if incumbent.hints and random.random() < 0.3 else None
+    if start := start or incumbent.assignment or incumbent.closest:
+        packing = Packing(10 ** random.uniform(-1.5, 0), random.choice([np.inf, np.inf, 0.6, 0.6, 0.35]))
+        return searcher.choose(start, packing, searcher.short_work / 6)
+    return None
 
 
 def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> None:
@@ -58,7 +70,7 @@ def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = Fal
     budget = searcher.budget
     left = budget.left() if reads_clock else budget.work - budget.spent
     if searcher.problem.setup_cost.any() and left > 0.3 * budget.work:
-        for _ in range(2 if number < 3 else 1):
+        for _ in range(5 if number < 3 else 2):
             explore(searcher)
     restart(searcher, number, max(0.6 * budget.left(), 0.01) if reads_clock else np.inf)
 

@@ -197,12 +197,7 @@ class Formulation:
     def decode(self, values: Floats) -> Assignment:
         """The assignment nearest to a solution. A piece that the program does not pin to ranks has the start -1."""
         problem, candidates = self.problem, self.problem.candidates
-        by_kind = np.argsort(problem.item_kind, kind="stable")
-        choice = np.empty_like(by_kind)
-        choice[by_kind] = np.searchsorted(np.cumsum(values[self.uses]), np.arange(len(choice)) + 0.5)
-        choice = choice.clip(
-            problem.first_candidate[problem.item_kind], problem.first_candidate[problem.item_kind + 1] - 1
-        )
+        choice = problem.choice_near(values[self.uses])
         starts = np.full(problem.first_slot[-1], -1)
         pinned = (self.first_placed >= 0) & (self._cell_size == candidates.span)
         for candidate in np.unique(choice[pinned[choice]]).tolist():

@@ -25,6 +25,7 @@ class Searcher:
         self.problem = incumbent.problem
         self.random = np.random.default_rng(seed)
         self.elite: dict[bytes, tuple[float, Assignment]] = {}  # the best result for each set of setups
+        self.best_probe = np.inf  # of the shortest searches, which say where a longer one is worth its time
         self._reached: dict[int, float] = {}  # the best result from each choice of candidates that was a start
         self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
@@ -50,10 +51,10 @@ class Searcher:
             self._searched = objective, reduced, SearchSpace(reduced.problem)
         return self._searched[1:]
 
-    def search(self, start: Assignment, schedule: Schedule, work: float) -> None:
-        """Anneals from an assignment, which need not be fully placed, and offers the result to the incumbent."""
+    def search(self, start: Assignment, schedule: Schedule, work: float) -> tuple[float, Assignment]:
+        """Anneals from an assignment, which need not be fully placed. Offers the result, and returns it."""
         if self.done:
-            return
+            return np.inf, start
         reduced, space = self.space()
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
         origin, start = hash(start.choice.tobytes()), reduced.lower(start, space.prices.cheapest)
@@ -64,6 +65,7 @@ class Searcher:
         self._reached[origin] = min(objective, self._reached.get(origin, np.inf))
         if objective < self.elite.get(key := self._outline(found.choice), (np.inf,))[0]:
             self.elite[key] = objective, found
+        return objective, found
 
     def reached_from(self, start: Assignment) -> float:
         """The best objective of the searches from these candidates, or zero if there was none."""

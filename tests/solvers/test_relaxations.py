@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import product
 from types import SimpleNamespace
 
 import highspy
@@ -81,10 +82,10 @@ def test_the_bound_by_modules_stays_below_the_optimum(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_bound_by_modules_is_between_the_quick_bound_and_an_engine_s(seed):
     problem = problem_of(several_modules(seed))
-    quick = searcher_for(problem).incumbent.bound
-    formulation = pooled(problem, 2 * quick)
-    for cut in whole_unit_cuts(formulation):
-        formulation.chunks_are_whole(cut, problem.ranks)
+    quick = (searcher := searcher_for(problem)).incumbent.bound
+    formulation = pooled(searcher.reduced().problem, 2 * quick)
+    for cut, units in product(whole_unit_cuts(formulation), (1, 2, 4, 8)):
+        formulation.chunks_are_whole(cut._replace(size=units * cut.size), problem.ranks)
     assert 1.01 * quick < by_modules(problem) <= solved(formulation)[0] * (1 + 1e-5)
 
 

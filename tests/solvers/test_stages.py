@@ -43,7 +43,7 @@ def all_on_rank_zero(problem):
 
 
 def without_search(subsolver, monkeypatch):
-    monkeypatch.setattr(subsolver.searcher, "search", lambda *_: None)
+    monkeypatch.setattr(subsolver.searcher, "search", lambda start, *_: (np.inf, start))
     return subsolver.searcher.incumbent
 
 
