@@ -25,9 +25,9 @@ def search_from_hint(searcher: Searcher, hint: Assignment) -> None:
     searcher.search(hint, Schedule(first=10 ** searcher.random.uniform(-2.7, -1.7)), searcher.short_work)
 
 
-def explore(searcher: Searcher) -> None:
-    """Probes a new choice of candidates with a very short search, and goes on only if few others did as well."""
-    if searcher.done or not (choice := _new_choice(searcher)) or searcher.reached_from(choice):
+def probe(searcher: Searcher, choice: Assignment | None) -> None:
+    """Tries a new choice of candidates with a very short search, and goes on only if few others did as well."""
+    if not choice or searcher.reached_from(choice):
         return
     objective, found = searcher.search(choice, Schedule(first=1e-2), searcher.short_work / 8)
     searcher.best_probe = min(searcher.best_probe, objective)
@@ -39,10 +39,10 @@ def _new_choice(searcher: Searcher) -> Assignment | None:
     """A relaxation's choice that is still untried, or one made afresh under a random guess of how well it will pack."""
     incumbent, random = searcher.incumbent, searcher.random
     untried = [hint for hint in incumbent.hints if not searcher.reached_from(hint)]
-    if untried and random.random() < 0.3:
-        return untried[random.choice([0, -1])]
+    if untried and random.random() < 0.2:
+        return untried[0]
     start = incumbent.hints[-1] if incumbent.hints and random.random() < 0.3 else None
-    if start := start or incumbent.assignment or incumbent.closest:
+    if (start := start or incumbent.assignment or incumbent.closest) and not searcher.done:
         packing = Packing(10 ** random.uniform(-1.5, 0), random.choice([np.inf, np.inf, 0.6, 0.6, 0.35]))
         return searcher.choose(start, packing, searcher.short_work / 6)
     return None
@@ -69,9 +69,11 @@ def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = Fal
     """Explores often at first. A searcher that reads the clock stops that, and shortens its searches, near the end."""
     budget = searcher.budget
     left = budget.left() if reads_clock else budget.work - budget.spent
+    for hint in searcher.incumbent.hints[-1:]:
+        probe(searcher, hint)
     if searcher.problem.setup_cost.any() and left > 0.3 * budget.work:
         for _ in range(5 if number < 3 else 2):
-            explore(searcher)
+            probe(searcher, _new_choice(searcher))
     restart(searcher, number, max(0.6 * budget.left(), 0.01) if reads_clock else np.inf)
 
 
