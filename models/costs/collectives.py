@@ -58,11 +58,13 @@ def reduce_scatter(topology: Topology) -> Seconds:
 
 
 def all_reduce(topology: Topology, ranks: int, near: int) -> Seconds:
-    """Sums over `ranks` ranks, of which each pod has `near`. Its rings use the NICs of all of those."""
+    """Sums over `ranks` ranks, of which each pod has `near`. It uses the NICs of all of those."""
     within = _within_pod(ALL_REDUCE, topology, near)
     if near >= ranks:
         return within
-    across = 2 * (ranks - 1) / ranks / (NETWORK_RING_SHARE * near * topology.inter_host_bandwidth)
+    # Between two pods NCCL takes a tree, which sends each pod's sum once: half of what its ring would.
+    passes = 1 if ranks == 2 * near else 2 * (ranks - 1) / ranks
+    across = passes / (NETWORK_RING_SHARE * near * topology.inter_host_bandwidth)
     return Seconds(_network_latency(ranks), max(within.per_byte, across))
 
 

@@ -61,6 +61,15 @@ def test_row_wise_across_hosts_uses_every_nic():
     assert by_rows == pytest.approx(whole / 4, rel=1e-2)
 
 
+@pytest.mark.parametrize(("hosts", "passes"), [(2, 1), (4, 2 * 15 / 16)])
+def test_an_all_reduce_is_a_tree_on_two_hosts_and_a_ring_on_more(hosts, passes):
+    slow = Topology(4 * hosts, local_world_size=4, inter_host_bandwidth=1e8)
+    on_each_nic = passes * 10**6 * 512 / 4
+    assert ms(plan_of("data_parallel", topology=slow), "backward comms") == pytest.approx(
+        on_each_nic / 0.87e5, rel=1e-3
+    )
+
+
 def test_an_nvlink_domain_is_priced_as_nvlink():
     pod = Topology.preset("gb200", 72)
     assert (
