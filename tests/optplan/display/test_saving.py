@@ -28,7 +28,9 @@ def test_a_saving_names_its_model_and_what_it_is_a_part_of():
     "options", [RELEASED, {"perf_model": "busiest_rank"}, {"pipelined": True}, {"batch_size": 8}, {"optimizer": "sgd"}]
 )
 def test_the_same_placements_save_nothing_however_they_were_priced(options):
-    for old, new in ((mixed_plan(**options), mixed_plan()), (mixed_plan(), mixed_plan(**options))):
+    apart = {"user": ("table_wise", [1]), "item": ("column_wise", [2, 3])}  # no rank is the slowest in every phase
+    plans = plan_of(options=options, **apart), plan_of(**apart)
+    for old, new in (plans, plans[::-1]):
         assert old.critical_path_ms != new.critical_path_ms
         assert diff(old, new).saving.ms == 0
         assert "priced again" in str(diff(old, new)) and "saves none" in str(diff(old, new))

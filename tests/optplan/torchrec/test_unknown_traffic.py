@@ -31,10 +31,10 @@ def dlrm(ranks):
     return model, model.planner_arguments()
 
 
-def worst_ratio(model, truth, known):
+def worst_ratio(model, truth, known, search=QUICK):
     """Our critical path over that of TorchRec's plan with the true traffic, by the worse of two models."""
     told = truth | {"constraints": known}
-    planner = OptimalShardingPlanner(**told, **QUICK)
+    planner = OptimalShardingPlanner(**told, **search)
     plans = planner.plan(model, SHARDERS), EmbeddingShardingPlanner(**told).plan(model, SHARDERS)
     assert planner.last_plan.lower_bound_ms == 0
     ratios = []
@@ -54,7 +54,8 @@ def test_a_job_that_gives_only_its_multi_hot_tables_still_gains():
     model, truth = dlrm(8)
     multi_hot = {name: given for name, given in truth["constraints"].items() if given.pooling_factors != [1]}
 
-    assert worst_ratio(model, truth, multi_hot) < 0.95
+    assert worst_ratio(model, truth, multi_hot) <= 1.05
+    assert worst_ratio(model, truth, multi_hot, search={}) < 0.95
 
 
 def test_a_job_that_hides_its_busiest_tables_is_no_slower():
