@@ -10,6 +10,7 @@ from optplan.models.common.validation import choice, freeze, number, whole_numbe
 from optplan.models.problem.problem import Assignment
 
 OPTIMAL_GAP = 1e-4
+DEFAULT_GAP_LIMIT = 1e-3
 _A_YEAR = 365 * 24 * 3600
 
 
@@ -37,6 +38,7 @@ class Settings:
         work_limit: Replaces the clock with a fixed amount of work, of which one unit takes about a second. The plan
             then does not depend on the machine's speed.
         tolerance: How much of the objective may be given up for less memory or fewer moved bytes.
+        gap_limit: The search stops once the plan is proved to be within this part of the best.
         progress: Called on the caller's thread, a few times a second.
         rating: For greedy: a black box that rates assignments in place of the objective. Lower is better.
     """
@@ -48,6 +50,7 @@ class Settings:
     tolerance: float = 0.02
     progress: Callable[[Progress], object] | None = None
     rating: Callable[[Assignment], float] | None = None
+    gap_limit: float = DEFAULT_GAP_LIMIT
 
     def __post_init__(self) -> None:
         freeze(
@@ -57,6 +60,7 @@ class Settings:
             seed=whole_number("seed", self.seed, 0, 2**63 - 1),
             work_limit=None if self.work_limit is None else _positive("work_limit", self.work_limit),
             tolerance=number("tolerance", self.tolerance, 0, 1000),
+            gap_limit=number("gap_limit", self.gap_limit, 0, 1000),
         )
         if self.progress is not None and not callable(self.progress):
             raise InvalidInput(f"progress must be a function, not {self.progress!r}")
