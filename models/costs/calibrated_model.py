@@ -64,7 +64,7 @@ class CalibratedModel(CostModel):
 
     def _times(self, batch: ShardBatch, units: Units) -> ShardTimes:
         times: dict[str, Floats] = {}
-        for component, activities in _activities(self.job, batch.sharding_type).items():
+        for component, activities in _activities(batch).items():
             for activity in activities:
                 for unit in filter(units.__contains__, ACTIVITIES[activity]):
                     times[component] = times.get(component, 0) + self.milliseconds(activity, unit, units[unit])
@@ -142,8 +142,9 @@ def shared_units(batch: ShardBatch) -> Units:
     }
 
 
-def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
+def _activities(batch: ShardBatch) -> dict[str, list[str]]:
     """The activities that make up each component of a shard's time."""
+    job, sharding_type = batch.job, batch.sharding_type
     replicated, by_rows = sharding_type is ShardingType.DATA_PARALLEL, sharding_type.splits_rows
     forward = {
         "input_dist": ["read_batch", *["split_ids"] * by_rows, *["send_ids"] * (not replicated)],
@@ -154,8 +155,8 @@ def _activities(job: Job, sharding_type: ShardingType) -> dict[str, list[str]]:
         return forward
     forward["fwd_compute"] += ["dense_lookup"] * replicated
     if replicated:
-        return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{job.optimizer}"]}
-    update = ["group_gradients", "fused_fp16", f"fused_{job.optimizer}"]
+        return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{batch.optimizer}"]}
+    update = ["group_gradients", "fused_fp16", f"fused_{batch.optimizer}"]
     return forward | {"bwd_comms": ["spread_gradients" if by_rows else "send_gradients"], "bwd_compute": update}
 
 

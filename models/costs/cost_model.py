@@ -82,7 +82,8 @@ class CostModel(ABC):
         profile = self.job.profile_of(table.name)
         skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
         choices = self.job.constraints_of(table.name), self._more_splits.get(index)
-        return table.rows, table.dim, table.dtype, table.module, traffic, skew, choices
+        storage = table.rows, table.dim, table.dtype, self.job.optimizer_of(table)
+        return storage, table.module, table.compact, traffic, skew, choices
 
     @property
     def types_absorb(self) -> bool:

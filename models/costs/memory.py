@@ -61,7 +61,7 @@ def weight_bytes_per_row(batch: ShardBatch) -> Floats:
 
 
 def optimizer_bytes_per_row(batch: ShardBatch) -> Floats:
-    return batch.padded_width * STATES_PER_WEIGHT[batch.job.optimizer] * STATE_BYTES + _row_state_bytes(batch)
+    return batch.padded_width * STATES_PER_WEIGHT[batch.optimizer] * STATE_BYTES + _row_state_bytes(batch)
 
 
 def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
@@ -72,7 +72,7 @@ def fetched_bytes_per_row(batch: ShardBatch) -> Floats:
 
 def _row_state_bytes(batch: ShardBatch) -> int:
     """Row-wise Adagrad keeps one float for a row in each of its column shards."""
-    return STATE_BYTES if batch.job.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
+    return STATE_BYTES if batch.optimizer is Optimizer.ROWWISE_ADAGRAD else 0
 
 
 def _managed_cache_bytes(batch: ShardBatch) -> Floats:

@@ -36,8 +36,8 @@ def averaged_bytes(batch: ShardBatch) -> tuple[Floats, Floats]:
 
     Those are of the rows that any copy touched. A data-parallel table is averaged whole. No padding travels.
     """
-    job, rows = batch.job, batch.shards.rows
-    values = batch.shards.width * (1 + STATES_PER_WEIGHT[job.optimizer]) + (job.optimizer is Optimizer.ROWWISE_ADAGRAD)
+    job, rows, optimizer = batch.job, batch.shards.rows, batch.optimizer
+    values = batch.shards.width * (1 + STATES_PER_WEIGHT[optimizer]) + (optimizer is Optimizer.ROWWISE_ADAGRAD)
     row_bytes = values * wire.FP32_BYTES
     touched, own = (batch.distinct_rows(each.world_size * job.sync_every) for each in (job.topology, job.replica))
     is_whole = is_whole_cheaper(job, rows, row_bytes, own, own * job.replica_count)

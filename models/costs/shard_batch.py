@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints
-from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, Optimizer, ShardingType
 from optplan.models.inputs.job import Job, table_ids
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import is_uneven, span_of
@@ -16,6 +16,7 @@ from optplan.models.step.perf_models import COMPONENTS, ShardTimes
 SHARDING_TYPES = tuple(ShardingType)
 KERNELS = tuple(ComputeKernel)
 EXCHANGES = tuple(Exchange)
+OPTIMIZERS = tuple(Optimizer)
 ID_BYTES = 8
 
 
@@ -34,6 +35,8 @@ class TableColumns(Columns):
     outputs: Floats
     bags: Floats
     features: Ints
+    optimizer: Ints  # indexes `OPTIMIZERS`
+    compact: Flags
 
     @classmethod
     def of(cls, job: Job) -> "TableColumns":
@@ -46,9 +49,8 @@ class TableColumns(Columns):
             filled_bags = sum(min(1.0, length) * bags * size for length, bags, size in features)
             shape = table.rows, table.dim, table.dtype.bits / 8, table.dtype.width_multiple
             traffic = ids, ids if table.is_sequence else filled_bags, sum(bags * size for _, bags, size in features)
-            rows.append(
-                (module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, len(features))
-            )
+            rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), table.compact
+            rows.append((module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, *rest))
         return cls(*map(np.array, zip(*rows, strict=True)))
 
 
@@ -69,9 +71,10 @@ class ShardColumns(Columns):
 
 @dataclass(frozen=True)
 class ShardBatch:
-    """Shards of one module, sharding type, kernel and exchange, all pooled or all not. `tables` has each one's table.
+    """Shards of one module, sharding type, kernel, exchange and optimizer, all pooled or all not.
 
-    A shard that sends distinct rows neither pools nor weights them, so here its table is a sequence table.
+    `tables` has each one's table. A shard that sends distinct rows neither pools nor weights them, so here its table
+    is a sequence table.
     """
 
     job: Job
@@ -86,6 +89,10 @@ class ShardBatch:
     def collective(self) -> tuple[str, ShardingType]:
         """Tables of one module and sharding type send their outputs together."""
         return self.module, self.sharding_type
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return OPTIMIZERS[self.tables.optimizer[0]]
 
     def times(self, shape: int | tuple[int, ...] | None = None, **milliseconds: Floats | float) -> ShardTimes:
         """These components of each shard's time, or of an array of another `shape`. The others are zero."""
@@ -146,6 +153,7 @@ def batches(job: Job, shards: ShardColumns, tables: TableColumns | None = None) 
     tables = tables or TableColumns.of(job)
     key = (tables.module[shards.table] * len(SHARDING_TYPES) + shards.sharding_type) * len(KERNELS) + shards.kernel
     key = (2 * key + tables.pooled[shards.table]) * len(EXCHANGES) + shards.exchange
+    key = key * len(OPTIMIZERS) + tables.optimizer[shards.table]
     order = np.argsort(key, kind="stable")
     for index in np.split(order, np.flatnonzero(np.diff(key[order])) + 1):
         some = shards.take(index)

@@ -40,9 +40,10 @@ def bytes_per_row(old_job: Job, new_job: Job, table: str, widths: Ints) -> np.nd
     """The bytes that move with a row of each width, without padding. State counts only if the new job can use it."""
     dtype = old_job.table(table).dtype
     per_weight, per_row = dtype.bits / 8, SCALE_AND_BIAS_BYTES * dtype.is_integer
-    if old_job.optimizer is new_job.optimizer and not (old_job.inference or new_job.inference):
-        per_weight += STATE_BYTES * STATES_PER_WEIGHT[new_job.optimizer]
-        per_row += STATE_BYTES * (new_job.optimizer is Optimizer.ROWWISE_ADAGRAD)
+    optimizer = new_job.optimizer_of(table)
+    if old_job.optimizer_of(table) is optimizer and not (old_job.inference or new_job.inference):
+        per_weight += STATE_BYTES * STATES_PER_WEIGHT[optimizer]
+        per_row += STATE_BYTES * (optimizer is Optimizer.ROWWISE_ADAGRAD)
     return np.ceil(widths * per_weight + per_row)
 
 

@@ -26,6 +26,7 @@ from optplan.models.step.perf_models import PerfModel, as_perf_model
 
 DEFAULT_BATCH_SIZE = 512
 DEFAULT_OPTIMIZER = Optimizer.ROWWISE_ADAGRAD
+DEFAULT_GAP_LIMIT = 1e-3
 
 
 def _replicas(field: str, value: object) -> int | str:
@@ -56,6 +57,7 @@ class Job(Checked):
     replicas: Annotated[Any, _replicas]
     sync_every: Annotated[int, whole_number, 1, 10**9]
     balance_memory: bool
+    gap_limit: Annotated[float, number, 0, 1000]
 
     def __init__(
         self,
@@ -75,6 +77,7 @@ class Job(Checked):
         replicas: int | str = 1,
         sync_every: int = 1,
         balance_memory: bool = False,
+        gap_limit: float = DEFAULT_GAP_LIMIT,
     ) -> None:
         if isinstance(profile, str | os.PathLike):
             profile = Profile.load(profile)
@@ -165,6 +168,10 @@ class Job(Checked):
     def constraints_of(self, name: str) -> Constraints:
         return self.constraints.get(name, UNCONSTRAINED)
 
+    def optimizer_of(self, table: Table | str) -> Optimizer:
+        """The optimizer of a table, or of the one with this name: its own, or else the job's."""
+        return (self.table(table) if isinstance(table, str) else table).optimizer or self.optimizer
+
     def profile_of(self, name: str) -> TableProfile | None:
         return None if self.profile is None else self.profile.by_name.get(name)
 
@@ -199,6 +206,8 @@ class Job(Checked):
 
 
 JOB_OPTIONS = tuple(field.name for field in fields(Job) if field.name not in ("topology", "tables"))
+# A job file may hold these, but they say how to search and not what a plan is for, so fingerprints leave them out.
+SEARCH_OPTIONS = ("gap_limit",)
 
 
 def table_ids(table: Table, batch_size: int) -> float:

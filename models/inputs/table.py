@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from optplan.models.common import limits
 from optplan.models.common.checked import Checked
-from optplan.models.common.enums import DataType, Pooling
+from optplan.models.common.enums import DataType, Optimizer, Pooling
 from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.validation import is_list, number, one_or_many, whole_number
 
@@ -33,6 +33,8 @@ class Table(Checked):
         dtype: "fp32" or "fp16"; for inference also "int8" or "int4".
         weighted: Whether each id comes with a weight.
         module: Tables of one module and sharding type share a collective.
+        optimizer: The table's own, where that is not the job's.
+        compact: For a sequence table: its features come as their distinct rows and an index into those.
     """
 
     name: str
@@ -46,6 +48,8 @@ class Table(Checked):
     dtype: DataType
     weighted: bool
     module: str
+    optimizer: Optimizer | None
+    compact: bool
 
     def __init__(
         self,
@@ -61,6 +65,8 @@ class Table(Checked):
         dtype: DataType | str = DataType.FP32,
         weighted: bool = False,
         module: str = DEFAULT_MODULE,
+        optimizer: Optimizer | str | None = None,
+        compact: bool = False,
     ) -> None:
         with about(f"table {name!r}"):
             features = _for_each_feature(
@@ -75,6 +81,8 @@ class Table(Checked):
                 raise InvalidInput(f"feature_names repeats a name: {list(self.feature_names)}")
             if self.weighted and self.is_sequence:
                 raise InvalidInput("weighted needs sum or mean pooling; a sequence table takes no weights")
+            if self.compact and not self.is_sequence:
+                raise InvalidInput(f'compact is for a sequence table, whose pooling is "none", not "{self.pooling}"')
 
     @property
     def is_sequence(self) -> bool:

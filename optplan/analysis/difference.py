@@ -1,5 +1,6 @@
 """What changes from one plan to another, and what must move."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -67,8 +68,14 @@ class PlanDiff(Printable):
     @cached_property
     def warnings(self) -> tuple[str, ...]:
         """The changes that alter training, lose state or change TorchRec's checkpoint keys."""
-        old, new = self.old.job.optimizer, self.new.job.optimizer
-        found = [f"the optimizer changes from {old} to {new}, so its state starts again"] * (old is not new)
+        switched = defaultdict(list)
+        for name in filter(self.old.__contains__, self.new):
+            switched[self.old.job.optimizer_of(name), self.new.job.optimizer_of(name)].append(name)
+        found = []
+        for (old, new), names in switched.items():
+            whose = "" if len(switched) == 1 else f" of {counted(len(names), 'table')}, such as {names[0]!r},"
+            if old is not new:
+                found.append(f"the optimizer{whose} changes from {old} to {new}, so its state starts again")
         return (*found, *(f"table {name!r} {text}" for name, _, _ in self._kept() for text in self._warnings(name)))
 
     def describe(self, full: bool = False) -> str:
@@ -92,7 +99,7 @@ class PlanDiff(Printable):
                 f"moves {'into' if is_replicated else 'out of'} data-parallel: in TorchRec, that changes its optimizer "
                 "between the dense and the fused one, and its checkpoint keys"
             )
-        row_wise_state = self.new.job.optimizer is Optimizer.ROWWISE_ADAGRAD and not self.new.job.inference
+        row_wise_state = self.new.job.optimizer_of(name) is Optimizer.ROWWISE_ADAGRAD and not self.new.job.inference
         if row_wise_state and old.shards.column_starts != new.shards.column_starts:
             yield "gets a new column split: row-wise Adagrad keeps a state for each column shard, so training changes"
         if any(now < before for before, now in zip(_size(self.old, name), _size(self.new, name), strict=True)):

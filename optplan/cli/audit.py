@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.json:
         print(as_text(logged_blocks(logged)), end="\n\n", flush=True)
     with live_progress() as show:
-        ours = _solve(logged, Settings(**settings, progress=partial(show, args.solver)))
+        ours = _solve(logged, Settings(**settings, gap_limit=logged.job.gap_limit, progress=partial(show, args.solver)))
     print(json.dumps(audit_figures(logged, ours), indent=2) if args.json else as_text(saving_blocks(logged, ours)))
     if args.output is not None:
         ours.save(args.output)

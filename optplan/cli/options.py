@@ -66,6 +66,9 @@ def add_solver_arguments(parser: argparse.ArgumentParser, choose_solver: bool = 
         metavar="UNITS",
         help="a fixed amount of work in place of the clock, for the same plan on any machine; a unit is about 1 s",
     )
+    parser.add_argument(
+        "--gap-limit", type=float, metavar="PART", help=f"stop once this gap is proved (default: {Job.gap_limit:g})"
+    )
     parser.add_argument("--seed", type=int, default=Settings.seed, help="default: %(default)s")
 
 

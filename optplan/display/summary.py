@@ -43,10 +43,14 @@ def describe_size(job: Job) -> str:
 
 
 def describe_job(job: Job) -> str:
-    work = "inference" if job.inference else job.optimizer
+    work = "inference" if job.inference else describe_optimizers(job)
     model = "" if type(job.perf_model) is CriticalPath else f", perf model {job.perf_model.name}"
     wire = f", {job.wire} on the wire" if job.wire else ""
     return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{', pipelined' * job.pipelined}{wire})"
+
+
+def describe_optimizers(job: Job) -> str:
+    return " and ".join(sorted({job.optimizer_of(table) for table in job.tables}))
 
 
 def describe_model(job: Job) -> str:

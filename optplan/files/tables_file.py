@@ -100,7 +100,7 @@ def _table(row: Row, style: NumberStyle) -> Table:
 def _value(column: str, cell: str, style: NumberStyle) -> Any:
     if column in _PER_FEATURE and "|" in cell:
         return [_value(column, part.strip(), style) for part in cell.split("|")]
-    if column == "weighted":
+    if column in ("weighted", "compact"):
         return _FLAGS.get(cell.lower(), cell)
     if column not in _WHOLE + _FRACTIONAL:
         return cell

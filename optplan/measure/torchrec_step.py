@@ -52,7 +52,7 @@ def torchrec_step(plan: Plan, workload: Workload, deduplicates: bool = False) ->
     job, model, sharders = plan.job, _Model(workload), sharders_for(plan.job, deduplicates)
     os.environ["LOCAL_WORLD_SIZE"] = str(job.topology.local_world_size)
     os.environ["TORCHREC_RESOLVED_POD_SIZE"] = str(job.topology.pod_size)
-    [optimizer_class] = next(model.parameters())._optimizer_classes  # type: ignore[attr-defined]
+    classes = {path.split(".")[-2]: w._optimizer_classes[0] for path, w in model.named_parameters()}  # type: ignore[attr-defined]
     sharding = sharding_plan_for(plan, model, sharders)
     sharded = DistributedModelParallel(model, device=workload.device, plan=sharding, sharders=sharders)
 
@@ -60,7 +60,10 @@ def torchrec_step(plan: Plan, workload: Workload, deduplicates: bool = False) ->
     names = torchrec_names(job)
     replicated = {names[name] for name in plan if plan[name].sharding_type is ShardingType.DATA_PARALLEL}
     weights = [weight for name, weight in sharded.named_parameters() if name.split(".")[-2] in replicated]
-    optimizer = optimizer_class([{"params": weights}], lr=_LEARNING_RATE)
+    kinds = {classes[name] for name in replicated} or {torch.optim.SGD}
+    if len(kinds) > 1:
+        raise InvalidInput("data-parallel tables with different optimizers are timed only on optplan's runtime")
+    optimizer = kinds.pop()([{"params": weights}], lr=_LEARNING_RATE)
     batches = map(_Features.of, workload.batches)
     if job.pipelined:
         pipeline = TrainPipelineSparseDist(sharded, optimizer, workload.device)

@@ -80,10 +80,10 @@ def plan_keeping_layout(
     """Calls `search`, which is like `plan_job`, with the layout of `previous` kept, and then with any layout.
 
     The result has the second search's bound, which holds for every plan of the job, and reports that search's time.
-    `states` is for tables that do not all have the job's optimizer.
+    `states` is for tables that have an optimizer that is not one of ours.
     """
     started, job = time.perf_counter(), model.job
-    states = states or dict.fromkeys(job.table_index, _shard_state(job))
+    states = states or {table.name: _shard_state(job, table) for table in job.tables}
     layouts = _layouts(job, previous, states)
     if start and any(Layout.of(start[name], states[name]) != layout for name, layout in layouts.items()):
         start = None
@@ -114,9 +114,10 @@ def plan_keeping_layout(
     return replace(kept, report=report)
 
 
-def _shard_state(job: Job) -> ShardState:
+def _shard_state(job: Job, table: Table) -> ShardState:
     """A quantised shard has a scale and a shift for each of its rows."""
-    return ShardState.ROW if job.inference or job.optimizer is Optimizer.ROWWISE_ADAGRAD else ShardState.NONE
+    is_by_row = job.inference or job.optimizer_of(table) is Optimizer.ROWWISE_ADAGRAD
+    return ShardState.ROW if is_by_row else ShardState.NONE
 
 
 def _layouts(job: Job, previous: Plan, states: Mapping[str, ShardState]) -> dict[str, Layout]:

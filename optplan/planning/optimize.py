@@ -44,6 +44,7 @@ def optimize(
     time_limit: float = 10.0,
     seed: int = 0,
     work_limit: float | None = None,
+    gap_limit: float | None = None,
     tolerance: float = 0.02,
     progress: Callable[[Progress], object] | None = None,
     store: PlanStore | FilePath | None = None,
@@ -58,7 +59,7 @@ def optimize(
     Args:
         topology: The cluster, or a whole job from `read_job` or `examples.load`, which the other arguments override.
         batch_size: Samples per rank. Default 512.
-        optimizer: "sgd", "adagrad", "rowwise_adagrad" (the default) or "adam".
+        optimizer: "sgd", "adagrad", "rowwise_adagrad" (the default) or "adam". A table may have its own.
         constraints: By a table's name, or by a glob.
         inference: Plans quantised kernels and no backward phases.
         perf_model: "critical_path" (the default), "busiest_rank" or a `PerfModel`.
@@ -74,6 +75,7 @@ def optimize(
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, so that the plan does not depend on the machine's
             speed. One unit takes about a second.
+        gap_limit: The search stops once the plan is proved to be within this part of the best. Default 0.001.
         tolerance: The part of the critical path that may be given up for less memory or fewer moved bytes.
         progress: Called a few times a second with the best plan's time and the bound.
         store: Replays the plan that it holds for these inputs, or else keeps the new one.
@@ -89,7 +91,7 @@ def optimize(
     """
     arguments = locals()
     job = as_job(topology, tables, **{option: arguments[option] for option in JOB_OPTIONS})
-    settings = Settings(solver, time_limit, seed, work_limit, tolerance, progress)
+    settings = Settings(solver, time_limit, seed, work_limit, tolerance, progress, gap_limit=job.gap_limit)
     if previous is not None:
         require_plan("previous", previous)
     budget, keep_layout = move_budget(previous, max_moved), checked_keep_layout(keep_layout, previous)

@@ -8,7 +8,7 @@ from typing import Any
 
 from optplan.models.common.enums import Exchange
 from optplan.models.common.errors import PlanMismatch
-from optplan.models.inputs.job import Job
+from optplan.models.inputs.job import SEARCH_OPTIONS, Job
 from optplan.models.sharding.placement import Placement
 from optplan.result.serialization import encode
 
@@ -20,8 +20,10 @@ def fingerprint(inputs: Any) -> str:
 
     A field is left out while it has its default, so that adding one keeps earlier fingerprints.
     """
-    if isinstance(inputs, Job) and inputs.cost_model == inputs.unnamed_cost_model:
-        inputs = inputs.naming(None)
+    if isinstance(inputs, Job):
+        inputs = inputs.but(**{option: getattr(Job, option) for option in SEARCH_OPTIONS})
+        if inputs.cost_model == inputs.unnamed_cost_model:
+            inputs = inputs.naming(None)
     return _digest(encode(inputs, keep_defaults=False), size=16).hex()
 
 
@@ -56,7 +58,7 @@ def differences(old: Job, new: Job, keys: Collection[str] | None = None) -> list
                 if name in new.table_index:
                     pair = encode(old.constraints_of(name)), encode(new.constraints_of(name))
                     found += _changes(f"constraints of {name!r}", *pair)
-        else:
+        elif key not in SEARCH_OPTIONS:
             found += _changes(key, encode(getattr(old, key)), encode(getattr(new, key)))
     return found
 

@@ -37,7 +37,7 @@ def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve:
             "optplan or the perf model has changed",
             stacklevel=3,
         )
-    elif stored and (searched or (stored.status is Status.OPTIMAL and not request.move)):
+    elif stored and (searched or (_is_close_enough(stored, model.job) and not request.move)):
         return replace(stored, replayed=True)
 
     plan = solve(stored)
@@ -54,7 +54,9 @@ def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve:
 def _keep(store: PlanStore, model: CostModel, plan: Plan, request: Request, force: bool) -> Plan:
     """Returns the plan that is current afterwards, so that processes that solve at once tend to agree."""
     entry = Entry.of(plan)
-    is_cut_short = plan.report and plan.report.termination == Termination.INTERRUPTED
+    # A search that stopped at its gap limit does not answer a later request with a lower one.
+    met_gap_limit = not request.move and plan.status is not Status.OPTIMAL and plan.gap <= model.job.gap_limit
+    is_cut_short = met_gap_limit or (plan.report and plan.report.termination == Termination.INTERRUPTED)
     try:
         current = store.offer(entry, None if is_cut_short else request, force)
     except OptplanError as error:
@@ -75,6 +77,10 @@ def checked_plan(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
         ) from None
     plan = Plan(model.job, entry.placements, price, report=decode(SolveReport | None, entry.header.get("report")))
     return replace(plan, lower_bound_ms=entry.lower_bound_ms) if _same_price(entry, plan) else plan
+
+
+def _is_close_enough(plan: Plan, job: Job) -> bool:
+    return plan.status is Status.OPTIMAL or plan.gap <= job.gap_limit
 
 
 def _same_price(entry: Entry, plan: Plan) -> bool:

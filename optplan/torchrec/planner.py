@@ -22,6 +22,7 @@ from torchrec.distributed.types import ShardingPlan
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
+from optplan.models.inputs.job import DEFAULT_GAP_LIMIT
 from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.topology import Topology
 from optplan.models.problem.moves import move_budget
@@ -79,7 +80,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
         keep_layout: With `previous`: each table keeps its checkpoint's keys and shapes. It prints what that costs.
         profile: Measured traffic, or the path of its file. It replaces the constraints' pooling factors.
-        cost_model, pipelined, dense_ms, sync_every, balance_memory: As for `optplan.optimize`.
+        gap_limit, cost_model, pipelined, dense_ms, sync_every, balance_memory: As for `optplan.optimize`.
         replicas: With more than one, `topology` is the whole cluster's, and the plan is for `DMPCollection`.
     """
 
@@ -103,6 +104,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         time_limit: float | None = None,
         seed: int = 0,
         work_limit: float | None = None,
+        gap_limit: float = DEFAULT_GAP_LIMIT,
         store: PlanStore | FilePath | None = None,
         previous: Plan | ShardingPlan | FilePath | None = None,
         max_moved: Amount | None = None,
@@ -142,7 +144,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             if replicas > 1 and getattr(enumerator, "_world_size", None) not in (None, self._topology.world_size):
                 raise InvalidInput(f"the enumerator's topology must be one replica's {self._topology.world_size} ranks")
             objective = as_perf_model(None if self._black_box else performance_model)
-            self._settings = self._checked(solver, time_limit, seed, work_limit)
+            self._settings = replace(self._checked(solver, time_limit, seed, work_limit), gap_limit=gap_limit)
             self._max_moved = move_budget(previous, max_moved)
             self._keep_layout = checked_keep_layout(keep_layout, previous)
         self._stock_arguments = {
@@ -160,7 +162,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         self._store, self._previous, self._profile = store, previous, profile
         self._job_options: dict[str, Any] = {"cost_model": cost_model, "pipelined": pipelined, "dense_ms": dense_ms}
         self._job_options |= {"perf_model": objective, "replicas": replicas, "sync_every": sync_every}
-        self._job_options["balance_memory"] = balance_memory
+        self._job_options |= {"balance_memory": balance_memory, "gap_limit": gap_limit}
         self._has_own_enumerator = enumerator is not None
         self._guessed_batch_size = None if batch_size or self._has_own_enumerator else self._batch_size
         self.last_plan: Plan | None = None

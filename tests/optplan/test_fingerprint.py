@@ -7,7 +7,7 @@ from typing import Annotated
 from optplan import Constraints, Profile, examples
 from optplan.models.common.checked import Checked
 from optplan.models.common.validation import number
-from optplan.models.inputs.job import Job
+from optplan.models.inputs.job import SEARCH_OPTIONS, Job
 from optplan.models.inputs.profile import TableProfile
 from optplan.models.inputs.table import Rows
 from optplan.result.fingerprint import differences, fingerprint, placement_hash
@@ -58,7 +58,7 @@ def test_every_input_matters_and_is_named_when_it_differs():
         "sync_every": [4],
         "balance_memory": [True],
     }
-    assert changes.keys() == {field.name for field in fields(Job)}
+    assert changes.keys() == {field.name for field in fields(Job)} - set(SEARCH_OPTIONS)
     base = Job(TOPOLOGY, TABLES)
     jobs = [replace(base, **{key: value}) for key, values in changes.items() for value in values]
     assert len({fingerprint(job) for job in [base, *jobs]}) == len(jobs) + 1

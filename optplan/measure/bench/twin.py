@@ -24,12 +24,7 @@ def twin_job(job: Job, topology: Topology, batch_size: int, memory: int) -> Job:
     It keeps the job's options, but for constraints and profiles, which speak of the real ranks and rows, and for the
     perf model, as a clock sees the default one's phases. A calibration on either side decides the cost model afresh.
     """
-    optimizer = OptimizerSettings(job.optimizer)
-    full_size = sum(
-        table.rows
-        * (table.dim * table.dtype.bits / 8 + 4 * sum(optimizer.state_widths(table.dim)) * (not job.inference))
-        for table in job.tables
-    )
+    full_size = sum(table.rows * _row_bytes(job, table) for table in job.tables)
     tables = [_scaled(table, min(1, memory / full_size), batch_size / job.batch_size) for table in job.tables]
     options = _options(job)
     options.update(batch_size=batch_size, constraints=None, profile=None, perf_model=None)
@@ -46,6 +41,11 @@ def twin_plan(plan: Plan, twin: Job) -> Plan:
         twin = replace(twin, replicas=math.gcd(plan.replicas, twin.topology.world_size))
     placements = [_folded(plan[table.name], table, plan.job.replica, twin.replica) for table in twin.tables]
     return Plan.from_placements(twin.topology, twin.tables, placements, **_options(twin))
+
+
+def _row_bytes(job: Job, table: Table) -> float:
+    states = 0 if job.inference else sum(OptimizerSettings(job.optimizer_of(table)).state_widths(table.dim))
+    return table.dim * table.dtype.bits / 8 + 4 * states
 
 
 def _options(job: Job) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _OPTIMIZER_CLASSES = {
 
 
 class JobModel(nn.Module):
-    """A job's tables as TorchRec collections on the meta device, with the job's optimizer applied in backward.
+    """A job's tables as TorchRec collections on the meta device, with their optimizers applied in backward.
 
     A module becomes several collections where TorchRec cannot hold its tables in one: weighted and unweighted tables,
     and sequence tables of each width.
@@ -49,8 +49,10 @@ class JobModel(nn.Module):
         keys = _attribute_names(module for module, _, _ in groups)
         self.collections = nn.ModuleDict(dict(zip(keys, map(self._collection, groups.values()), strict=True)))
         self._weighted = {key: weighted for key, (_, weighted, _) in zip(keys, groups, strict=True)}
-        for weight in self.parameters():  # what `apply_optimizer_in_backward` sets, less its hooks
-            weight._optimizer_classes = [_OPTIMIZER_CLASSES[job.optimizer]]  # type: ignore[attr-defined]
+        weights = {path.split(".")[-2]: weight for path, weight in self.named_parameters()}
+        for table in job.tables:  # what `apply_optimizer_in_backward` sets, less its hooks
+            weight = weights[self._names[table.name]]
+            weight._optimizer_classes = [_OPTIMIZER_CLASSES[job.optimizer_of(table)]]  # type: ignore[attr-defined]
             weight._optimizer_kwargs = [{"lr": learning_rate}]  # type: ignore[attr-defined]
 
     def forward(self, features: torchrec.KeyedJaggedTensor) -> dict[str, Any]:
