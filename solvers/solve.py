@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -9,6 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.faults import survived
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.result import Result, Termination
 from optplan.solvers.control.settings import Progress, Settings, Solver
@@ -17,7 +19,7 @@ from optplan.solvers.engines import processes
 from optplan.solvers.heuristics.greedy import proposals, solve_greedily
 from optplan.solvers.heuristics.restarts import restart_until_stopped
 from optplan.solvers.heuristics.tidy import tidy
-from optplan.solvers.presolve.reductions import candidate_bounds, quick_bound
+from optplan.solvers.presolve.reductions import candidate_bounds, quick_bound, refuse_too_many_shards
 from optplan.solvers.search.annealing import short_work
 from optplan.solvers.search.searcher import Searcher
 from optplan.solvers.strategies import STRATEGIES
@@ -26,6 +28,7 @@ from optplan.solvers.warm_up import first_engine, warm_up
 _TIDY_SHARE = 0.015
 _LAYOUT_WORK_PER_LOAD = 4e-7  # presolving and laying out a search, which cannot be cut short
 _PROGRESS_SECONDS = 0.2
+_TRY_FOR_PROOF = 1.0  # of work, before `gap_limit` applies: most small jobs are proved optimal by then
 _thread_pools = cache(ThreadpoolController)
 
 
@@ -36,6 +39,7 @@ def solve(
 
     A solve that has no assignment after the part `patience` of its time gives up.
     """
+    refuse_too_many_shards(problem)
     warm_up(settings.solver)
     # BLAS's threads would wait for cores that the searchers hold, and make sums depend on the number of cores.
     with _thread_pools().limit(limits=1, user_api="blas"):
@@ -58,6 +62,7 @@ class _Solve:
         kept_back = (1 - patience) * max(min(self.work, self.budget.left()), 0)
         self.budget.kept_back = lambda: 0.0 if self.shared.assignment else kept_back
         self.leading = Incumbent(problem, parent=self.shared)
+        self.budget.is_good_enough = self._is_within_gap_limit
         self.history: list[Progress] = []
         self.reported = -math.inf
         self.balanced: Assignment | None = None
@@ -81,7 +86,15 @@ class _Solve:
             self.shared.bound = self.leading.bound
             return self._result(self._tidied(self.leading.assignment), Termination.PROOF)
         limit = Termination.TIME_LIMIT if self.budget.timed else Termination.WORK_LIMIT
-        return self._result(self._tidied(self.shared.assignment), limit)
+        ended = Termination.GAP_LIMIT if self._is_within_gap_limit() else limit
+        return self._result(self._tidied(self.shared.assignment), ended)
+
+    def _is_within_gap_limit(self) -> bool:
+        """Under a work limit this reads only what does not depend on the clock."""
+        is_timed = self.budget.timed
+        effort = time.perf_counter() - self.started if is_timed else self.budget.spent
+        incumbent = self.shared if is_timed else self.leading
+        return effort >= min(_TRY_FOR_PROOF, self.work / 2) and incumbent.is_within(self.settings.gap_limit)
 
     def _searcher(self, incumbent: Incumbent, number: int) -> Searcher:
         budget = self.budget if number == 0 else replace(self.budget)  # each searcher counts its own work
@@ -92,8 +105,9 @@ class _Solve:
 
     def _lead(self) -> None:
         searcher = self._searcher(self.leading, 0)
-        for assignment in proposals(searcher):
-            self.leading.offer(assignment)
+        with survived("placing largest first"):
+            for assignment in proposals(searcher):
+                self.leading.offer(assignment)
         process = processes.borrow(first_engine(self.settings.solver))
         try:
             STRATEGIES[Solver(self.settings.solver)](searcher, process)
@@ -105,16 +119,16 @@ class _Solve:
     def _assist(self) -> None:
         while not (self.shared.assignment or self.shared.closest or self.budget.stop.wait(0.005)):
             pass
-        restart_until_stopped(self._searcher(self.shared, 1))
+        with survived("the second search"):
+            restart_until_stopped(self._searcher(self.shared, 1))
         self.budget.stop.wait()
 
     def _tidied(self, assignment: Assignment | None) -> Assignment | None:
         if assignment is None or not self.tidy_work:
             return assignment
-        try:
-            return tidy(self.problem, assignment, self.tidy_work, Budget(self.tidy_work, self.deadline))
-        except KeyboardInterrupt:
-            return assignment
+        with suppress(KeyboardInterrupt), survived("tidying the plan"):
+            assignment = tidy(self.problem, assignment, self.tidy_work, Budget(self.tidy_work, self.deadline))
+        return assignment
 
     def _watch(self) -> None:
         objective = self.shared.objective

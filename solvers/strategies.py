@@ -1,12 +1,13 @@
 """What `lp`, `cpsat` and `auto` do on the leading searcher. Each step returns at once when the run is over."""
 
-from itertools import count
+from itertools import count, takewhile
 
 from optplan.solvers.bounds.counted import solve_counted
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
 from optplan.solvers.bounds.placed import solve_placed
 from optplan.solvers.bounds.pooled import solve_pooled
 from optplan.solvers.bounds.subsolver import Subsolver
+from optplan.solvers.control.faults import survived
 from optplan.solvers.control.settings import Solver
 from optplan.solvers.engines.processes import Engine, EngineProcess
 from optplan.solvers.heuristics.restarts import explore_and_restart, first_search, search_from_hint
@@ -39,25 +40,30 @@ def _run(
     ranks: Subsolver,
     neighbourhoods: Subsolver | None = None,
 ) -> None:
-    work = searcher.budget.work
-    first_search(searcher)
-    relaxation = solve_pooled(pooled, 0.2 * work)
+    work, relaxation = searcher.budget.work, None
+    with survived("the first search"):
+        first_search(searcher)
+    with survived("the pooled bound"):
+        relaxation = solve_pooled(pooled, 0.2 * work)
     # A better plan rules out more candidates before the large programs are built. But where that takes long, and the
     # other core searches, the bound needs the time more.
     if not (relaxation and searcher.budget.timed and searcher.short_work > _LONG_SEARCH * work):
-        for hint in searcher.incumbent.hints[-1:]:
-            search_from_hint(searcher, hint)
-        explore_and_restart(searcher, 0)
+        with survived("the search from the pooled choice"):
+            for hint in searcher.incumbent.hints[-1:]:
+                search_from_hint(searcher, hint)
+            explore_and_restart(searcher, 0)
     if counted and relaxation:
-        solve_counted(counted, relaxation, 0.6 * work)
-    solve_placed(hosts, 0.25 * work, by_rank=False)
-    solve_placed(ranks, 0.4 * work, by_rank=True)
-    for number in count(1):
-        if searcher.done:
-            return
-        if neighbourhoods:
-            improve_neighbourhood(neighbourhoods, 0.01 * work)
-        explore_and_restart(searcher, number)
+        with survived("the bound by counts"):
+            solve_counted(counted, relaxation, 0.6 * work)
+    with survived("the bound by hosts"):
+        solve_placed(hosts, 0.25 * work, by_rank=False)
+    with survived("the bound by ranks"):
+        solve_placed(ranks, 0.4 * work, by_rank=True)
+    with survived("the search"):
+        for number in takewhile(lambda _: not searcher.done, count(1)):
+            if neighbourhoods:
+                improve_neighbourhood(neighbourhoods, 0.01 * work)
+            explore_and_restart(searcher, number)
 
 
 STRATEGIES = {Solver.LP: lp, Solver.CPSAT: cpsat, Solver.AUTO: auto}

@@ -9,8 +9,6 @@ import numpy as np
 
 from optplan.models.common.arrays import Ints, expand
 from optplan.models.common.enums import ShardingType
-from optplan.models.common.errors import InvalidInput
-from optplan.models.common.limits import MAX_SHARDS
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.loads import is_overlapped
 from optplan.models.encoding.groups import allowed_ranks, items_of, mixes
@@ -56,11 +54,6 @@ class Encoding:
     def decode(self, assignment: Assignment) -> list[Placement]:
         """The placements of an assignment, in the order of the job's tables."""
         candidates, placements = self.problem.candidates, {}
-        if (count := (candidates.pieces * candidates.span)[assignment.choice].sum()) > MAX_SHARDS:
-            raise InvalidInput(
-                f"the plan has {count:,} shards, and the limit is {MAX_SHARDS:,}. Constrain the small tables' "
-                "sharding_types, so that they do not have a shard on every rank."
-            )
         for item, candidate in enumerate(assignment.choice):
             starts = assignment.starts[self.problem.first_slot[item] :][: candidates.pieces[candidate]]
             for index, split in self.splits_for(item, candidate):

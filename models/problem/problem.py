@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints, expand
+from optplan.models.common.limits import MAX_SHARDS
 from optplan.models.step.step_time import pipelined_ms, step_ms
 
 
@@ -133,6 +134,9 @@ class Problem:
         item, index = expand(self.candidates.pieces[assignment.choice])
         return item, assignment.starts[self.first_slot[item] + index]
 
+    def shards_of(self, choice: Ints) -> int:
+        return int(self.candidates.pieces[choice] @ self.candidates.span[choice])
+
     def load_of(self, assignment: Assignment) -> Floats:
         """The load of every resource on every rank, as resources x ranks."""
         item, starts = self.pieces_of(assignment)
@@ -148,9 +152,9 @@ class Problem:
         return np.cumsum(steps.reshape(-1, width), axis=1, dtype=np.float64)[:, :-1]
 
     def objective(self, assignment: Assignment) -> float:
-        """The critical path of an assignment, or infinity if a memory overflows."""
+        """The critical path of an assignment, or infinity if a memory overflows or it has too many shards."""
         load = self.load_of(assignment)
-        if (load[self.phases :] > self.capacity).any():
+        if (load[self.phases :] > self.capacity).any() or self.shards_of(assignment.choice) > MAX_SHARDS:
             return np.inf
         return pipelined_ms(*self.sums(assignment.choice, load[: self.phases]), self.dense_ms)
 

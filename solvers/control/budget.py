@@ -12,7 +12,8 @@ class Budget:
     """Counts the work of a run. `work` is its size, in units that take about a second, and sizes every step.
 
     The clock decides nothing but when to stop, so a run that ends early does not depend on the machine's speed.
-    Without a `deadline`, the run stops once it has `spent` its work. It stops sooner by what is `kept_back`.
+    Without a `deadline`, the run stops once it has `spent` its work. It stops sooner by what is `kept_back`, and
+    at once when its result `is_good_enough`.
     """
 
     work: float
@@ -20,6 +21,7 @@ class Budget:
     spent: float = 0.0
     stop: threading.Event = field(default_factory=threading.Event)
     kept_back: Callable[[], float] = lambda: 0.0
+    is_good_enough: Callable[[], bool] = lambda: False
 
     @property
     def timed(self) -> bool:
@@ -30,8 +32,8 @@ class Budget:
 
     def halted(self) -> bool:
         """Whether even a step that is under way must end."""
-        return self.stop.is_set() or time.perf_counter() >= self.deadline - self.kept_back()
+        return self.stop.is_set() or self.is_good_enough() or time.perf_counter() >= self.deadline - self.kept_back()
 
     def over(self) -> bool:
         """Whether no further step may begin."""
-        return self.stop.is_set() or self.left() <= self.kept_back()
+        return self.stop.is_set() or self.is_good_enough() or self.left() <= self.kept_back()

@@ -6,7 +6,7 @@ import threading
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.settings import OPTIMAL_GAP
 
-_PROOF_GAP = 0.99 * OPTIMAL_GAP  # so that rounding in the final pricing cannot undo a proof
+_MARGIN = 0.99  # so that rounding in the final pricing cannot undo a proof
 
 
 class Incumbent:
@@ -28,7 +28,10 @@ class Incumbent:
     @property
     def proved(self) -> bool:
         """Whether the assignment is optimal, or there can be none."""
-        return self.objective <= self.bound * (1 + _PROOF_GAP)
+        return self.is_within(OPTIMAL_GAP)
+
+    def is_within(self, gap: float) -> bool:
+        return self.objective <= self.bound * (1 + _MARGIN * gap)
 
     def offer(self, assignment: Assignment, objective: float | None = None) -> None:
         """Takes a fully placed assignment of `problem`, which need not fit."""

@@ -9,6 +9,7 @@ from optplan.solvers.control.settings import Progress
 
 class Termination(StrEnum):
     PROOF = "proof"
+    GAP_LIMIT = "gap_limit"
     FINISHED = "finished"
     TIME_LIMIT = "time_limit"
     WORK_LIMIT = "work_limit"

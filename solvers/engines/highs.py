@@ -61,7 +61,10 @@ def solve(program: Program, limits: EngineLimits, report: Callable[[Solution], N
     highs.run()
     info = highs.getInfo()
     iterations = _ITERATIONS_AT_THE_ROOT + info.simplex_iteration_count + _ITERATIONS_PER_NODE * info.mip_node_count
-    return replace(_decode(highs, limits.cutoff), work=each * iterations)
+    solution = _decode(highs, limits.cutoff)
+    # Within its tolerances, HiGHS may leave a variable's range.
+    values = None if solution.values is None else solution.values.clip(0, program.upper)
+    return replace(solution, values=values, work=each * iterations)
 
 
 def _encode(program: Program, matrix: csr_array) -> Any:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import IO, TYPE_CHECKING, Any
 
-from optplan.models.common.errors import OptplanError
+from optplan.solvers.control.faults import EngineMissing
 
 if TYPE_CHECKING:
     from optplan.solvers.program.program import EngineLimits, Program, Solution
@@ -36,7 +36,7 @@ class Engine(StrEnum):
 
 
 class EngineDied(Exception):
-    """The process ended without an answer, as when the system kills it for its memory."""
+    """The engine gave no answer, as when the system kills its process for its memory."""
 
 
 class EngineProcess:
@@ -85,7 +85,9 @@ class EngineProcess:
                 )
                 raise EngineDied(f"the {engine} engine {fate}")
             if kind == "failed":
-                raise OptplanError(f"the {engine} engine failed: {payload}")
+                raise EngineDied(f"the {engine} engine failed with {payload}")
+            if kind == "missing":
+                raise EngineMissing(f"the {engine} engine cannot be imported: {payload}")
             report(payload)
         self.close()
         return None

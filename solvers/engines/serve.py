@@ -54,6 +54,8 @@ def main() -> None:
         try:
             solve = importlib.import_module(f"optplan.solvers.engines.{engine}").solve
             replies.send("done", solve(program, limits, replies.report))
+        except ImportError as error:
+            replies.send("missing", str(error))
         except Exception as error:
             replies.send("failed", f"{type(error).__name__}: {error}")
 

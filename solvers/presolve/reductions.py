@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats, Ints
+from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import MAX_SHARDS
 from optplan.models.problem.problem import Assignment, Problem, tidy_loads
 from optplan.models.problem.shortfall import shortfall
 from optplan.solvers.presolve.prices import Footprint, cannot_fit, price_memory
@@ -57,6 +59,20 @@ def _exposed_bounds(problem: Problem) -> Floats:
         if not cannot_fit(footprint, prices := price_memory(footprint, footprint.mean_cost)):
             candidate_bound[fits] = np.maximum(footprint.solo_cost, prices.bound + prices.reduced_cost)
     return candidate_bound
+
+
+def refuse_too_many_shards(problem: Problem) -> None:
+    """Raises if the cheapest candidates make more shards than a plan may have, as any good plan then would."""
+    if len(problem.item_kind) * (problem.candidates.pieces * problem.candidates.span).max() <= MAX_SHARDS:
+        return
+    footprint = Footprint.of(problem)
+    if (
+        count := problem.shards_of(price_memory(footprint, footprint.mean_cost).cheapest[problem.item_kind])
+    ) > MAX_SHARDS:
+        raise InvalidInput(
+            f"a good plan has about {count:,} shards, and the limit is {MAX_SHARDS:,}. Constrain the small tables' "
+            "sharding_types, so that they do not have a shard on every rank."
+        )
 
 
 def quick_bound(problem: Problem, candidate_bound: Floats) -> float:

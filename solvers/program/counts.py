@@ -16,6 +16,7 @@ from optplan.solvers.program.program import each, total
 
 MOST_CELLS = 8
 _SMALLEST = 1 / 7  # of a resource's length or capacity: smaller pieces are not worth counting
+_SHORTEST = 1e-3  # of the objective: a phase counts as at least this long
 _NEARLY = 0.85  # a piece of this part of a size counts as one of it, or a solver would switch to it
 _SIZES_PER_RESOURCE = 3
 _MEMORY_WEIGHT = 0.2  # a piece that fills a memory, against one as long as the objective
@@ -34,7 +35,7 @@ def counts_worth_trying(formulation: Formulation, values: Floats, also: Ints) ->
     """The sizes of the large pieces in a pooled solution, or of these other candidates, the weightiest first."""
     problem, load = formulation.problem, _least_loads(formulation)
     span, used = problem.candidates.span, np.union1d(np.flatnonzero(values[formulation.uses] > 0.01), also)
-    limit = np.append(values[formulation.length], np.ones(len(problem.capacity)))
+    limit = np.append(values[formulation.length].clip(_SHORTEST), np.ones(len(problem.capacity)))
     ceiling = np.append(formulation.longest, problem.capacity.max(axis=1) / formulation.unit[problem.phases :])
     counts = []
     for block in np.unique(span[used][span[used] < problem.ranks]).tolist():

@@ -12,7 +12,11 @@ from numba import njit
 
 from optplan import OptplanError, examples, optimize
 from optplan.models.common.compiling import cached_njit
+from optplan.models.costs.registry import cost_model_of
+from optplan.models.encoding.encoding import encode
+from optplan.solvers.control.settings import Settings
 from optplan.solvers.engines import processes
+from optplan.solvers.solve import solve
 
 
 @pytest.fixture
@@ -133,3 +137,22 @@ def test_a_function_compiles_where_no_cache_can_be_written(monkeypatch):
     with pytest.raises(RuntimeError, match="cannot cache"):
         njit(cache=True)(double)
     assert cached_njit()(double)(21) == 42
+
+
+@pytest.mark.parametrize(
+    "step", ["strategies.solve_pooled", "strategies.solve_placed", "strategies.explore_and_restart", "solve.tidy"]
+)
+def test_a_fault_in_one_step_leaves_a_plan_and_a_warning(job, step, monkeypatch):
+    monkeypatch.setattr(f"optplan.solvers.{step}", Mock(side_effect=OverflowError("too large")))
+    with pytest.warns(RuntimeWarning, match="going on without it. OverflowError: too large"):
+        plan = optimize(job, work_limit=0.3)
+    assert 0 < plan.lower_bound_ms <= plan.critical_path_ms
+
+
+@pytest.mark.parametrize("limit", [{"work_limit": 600}, {"time_limit": 600}])
+def test_a_solve_stops_within_its_gap_limit(limit, monkeypatch):
+    monkeypatch.setattr("optplan.solvers.solve._TRY_FOR_PROOF", 0)
+    problem = encode(cost_model_of(examples.load("nvidia-medium"))).problem
+    result = solve(problem, Settings(gap_limit=0.3, **limit))
+    assert result.termination == "gap_limit"
+    assert result.objective <= 1.3 * result.bound

@@ -5,10 +5,11 @@ import os
 import random
 import subprocess
 import sys
+import warnings
 
 import pytest
 
-from optplan import Constraints, Infeasible, NoPlanFound, Table, Topology, optimize
+from optplan import Constraints, Infeasible, InvalidInput, NoPlanFound, Table, Topology, optimize
 
 GIB = 2**30
 WHOLE = {"*": Constraints(sharding_types=["table_wise"])}
@@ -171,3 +172,30 @@ def test_each_feature_is_costed_by_its_own_batch_size(sharding_type):
 
     assert cost(8, 4096) == pytest.approx(cost(4104))
     assert cost(8, 8) < cost(8, 4096) < cost(4096, 4096)
+
+
+def test_a_phase_that_an_engine_makes_slightly_negative(exact_solver):
+    memory = {"device": "cpu", "ddr": (2793019424, 5159868954), "ssd": (0, 683462162)}
+    tables = [
+        Table("t0", 32, 64, pooling_factors=[1, 5], pooling="none", module="a"),
+        Table("t1", 881638, 64, pooling_factors=200, pooling="none", module="b"),
+        Table("t2", 681642, 6, pooling_factors=200, dtype="fp16", module="a"),
+        Table("t3", 1068545, 64, pooling_factors=[200, 200], pooling="none", module="a"),
+    ]
+    topology = Topology(2, preset="h100", local_world_size=1, **memory)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        plan = optimize(topology, tables, batch_size=16384, optimizer="adam", solver=exact_solver, work_limit=1)
+    assert 0 < plan.lower_bound_ms <= plan.critical_path_ms
+
+
+def test_too_many_shards_are_refused_before_the_search(monkeypatch):
+    monkeypatch.setattr("optplan.solvers.solve._Solve", None)
+    with pytest.raises(InvalidInput, match="163,840,000 shards, and the limit is 50,000,000"):
+        optimize(Topology.preset("h100", 16_384), [Table(f"t{index}", 100, 16) for index in range(10_000)])
+
+
+def test_a_search_keeps_within_the_limit_on_shards(monkeypatch):
+    job = {"topology": cluster(8), "tables": [Table("t", 10**7, 128, pooling_factors=100)], "batch_size": 4096}
+    assert len(plan_for(**job)["t"].shards) > 2
+    monkeypatch.setattr("optplan.models.problem.problem.MAX_SHARDS", 2)
+    assert len(plan_for(**job, work_limit=0.1)["t"].shards) <= 2
