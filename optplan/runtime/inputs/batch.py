@@ -56,18 +56,31 @@ class Batch:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class KeyedBatch(Batch):
+    """A `KeyedJaggedTensor` may also state what follows from its lengths. TorchRec trusts that, so it is checked."""
+
+    offsets: Tensor | None = None
+    length_per_key: Sequence[int] | None = None
+    offset_per_key: Sequence[int] | None = None
+
+
 def as_batch(batch: Any) -> Batch:
     """Returns a `Batch` as it is, and converts a `KeyedJaggedTensor` without importing TorchRec."""
     if isinstance(batch, Batch):
         return batch
     if not hasattr(batch, "stride_per_key"):
         raise InvalidInput(f"a batch must be a Batch or a KeyedJaggedTensor, not {type(batch).__name__}")
-    inverse = batch.inverse_indices_or_none()
-    return Batch(
+    inverse, offsets = batch.inverse_indices_or_none(), batch.offsets_or_none()
+    has_lengths = batch.lengths_or_none() is not None
+    return KeyedBatch(
         features=batch.keys(),
         ids=batch.values(),
         lengths=batch.lengths().view(-1),
         weights=batch.weights_or_none(),
-        batch_sizes=batch.stride_per_key() if batch.variable_stride_per_key() else None,
+        batch_sizes=batch.stride_per_key(),
         inverse_indices=None if inverse is None else dict(zip(*inverse, strict=True)),
+        offsets=offsets if has_lengths else None,
+        length_per_key=batch.length_per_key_or_none(),
+        offset_per_key=batch.offset_per_key_or_none(),
     )

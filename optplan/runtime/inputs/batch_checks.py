@@ -1,7 +1,8 @@
 """Checks a batch before any of it is sent. FBGEMM would silently turn a bad id into another row."""
 
+import reprlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +12,20 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import whole_number
-from optplan.runtime.comm.tensors import reduce_segments, segment_sums, to_device
-from optplan.runtime.inputs.batch import Batch, as_batch
+from optplan.runtime.comm.tensors import offsets_of, reduce_segments, segment_sums, starts_of, to_device
+from optplan.runtime.inputs.batch import Batch, KeyedBatch, as_batch
 from optplan.runtime.routing.routing import Routing
 
 _MAX_IDS = 2**31 - 1  # FBGEMM counts the ids of a batch in 32 bits
+_READINGS = 16  # the orders of features, and sets of tables, that are remembered
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 
 
 class CheckedBatch(NamedTuple):
     """A sound batch on the runtime's device. It may hold features that no table reads.
 
-    `bags` and `counts` (of ids) are in the batch's order, and `positions` has each planned feature's place in that.
+    `bags` and `counts` (of ids) are in the batch's order, and end with an empty feature for the outputs that are not
+    wanted. `positions` has the place of each output's feature in that order, and `inverse_indices` are by output too.
     """
 
     ids: Tensor
@@ -31,7 +34,21 @@ class CheckedBatch(NamedTuple):
     bags: Ints
     counts: Ints
     positions: Ints
-    inverse_indices: dict[str, Tensor]
+    inverse_indices: dict[int, Tensor]
+
+
+class _Reading(NamedTuple):
+    """How some tables read the batches that have these features.
+
+    Attributes:
+        positions: As in `CheckedBatch`.
+        rows: For each of the batch's features, those of the smallest table that reads it, or -1 if none does.
+        weighted_feature: One that needs weights, if there is any.
+    """
+
+    positions: Ints
+    rows: Ints
+    weighted_feature: str | None
 
 
 class BatchChecker:
@@ -42,46 +59,55 @@ class BatchChecker:
     """
 
     def __init__(self, routing: Routing, concatenated: Mapping[str, Sequence[str]], device: torch.device) -> None:
-        self._features, self._concatenated, self._device = routing.features, concatenated, device
-        tables = routing.plan.job.tables
-        by_falling_rows = sorted(tables, key=lambda table: -table.rows)
-        self._smallest_table = {name: table for table in by_falling_rows for name in table.feature_names}
-        self._rows = np.array([self._smallest_table[name].rows for name in self._features], np.uint64)
+        self._concatenated, self._device = concatenated, device
+        self._reads = [(routing.features[output.feature], output.table) for output in routing.outputs]
         self._largest_batches = routing.largest_batches if device.type == "cuda" else None
-        self._weighted_feature = next((table.feature_names[0] for table in tables if table.weighted), None)
-        self._last_names: tuple[str, ...] | None = None
-        self._last_positions = np.empty(0, np.int64)
+        self._readings: dict[object, _Reading] = {}
 
-    def check(self, given: Any) -> CheckedBatch:
+    def check(self, given: Any, tables: Collection[str] | None = None) -> CheckedBatch:
+        """If `tables` names some, only their features are read."""
         batch = as_batch(given)
-        positions = self._positions(tuple(batch.features))
+        reading = self._reading(tuple(batch.features), None if tables is None else frozenset(tables))
         ids, lengths = _integers("ids", batch.ids), _integers("lengths", batch.lengths)
         whole_number("the number of ids", len(ids), 0, _MAX_IDS)
         whole_number("the number of bags", len(lengths), 0, _MAX_IDS)
-        bags = _bags_per_feature(batch, len(lengths))
-        inverse = _inverse_indices(batch)
-        self._check_batch_sizes(bags[positions], inverse)
-        counts = None if ids.is_cpu else self._count_on_device(batch, ids, lengths, bags, positions, inverse)
+        bags, positions = np.append(_bags_per_feature(batch, len(lengths)), 0), reading.positions
+        inverse, offsets = _inverse_indices(batch), _stated_offsets(batch, len(lengths))
+        self._check_batch_sizes(bags[positions], positions < len(batch.features), inverse)
+        counts = None if ids.is_cpu else self._count_on_device(batch, ids, lengths, offsets, bags, reading, inverse)
         if counts is None:
             counts = _ids_per_feature(batch.features, lengths.cpu(), bags, len(ids))
-            self._check_ids(largest_per_segment(ids.cpu(), counts)[positions])
+            self._check_ids(largest_per_segment(ids.cpu(), counts)[positions], reading)
             _check_inverse_indices(inverse, batch.features, bags)
-        inverse = {name: self._moved(indices).clone() for name, indices in inverse.items()}
-        weights = self._weights(batch)
-        return CheckedBatch(self._moved(ids), self._moved(lengths), weights, bags, counts, positions, inverse)
+            if offsets is not None and not torch.equal(offsets.cpu(), offsets_of(lengths.cpu())):
+                raise InvalidInput("the batch's offsets are not the running sums of its lengths")
+        if isinstance(batch, KeyedBatch):
+            _check_stated_counts(batch, counts[:-1])
+        moved = {batch.features.index(name): self._moved(indices).clone() for name, indices in inverse.items()}
+        by_output = {i: moved[place] for i, place in enumerate(positions.tolist()) if place in moved} if moved else {}
+        weights = self._weights(batch, reading.weighted_feature)
+        return CheckedBatch(self._moved(ids), self._moved(lengths), weights, bags, counts, positions, by_output)
 
     def _count_on_device(
-        self, batch: Batch, ids: Tensor, lengths: Tensor, bags: Ints, positions: Ints, inverse: Mapping[str, Tensor]
+        self,
+        batch: Batch,
+        ids: Tensor,
+        lengths: Tensor,
+        offsets: Tensor | None,
+        bags: Ints,
+        reading: _Reading,
+        inverse: Mapping[str, Tensor],
     ) -> Ints | None:
         """Counts each feature's ids, or returns `None` if anything is out of bounds."""
         ids, lengths = self._moved(ids), self._moved(lengths)
-        counts, rows = segment_sums(lengths, bags), np.full(len(bags) + 1, -1)  # -1 for a feature that no table reads
-        rows[positions] = self._rows
+        counts = segment_sums(lengths, bags)
         feature_of_id = torch.searchsorted(counts.cumsum(0), torch.arange(len(ids), device=ids.device), right=True)
-        limits = to_device(rows, ids.device).index_select(0, feature_of_id)
+        limits = to_device(np.append(reading.rows, -1), ids.device).index_select(0, feature_of_id)
         faults = [(lengths < 0) | (lengths > len(ids)), (limits >= 0) & ((ids < 0) | (ids >= limits))]
+        if offsets is not None:
+            faults.append(self._moved(offsets) != offsets_of(lengths))
         if inverse:
-            bags_of = dict(zip(batch.features, bags.tolist(), strict=True))
+            bags_of = dict(zip(batch.features, bags.tolist(), strict=False))
             sizes = to_device(np.array([(bags_of[name], len(each)) for name, each in inverse.items()]), ids.device)
             indices = torch.cat([self._moved(each) for each in inverse.values()])
             limits = sizes[:, 0].repeat_interleave(sizes[:, 1], output_size=len(indices))
@@ -89,25 +115,31 @@ class BatchChecker:
         found = torch.cat([counts, torch.cat(faults).any().long()[None]]).cpu().numpy()
         return None if found[-1] or found[:-1].sum() != len(ids) else found[:-1]
 
-    def _check_ids(self, largest: np.ndarray) -> None:
-        for index in np.flatnonzero(largest >= self._rows).tolist():
-            name, table = self._features[index], self._smallest_table[self._features[index]]
-            raise InvalidInput(
-                f"feature {name!r}: id {largest.view(np.int64)[index]} is outside table {table.name!r}, "
-                f"whose rows are 0 to {table.rows - 1}"
-            )
+    def _check_ids(self, largest: np.ndarray, reading: _Reading) -> None:
+        """`largest` has the largest id for each output."""
+        rows = reading.rows[reading.positions]
+        for index in np.flatnonzero(largest >= rows.view(np.uint64)).tolist():
+            name, table = self._reads[index]
+            if table.rows == rows[index]:
+                raise InvalidInput(
+                    f"feature {name!r}: id {largest.view(np.int64)[index]} is outside table {table.name!r}, "
+                    f"whose rows are 0 to {table.rows - 1}"
+                )
 
-    def _check_batch_sizes(self, bags: Ints, inverse: Mapping[str, Tensor]) -> None:
+    def _check_batch_sizes(self, bags: Ints, read: np.ndarray, inverse: Mapping[str, Tensor]) -> None:
         if self._largest_batches is not None:
             for index in np.flatnonzero(bags > self._largest_batches).tolist():
                 raise InvalidInput(
-                    f"feature {self._features[index]!r} has {bags[index]:,} bags, and its TBE takes "
+                    f"feature {self._reads[index][0]!r} has {bags[index]:,} bags, and its TBE takes "
                     f"{self._largest_batches[index]:,} from a rank; plan with the true batch size"
                 )
         if self._concatenated and (inverse or bags.min() != bags.max()):
-            samples = dict(zip(self._features, bags.tolist(), strict=True)) | {k: len(v) for k, v in inverse.items()}
+            sizes = {
+                name: size for (name, _), size, is_read in zip(self._reads, bags.tolist(), read, strict=True) if is_read
+            }
+            samples = sizes | {name: len(indices) for name, indices in inverse.items()}
             for name, (first, *others) in self._concatenated.items():
-                for other in (other for other in others if samples[other] != samples[first]):
+                for other in (o for o in others if o in sizes and first in sizes and samples[o] != samples[first]):
                     raise InvalidInput(
                         f"the features of {name!r} need one batch size, but {first!r} has {samples[first]} "
                         f"and {other!r} has {samples[other]}"
@@ -119,25 +151,28 @@ class BatchChecker:
             return values.cpu()
         return (values.clone() if values.is_cpu else values).to(self._device, non_blocking=True)
 
-    def _positions(self, names: tuple[str, ...]) -> Ints:
-        if names != self._last_names:
-            position, times = {name: index for index, name in enumerate(names)}, Counter(names)
-            for name in self._features:
+    def _reading(self, names: tuple[str, ...], tables: frozenset[str] | None) -> _Reading:
+        if known := self._readings.get((names, tables)):
+            return known
+        position, times = {name: index for index, name in enumerate(names)}, Counter(names)
+        positions, rows, weighted = np.full(len(self._reads), len(names)), np.full(len(names) + 1, -1), None
+        for index, (name, table) in enumerate(self._reads):
+            if tables is None or table.name in tables:
                 if times[name] != 1:
                     raise InvalidInput(f"feature {name!r} must be in the batch once, but is there {times[name]} times")
-            self._last_names, self._last_positions = names, np.array([position[name] for name in self._features])
-        return self._last_positions
+                place = positions[index] = position[name]
+                rows[place] = table.rows if rows[place] < 0 else min(rows[place], table.rows)
+                weighted = weighted or (name if table.weighted else None)
+        if len(self._readings) == _READINGS:
+            self._readings.clear()
+        return self._readings.setdefault((names, tables), _Reading(positions, rows, weighted))
 
-    def _weights(self, batch: Batch) -> Tensor | None:
-        if self._weighted_feature is None:
+    def _weights(self, batch: Batch, weighted_feature: str | None) -> Tensor | None:
+        if weighted_feature is None:
             return None
         if not isinstance(batch.weights, Tensor) or batch.weights.shape != batch.ids.shape:
-            raise InvalidInput(
-                f"feature {self._weighted_feature!r} is weighted, so the batch needs a weight for each id"
-            )
-        if batch.weights.requires_grad:
-            raise InvalidInput("the weights of ids get no gradient; detach them")
-        return self._moved(batch.weights).float().contiguous()
+            raise InvalidInput(f"feature {weighted_feature!r} is weighted, so the batch needs a weight for each id")
+        return self._moved(batch.weights.detach()).float().contiguous()
 
 
 def largest_per_segment(values: Tensor, sizes: Ints) -> np.ndarray:
@@ -159,8 +194,28 @@ def _inverse_indices(batch: Batch) -> dict[str, Tensor]:
     return {name: _integers(f"feature {name!r}: inverse_indices", indices) for name, indices in given.items()}
 
 
+def _stated_offsets(batch: Batch, bags: int) -> Tensor | None:
+    if not isinstance(batch, KeyedBatch) or batch.offsets is None:
+        return None
+    if batch.offsets.numel() != bags + 1:
+        raise InvalidInput(f"the batch has {bags} lengths, but {batch.offsets.numel()} offsets")
+    return _integers("offsets", batch.offsets)
+
+
+def _check_stated_counts(batch: KeyedBatch, counts: Ints) -> None:
+    for field, stated in (("length_per_key", batch.length_per_key), ("offset_per_key", batch.offset_per_key)):
+        if stated is not None:
+            found = (counts if field == "length_per_key" else starts_of(counts)).tolist()
+            if list(stated) != found:
+                wrong = next((name for name, a, b in zip(batch.features, stated, found, strict=False) if a != b), None)
+                raise InvalidInput(
+                    f"feature {wrong or batch.features[-1]!r}: the batch's {field} is {reprlib.repr(list(stated))}, "
+                    f"but its lengths give {reprlib.repr(found)}"
+                )
+
+
 def _check_inverse_indices(inverse: Mapping[str, Tensor], features: Sequence[str], bags: Ints) -> None:
-    bags_of = dict(zip(features, bags.tolist(), strict=True)) if inverse else {}
+    bags_of = dict(zip(features, bags.tolist(), strict=False)) if inverse else {}
     for name, indices in inverse.items():
         if len(indices) and indices.cpu().numpy().view(np.uint64).max() >= bags_of[name]:
             raise InvalidInput(f"feature {name!r}: inverse_indices points outside its {bags_of[name]} bags")
@@ -169,13 +224,13 @@ def _check_inverse_indices(inverse: Mapping[str, Tensor], features: Sequence[str
 def _bags_per_feature(batch: Batch, total: int) -> Ints:
     features = len(batch.features)
     if batch.batch_sizes is None:
-        if total % features:
+        if not features or total % features:
             raise InvalidInput(f"{total} lengths do not divide among the features {_some(batch.features)}")
         return np.full(features, total // features)
     if len(batch.batch_sizes) != features:
         raise InvalidInput(f"there are {len(batch.batch_sizes)} batch sizes for the features {_some(batch.features)}")
     bags = np.asarray(batch.batch_sizes)
-    if bags.dtype != np.int64 or bags.min() < 0 or bags.max() > total:
+    if bags.dtype != np.int64 or bags.min(initial=0) < 0 or bags.max(initial=0) > total:
         sizes = zip(batch.features, bags.tolist(), strict=True)
         bags = np.array([whole_number(f"feature {name!r}: its batch size", size, 0, total) for name, size in sizes])
     if bags.sum() != total:

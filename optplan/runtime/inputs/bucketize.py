@@ -39,7 +39,7 @@ class Bucketizer:
 
     def split_on_cpu(self, batch: CheckedBatch) -> Buckets:
         """FBGEMM's operator takes several times as long here, for it branches on every id."""
-        order, split = batch.positions[self._split.batch_features], self._split
+        order, split = batch.positions[self._split.outputs], self._split
         weights = batch.weights.numpy() if split.weighted and batch.weights is not None else np.empty(0, np.float32)
         lengths, ids, split_weights, counts, places = split_ids(
             batch.lengths.numpy(),
@@ -60,7 +60,7 @@ class Bucketizer:
         )
 
     def split_with_fbgemm(self, batch: CheckedBatch) -> Buckets:
-        order, split = batch.positions[self._split.batch_features], self._split
+        order, split = batch.positions[self._split.outputs], self._split
         lengths, ids = (
             gather_segments(batch.lengths, batch.bags, order),
             gather_segments(batch.ids, batch.counts, order),

@@ -1,6 +1,6 @@
 """Input distribution: sends each id to the ranks that hold its row, for all tables at once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntFlag
 from typing import Any, NamedTuple
 
@@ -36,8 +36,8 @@ class Sizes(NamedTuple):
     """All that the layout of a step's vectors depends on.
 
     Attributes:
-        bags: This rank's batch size for each feature.
-        peer_bags: Every rank's batch size for the features of `IdRoutes.sized`.
+        bags: This rank's batch size for each output.
+        peer_bags: Every rank's batch size for the outputs of `IdRoutes.sized`.
         vectors: The vectors to make here, by held feature and consumer.
         sequence_ids: The number of ids of each of this rank's sources. It is all zero without sequence tables.
         first_vectors: For a source of a sequence table that is split by rows, how many ids earlier holders got. For
@@ -97,16 +97,18 @@ class InputDist:
         is_narrow = wire.id_bytes(routing.plan.job) == 4
         self._id_type, self._weight_type = (torch.int32, torch.float32) if is_narrow else (torch.int64, torch.float64)
 
-    def distribute(self, given: Any, is_prefetch: bool = False) -> tuple[Inputs | BadBatch, bool]:
-        """Also returns whether any rank's call is a prefetch."""
+    def distribute(
+        self, given: Any, is_prefetch: bool = False, tables: Collection[str] | None = None
+    ) -> tuple[Inputs | BadBatch, bool]:
+        """Also returns whether any rank's call is a prefetch. If `tables` names some, the others get no bags."""
         routes, flags = self.routes, _Flag.PREFETCHED.value * is_prefetch
         try:
-            batch = self._checker.check(given)
+            batch = self._checker.check(given, tables)
             buckets = [bucketizer.split(batch) for bucketizer in self._bucketizers]
             if self._requests:
                 buckets.append(self._requests.split(batch))
         except Exception as error:  # whatever it is, the other ranks must hear of it
-            nothing = np.zeros(len(self._routing.features) + routes.source_count, np.int64)
+            nothing = np.zeros(len(self._routing.outputs) + routes.source_count, np.int64)
             return BadBatch(error), bool(self._exchange_headers(flags | _Flag.REFUSED, nothing)[0] & _Flag.PREFETCHED)
         counts = [batch.counts, *_on_host([split.counts for split in buckets])]
         buckets = [each._replace(ids=each.ids[: sizes.sum()]) for each, sizes in zip(buckets, counts[1:], strict=True)]
@@ -171,7 +173,7 @@ class InputDist:
 
     def _sequence_places(self, buckets: Sequence[Buckets], counts: Sequence[Ints]) -> tuple[Ints, dict[int, Tensor]]:
         """An output's vectors arrive by holder, so this renumbers the places of ids to count within their outputs."""
-        firsts = [np.zeros(len(self._routing.features), np.int64)]
+        firsts = [np.zeros(len(self._routing.outputs), np.int64)]
         places: dict[int, Tensor] = {}
         for split, bucket, sizes in zip(self.routes.row_splits, buckets, counts, strict=False):
             by_holder = sizes.reshape(-1, len(split.features))
@@ -179,7 +181,7 @@ class InputDist:
             if bucket.places is not None:
                 within = ranges(to_device(firsts[-1], self._device), bucket.counts, len(bucket.ids))
                 by_output = within.index_select(0, bucket.places).split_with_sizes(by_holder.sum(0).tolist())
-                places |= zip(self._routing.tbe_features.output[split.features].tolist(), by_output, strict=True)
+                places |= zip(self._routing.tbe_features.target[split.features].tolist(), by_output, strict=True)
         return np.concatenate(firsts), places
 
     def _lookup_inputs(self, gathered: Tensor, by_segment: Ints, vectors: Ints) -> dict[LookupKind, Bags]:

@@ -36,7 +36,7 @@ class RowRequests:
 
     def __init__(self, routing: Routing, device: torch.device) -> None:
         self._stacks = routing.stacks
-        self._features = [np.array([routing.outputs[i].feature for i in stack.outputs]) for stack in self._stacks]
+        self._outputs = [np.array(stack.outputs) for stack in self._stacks]
         tables = [name for stack in self._stacks for name in stack.row_bounds]
         self._features_per_table = np.array([len(routing.plan.job.table(name).feature_names) for name in tables])
         self._holders = np.array([sum(len(each) - 1 for each in stack.row_bounds.values()) for stack in self._stacks])
@@ -44,7 +44,7 @@ class RowRequests:
 
     def split(self, batch: CheckedBatch) -> Buckets:
         """The ids for each table and holder. On a GPU, more ids follow than are counted."""
-        order = batch.positions[np.concatenate(self._features)]
+        order = batch.positions[np.concatenate(self._outputs)]
         sizes = reduce_segments(np.add, batch.counts[order], self._features_per_table)
         ids, counts, places = self._deduplicator.run(gather_segments(batch.ids, batch.counts, order), sizes)
         return Buckets(ids[:0], ids, None, np.zeros(len(counts), np.int64), counts, places)
@@ -54,8 +54,8 @@ class RowRequests:
         firsts = starts_of(counts)
         places = cast(torch.Tensor, buckets.places)
         starts, bags, done = firsts[starts_of(self._holders)], [], 0
-        for stack, features, start in zip(self._stacks, self._features, starts.tolist(), strict=False):
-            order = batch.positions[features]
+        for stack, outputs, start in zip(self._stacks, self._outputs, starts.tolist(), strict=False):
+            order = batch.positions[outputs]
             ids = places.narrow(0, done, int(batch.counts[order].sum())).sub_(start)
             if stack.is_sequence:
                 offsets = torch.arange(len(ids) + 1, device=ids.device)

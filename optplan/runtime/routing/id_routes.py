@@ -23,7 +23,7 @@ class RowSplit(NamedTuple):
     """Features of TBEs whose ids are split in one call, among equally many holders. `bounds` has each one's rows."""
 
     features: Ints
-    batch_features: Ints
+    outputs: Ints
     bounds: Ints
     weighted: bool
     is_sequence: bool
@@ -32,15 +32,15 @@ class RowSplit(NamedTuple):
 class IdRoutes:
     """Numbers the parts of a batch, and lists those that each rank needs.
 
-    A source is the bags of a feature; or, where rows are split, the bags that one holder gets of it; or the distinct
+    A source is the bags of an output; or, where rows are split, the bags that one holder gets of it; or the distinct
     ids that a holder gets of a table. A segment is a source's lengths, ids or weights, numbered
     `field * source_count + source`. Peers' segments follow a rank's own.
 
     Attributes:
         sources: For each shard group, the source of each holder and feature.
         outgoing: The segments for each peer in turn, of which there are `segment_counts`.
-        header: Picks each rank's header from a flag, the features' batch sizes and the sources' numbers of ids.
-        sized: The features whose batch sizes come after the flag in the headers that this rank gets.
+        header: Picks each rank's header from a flag, the outputs' batch sizes and the sources' numbers of ids.
+        sized: The outputs whose batch sizes come after the flag in the headers that this rank gets.
         size_columns: Where those headers have the size of each segment that arrives.
         lookup_order: For each lookup and each of its fields, the segments by feature and as in `Routing.consumers`.
         lookup_starts: Where each such field starts in `lookup_order`.
@@ -50,8 +50,8 @@ class IdRoutes:
 
     def __init__(self, routing: Routing) -> None:
         self._routing, rank, features = routing, routing.rank, routing.tbe_features
-        self.sources = {group: features.batch_feature[group.features][None] for group in routing.groups}
-        self.source_count = len(routing.features)
+        self.sources = {group: features.output[group.features][None] for group in routing.groups}
+        self.source_count = len(routing.outputs)
         self.row_splits = self._split_rows()
         self._number_requests()
 
@@ -61,19 +61,19 @@ class IdRoutes:
         self.segment_counts = np.diff(bounds) * (np.arange(routing.world_size) != rank)
 
         sized, headers = self._sized(), []
-        for peer, batch_features in enumerate(sized):
+        for peer, outputs in enumerate(sized):
             wanted = slice(bounds[peer], bounds[peer + 1])
             counted = source[wanted][field[wanted] == Field.IDS]
-            headers.append(np.concatenate([[0], 1 + batch_features, 1 + len(routing.features) + counted]))
+            headers.append(np.concatenate([[0], 1 + outputs, 1 + len(routing.outputs) + counted]))
         self.header, self.header_sizes, self.sized = np.concatenate(headers), list(map(len, headers)), sized[rank]
 
         field, feature = field[holder == rank], feature[holder == rank]
         self.size_columns = 1 + np.where(
             field == Field.LENGTHS,
-            np.searchsorted(self.sized, features.batch_feature[feature]),
+            np.searchsorted(self.sized, features.output[feature]),
             len(self.sized) + np.searchsorted(feature[field == Field.IDS], feature),
         )
-        self._order_lookups(field * len(features.output) + feature)
+        self._order_lookups(field * len(features.target) + feature)
 
     def _split_rows(self) -> list[RowSplit]:
         alike = defaultdict(list)
@@ -88,8 +88,8 @@ class IdRoutes:
             self.sources |= zip(groups, np.split(sources, ends[:-1], axis=1), strict=True)
             self.source_count += sources.size
             bounds = [block.row_bounds for group in groups for block in group.blocks for _ in block.table.feature_names]
-            batch_features = self._routing.tbe_features.batch_feature[features]
-            splits.append(RowSplit(features, batch_features, np.array(bounds), weighted, is_sequence))
+            outputs = self._routing.tbe_features.output[features]
+            splits.append(RowSplit(features, outputs, np.array(bounds), weighted, is_sequence))
         return splits
 
     def _number_requests(self) -> None:
@@ -114,12 +114,12 @@ class IdRoutes:
         return table[:, np.lexsort(table[::-1])]
 
     def _sized(self) -> list[Ints]:
-        """For each rank, the pooled features that it looks up, or whose sums it may take for its host."""
+        """For each rank, the pooled outputs that it looks up, or whose sums it may take for its host."""
         routing, pod = self._routing, self._routing.plan.job.replica.ranks_per_pod
         sized: list[list[Ints]] = [[] for _ in range(routing.world_size)]
         for group in routing.groups:
             if not group.is_replicated and not group.kind.is_sequence:
-                read, ranks = routing.tbe_features.batch_feature[group.features], np.array(group.holders)
+                read, ranks = routing.tbe_features.output[group.features], np.array(group.holders)
                 if group.sharding_type.splits_rows:
                     ranks = np.add.outer(np.unique(ranks // pod) * pod, range(pod)).ravel()
                 for rank in ranks.tolist():
@@ -132,7 +132,7 @@ class IdRoutes:
         first_arriving = len(Field) * self.source_count + np.arange(routing.world_size) * len(arriving)
 
         def segments(group: ShardGroup, field: Field) -> Ints:
-            keys = field * len(routing.tbe_features.output) + np.array(group.features)
+            keys = field * len(routing.tbe_features.target) + np.array(group.features)
             by_consumer = np.add.outer(np.searchsorted(arriving, keys), first_arriving)
             if group.is_replicated:
                 by_consumer[:] = -1

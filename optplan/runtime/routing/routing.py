@@ -56,13 +56,13 @@ class ColumnBlock(NamedTuple):
 
 
 class TbeFeatures(NamedTuple):
-    """For each feature of each column block of the plan: its output, its index in the batch, and its columns.
+    """For each feature of each column block of the plan: the output that it makes, and its columns.
 
-    Distinct rows go into a stack instead. The stacks are numbered on from the outputs.
+    `target` is that output too, or else the stack that distinct rows go into. Stacks are numbered on from the outputs.
     """
 
+    target: Ints
     output: Ints
-    batch_feature: Ints
     first_column: Ints
     width: Ints
     padded_width: Ints
@@ -108,7 +108,7 @@ class Routing:
         consumers: The ranks in the order of a TBE's bags. This one is last, so that what it sends lies together.
         held: This rank's shard groups for each of its lookups.
         held_features: The features of this rank's TBEs, one TBE after the other. `features_per_lookup` counts them.
-        largest_batches: The most bags that each of `features` may have in a rank's batch, on CUDA.
+        largest_batches: The most bags that the feature of each output may have in a rank's batch, on CUDA.
     """
 
     def __init__(self, plan: Plan, rank: int, per_table: Mapping[str, TableSettings] | None = None) -> None:
@@ -124,9 +124,9 @@ class Routing:
         self.stacks = self._stacks(outputs_of)
         self.tbe_features = self._number_features(outputs_of)
         self.held: dict[LookupKind, list[ShardGroup]] = {}
-        self.largest_batches = np.full(len(self.features), np.iinfo(np.int64).max)
+        self.largest_batches = np.full(len(self.outputs), np.iinfo(np.int64).max)
         for group in self.groups:
-            read = self.tbe_features.batch_feature[group.features]
+            read = self.tbe_features.output[group.features]
             self.largest_batches[read] = self.largest_batches[read].clip(max=kinds.largest_batch(group.kind))
             if rank in group.holders:
                 self.held.setdefault(group.kind, []).append(group)
@@ -188,7 +188,7 @@ class Routing:
                 for index in outputs_of[table.name][: len(table.feature_names)]:
                     group.features.append(len(features))
                     target = stack_of.get(table.name, index)
-                    features.append((target, self.outputs[index].feature, *columns, table.is_sequence))
+                    features.append((target, index, *columns, table.is_sequence))
         return TbeFeatures(*np.array(features).T)
 
     def _place_in_lookup(self, placement: Placement) -> int:

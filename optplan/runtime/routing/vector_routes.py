@@ -51,7 +51,7 @@ class VectorRoutes:
 
     def __init__(self, routing: Routing, id_routes: IdRoutes, groups: Sequence[ShardGroup]) -> None:
         self._rank, self._world_size = routing.rank, routing.world_size
-        self._pod, self._feature_count = routing.plan.job.replica.ranks_per_pod, len(routing.tbe_features.output)
+        self._pod, self._feature_count = routing.plan.job.replica.ranks_per_pod, len(routing.tbe_features.target)
         # Whether any rank at all takes part in each exchange.
         self.has_peers = self._world_size > 1 and not all(group.is_replicated for group in groups)
         self.has_relays = 1 < self._pod < self._world_size and any(map(_is_summed, groups))
@@ -73,7 +73,7 @@ class VectorRoutes:
         self.relayed_adds = _repeats(self.made_places, self.relayed_places)
         features, terms = routing.tbe_features, np.append(self.own.feature, self.incoming.feature)
         self.term_adds = _repeats(terms[:0], terms) & (features.is_sequence[terms] == 0)
-        self.relayed_columns = id_routes.sized.searchsorted(features.batch_feature[self.relayed.feature])
+        self.relayed_columns = id_routes.sized.searchsorted(features.output[self.relayed.feature])
 
     def _through_here(self, group: ShardGroup, sources: Ints) -> Ints:
         rank, pod, holders = self._rank, self._pod, np.array(group.holders)

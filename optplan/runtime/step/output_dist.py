@@ -22,7 +22,7 @@ class LookupLayout:
 
     def __init__(self, routing: Routing, sizes: Sizes, shapes: Sequence[Sequence[int]]) -> None:
         held, features, self._vectors = routing.held_features, routing.tbe_features, sizes.vectors
-        self._index, self._turn = np.zeros(len(features.output), np.int64), np.argsort(routing.consumers)
+        self._index, self._turn = np.zeros(len(features.target), np.int64), np.argsort(routing.consumers)
         self._index[held] = np.arange(len(held))
         self.shapes, dimensions = shapes, np.array(shapes, np.int64).reshape(-1, 2)
         self.starts = starts_of(dimensions.prod(1))
@@ -92,7 +92,7 @@ class OutputDist:
     def _lay_out_assembly(self, routing: Routing, sizes: Sizes, lookups: LookupLayout, outputs: Outputs) -> None:
         routes, features = self._routes, routing.tbe_features
         own, incoming = routes.own, routes.incoming
-        bags = sizes.bags[features.batch_feature[incoming.feature]]
+        bags = sizes.bags[features.output[incoming.feature]]
         rows = np.where(features.is_sequence[incoming.feature], sizes.sequence_ids[incoming.source], bags)
         self._incoming = Messages(incoming, incoming.sender, rows, routing)
         arrived = np.add(self._incoming.places, [[self._made_size], [0]])
@@ -100,7 +100,7 @@ class OutputDist:
         source = Places(*np.concatenate([lookups.places(own), arrived], axis=1))
         rows = np.append(lookups.rows(own), rows)
         target = outputs.places(terms.feature, sizes.first_vectors[terms.source], sizes)
-        widths, tensors = features.width[terms.feature], outputs.tensor_of[features.output[terms.feature]]
+        widths, tensors = features.width[terms.feature], outputs.tensor_of[features.target[terms.feature]]
         self._scatter, is_copied = MatrixCopy(target, source, rows, widths), tensors < outputs.assembled
         self._assemble = MatrixCopy(
             source.at(is_copied), target.at(is_copied), rows[is_copied], widths[is_copied], routes.term_adds[is_copied]

@@ -45,7 +45,7 @@ class Outputs:
         dims = [*(output.table.dim for output in outputs), *(stack.dim for stack in routing.stacks)]
         terms = np.zeros(len(dims), np.int64)
         for group in routing.groups:
-            np.add.at(terms, routing.tbe_features.output[group.features], len(group.holders))
+            np.add.at(terms, routing.tbe_features.target[group.features], len(group.holders))
         taken = {index for indices in self.concatenated.values() for index in indices}
         alone = [index for index in range(len(outputs)) if index not in taken]
         promised = [*self.concatenated.values(), *([index] for index in sorted(alone, key=lambda i: terms[i] == 1))]
@@ -60,7 +60,7 @@ class Outputs:
                 self._widths[tensor] += dims[index]
         self._names = dict(zip(self.concatenated, count(len(routing.stacks)), strict=False))
         self._names |= {outputs[index].key: int(self.tensor_of[index]) for index in alone}
-        self._features = np.array([outputs[indices[0]].feature for indices in promised])
+        self._firsts = np.array([indices[0] for indices in promised])
         self._is_sequence = np.array([outputs[indices[0]].table.is_sequence for indices in promised])
         self._means = sorted(
             {int(self.tensor_of[index]) for index, output in enumerate(outputs) if output.table.pooling is Pooling.MEAN}
@@ -68,12 +68,12 @@ class Outputs:
 
     def shapes(self, sizes: Sizes) -> Ints:
         """The height and the width of each tensor."""
-        heights = np.where(self._is_sequence, sizes.sequence_ids[self._features], sizes.bags[self._features])
+        heights = np.where(self._is_sequence, sizes.sequence_ids[self._firsts], sizes.bags[self._firsts])
         return np.column_stack([np.append(sizes.stack_rows, heights), self._widths])
 
     def places(self, features: Ints, first_rows: Ints, sizes: Sizes) -> Places:
         """Where the vectors of these TBE features go, from these rows on, if all tensors lie end to end."""
-        outputs = self._routing.tbe_features.output[features]
+        outputs = self._routing.tbe_features.target[features]
         tensors, columns = self.tensor_of[outputs], self._routing.tbe_features.first_column[features]
         starts, strides = starts_of(self.shapes(sizes).prod(1))[tensors], self._widths[tensors]
         return Places(starts + first_rows * strides + self._first_columns[outputs] + columns, strides)
@@ -94,15 +94,14 @@ class Outputs:
             lengths = [by_position[position] for position in batch.positions.tolist()]
             for tensor in self._means:
                 tensors[tensor] = tensors[tensor].div_(self._divisors(tensor, lengths))
-            for index, (_, table, feature) in enumerate(self._routing.outputs if batch.inverse_indices else ()):
-                bags = batch.inverse_indices.get(self._routing.features[feature])
-                if bags is not None:
-                    rows = _ids_of_bags(lengths[feature].long(), bags) if table.is_sequence else bags
-                    tensors[self.tensor_of[index]] = tensors[self.tensor_of[index]].index_select(0, rows)
+            for index, bags in batch.inverse_indices.items():
+                is_sequence = self._routing.outputs[index].table.is_sequence
+                rows = _ids_of_bags(lengths[index].long(), bags) if is_sequence else bags
+                tensors[self.tensor_of[index]] = tensors[self.tensor_of[index]].index_select(0, rows)
         return {name: tensors[tensor] for name, tensor in self._names.items()}
 
     def _divisors(self, tensor: int, lengths: Sequence[Tensor]) -> Tensor:
-        outputs = [self._routing.outputs[index] for index in self.members[tensor]]
+        outputs = [self._routing.outputs[index]._replace(feature=index) for index in self.members[tensor]]
         if len(outputs) == 1:
             return lengths[outputs[0].feature].clamp(min=1)[:, None]
         ones = torch.ones_like(lengths[outputs[0].feature])

@@ -43,7 +43,6 @@ FAULTS = {
     "feature 'user' must be in the batch once, but is there 2": Batch(["user", "item", "user"], *[torch.zeros(0)] * 2),
     "feature 'item' is weighted": replace(good(), weights=None),
     "needs a weight for each id": replace(good(), weights=torch.ones(5)),
-    "get no gradient": replace(good(), weights=torch.ones(6, requires_grad=True)),
     "feature 'item': inverse_indices points": replace(good(), inverse_indices={"item": torch.tensor([0, 2])}),
     "feature 'user': inverse_indices points": replace(good(), inverse_indices={"user": torch.tensor([-1])}),
     "feature 'x' has inverse_indices": replace(good(), inverse_indices={"x": torch.tensor([0])}),
@@ -56,6 +55,28 @@ FAULTS = {
 def test_a_fault_is_named(message):
     with pytest.raises(InvalidInput, match=message):
         ShardedEmbeddings(plan_of(1, TABLES, "table_wise"))(FAULTS[message])
+
+
+CONTRADICTIONS = {
+    r"feature 'user': the batch's length_per_key is \[1, 3\], but its lengths give \[2, 2\]": {
+        "length_per_key": [1, 3]
+    },
+    "feature 'item': the batch's offset_per_key": {"offset_per_key": [0, 1, 4]},
+    "offsets are not the running sums": {"offsets": torch.tensor([0, 2, 2, 3, 4])},
+    "4 lengths, but 3 offsets": {"offsets": torch.tensor([0, 2, 4]), "stride": 2},
+    "2 bags in all, but 4 lengths": {"stride": 1},
+}
+
+
+@pytest.mark.parametrize("message", CONTRADICTIONS)
+def test_a_keyed_jagged_tensor_that_contradicts_itself_is_refused(message):
+    keyed = pytest.importorskip("torchrec").KeyedJaggedTensor
+    given = ["user", "item"], torch.tensor([1, 7, 8, 9]), torch.ones(4), torch.ones(4, dtype=torch.int32)
+    embeddings, sound = ShardedEmbeddings(plan_of(1, TABLES, "table_wise")), keyed(*given).sync()
+    sound.offsets()
+    embeddings(sound)
+    with pytest.raises(InvalidInput, match=message):
+        embeddings(keyed(*given, **CONTRADICTIONS[message]))
 
 
 def fail_on_the_last_rank(plan):

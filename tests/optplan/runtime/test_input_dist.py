@@ -1,12 +1,17 @@
+from unittest.mock import patch
+
 import torch
 
 from optplan import Placement, Plan, Table, Topology
 from optplan.models.sharding.splits import row_shards
-from optplan.runtime import Batch
+from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.inputs.input_dist import InputDist
 from optplan.runtime.routing.routing import Routing
+from tests.optplan.runtime.plans import assorted_tables, plan_of, random_bags
+from tests.optplan.runtime.pretend_device import pretending
+from tests.optplan.runtime.reference import this_rank
 
 
 def distribute(plan):
@@ -29,3 +34,23 @@ def test_ids_past_32_bits_arrive_whole_with_their_weights(on_ranks):
         ([2**32 + 1, 2**32], [0, 1, 2], [3.0, 3.0]),
         ([2**33 - 1] * 2, [0, 1, 2], torch.tensor([0.1, 0.1]).tolist()),
     ]
+
+
+def look_up_some_tables(plan):
+    embeddings, wanted = ShardedEmbeddings(plan), {"twin", "mean", "history"}
+    given = random_bags(plan.job.tables, 1 + this_rank(), variable=True)
+    expected = embeddings(Batch.from_bags(**given))
+    names = ["left", "mean", "clicks", "views"]
+    bags, inverse = ({k: v for k, v in given[field].items() if k in names} for field in ("bags", "inverse_indices"))
+    distribute = InputDist.distribute
+    with patch.object(InputDist, "distribute", lambda self, batch, *_, **__: distribute(self, batch, False, wanted)):
+        found = embeddings(Batch.from_bags(bags, inverse_indices=inverse))
+    for key, output in found.items():
+        torch.testing.assert_close(output, expected[key] if key in ["left@twin", *names] else expected[key][:0])
+
+
+def test_tables_that_are_not_asked_for_need_no_features_and_get_no_bags(on_ranks):
+    for seed in range(3):
+        plan = plan_of(2, assorted_tables(), seed=seed, distinct=0.3)
+        on_ranks(2, look_up_some_tables, plan)
+        on_ranks(2, pretending, look_up_some_tables, plan)
