@@ -77,7 +77,7 @@ def report(title: str, plan: Plan, samples: list[dict[str, np.ndarray]]) -> floa
 
 def train(plan: Plan, samples: list[dict[str, np.ndarray]]) -> dict[str, Counters]:
     with tempfile.TemporaryDirectory() as folder:
-        embeddings = ShardedEmbeddings(plan, storage_dir=folder)
+        embeddings = ShardedEmbeddings(plan, 0.01, storage_dir=folder)
         for step, (batch, next_batch) in enumerate(pairwise(map(batch_of, samples))):
             if step == WARM_STEPS:
                 warm = embeddings.cache_counters()

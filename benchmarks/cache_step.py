@@ -31,15 +31,15 @@ def main() -> None:
     rng = np.random.default_rng(0)
     ids = power_law_ids(ROWS, EXPONENT, (WARM_STEPS + args.steps + 1, BATCH_SIZE, POOLING), rng)
     batches = [batch_of({TABLE.name: bags}) for bags in ids]
-    in_memory = ShardedEmbeddings(one_table_plan(TABLE, BATCH_SIZE, None, args.optimizer))
+    in_memory = ShardedEmbeddings(one_table_plan(TABLE, BATCH_SIZE, None, args.optimizer), 0.01)
     plan = one_table_plan(TABLE, BATCH_SIZE, LOAD_FACTOR, args.optimizer)
     weights = {TABLE.name: in_memory.full_weight(TABLE.name)}
     with tempfile.TemporaryDirectory() as folder:
         runs = {
             "in memory": in_memory,
-            "cached": ShardedEmbeddings(plan, storage_dir=f"{folder}/a", weights=weights),
-            "cached, rows start on first touch": ShardedEmbeddings(plan, storage_dir=f"{folder}/b"),
-            "cached, with prefetch": ShardedEmbeddings(plan, storage_dir=f"{folder}/c", weights=weights),
+            "cached": ShardedEmbeddings(plan, 0.01, storage_dir=f"{folder}/a", weights=weights),
+            "cached, rows start on first touch": ShardedEmbeddings(plan, 0.01, storage_dir=f"{folder}/b"),
+            "cached, with prefetch": ShardedEmbeddings(plan, 0.01, storage_dir=f"{folder}/c", weights=weights),
         }
         compare_steps(runs, batches)
         time_backward_lookup(runs["cached"], np.unique(ids[0]), rng)

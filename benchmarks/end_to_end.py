@@ -35,7 +35,7 @@ def measure(plans: list[Plan], rounds: int) -> np.ndarray:
     silence_torchrec()
     workload = Workload(plans[0].job)
     as_keyed = Workload(workload.job, map(keyed, workload.batches))  # so that both runtimes get the same kind of batch
-    steps = {(1, index): as_keyed.step_of(ShardedEmbeddings(plan)) for index, plan in enumerate(plans)}
+    steps = {(1, index): as_keyed.step_of(ShardedEmbeddings(plan, 0.01)) for index, plan in enumerate(plans)}
     for index, plan in enumerate(plans):
         with suppress(InvalidInput):
             steps[0, index] = torchrec_step(plan, workload)

@@ -58,7 +58,7 @@ def keyed(batch: Batch) -> KeyedJaggedTensor:
 
 
 def our_step(plan: Plan, gradients: list[torch.Tensor]) -> Step:
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     return lambda batch: torch.autograd.backward(list(embeddings(keyed(batch)).values()), gradients)
 
 

@@ -48,7 +48,7 @@ def time_plans(
 def embeddings_to_time(plan: Plan, **options: Any) -> ShardedEmbeddings:
     """All their weights are equal, which makes them quick to load."""
     weights = {table.name: torch.full([1, 1], 0.1).expand(table.rows, table.dim) for table in plan.job.tables}
-    return ShardedEmbeddings(plan, weights=weights, **options)
+    return ShardedEmbeddings(plan, 0.01, weights=weights, **options)
 
 
 def time_phases(embeddings: ShardedEmbeddings, step: Task, steps: int) -> tuple[Phase, ...]:

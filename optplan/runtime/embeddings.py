@@ -1,13 +1,12 @@
 """The module that runs a plan."""
 
 import secrets
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,20 +25,25 @@ from optplan.runtime.agreement import require_agreement
 from optplan.runtime.comm.devices import choose_device
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.replicas import Replicas
-from optplan.runtime.comm.timer import PhaseTimer, Scheduler
+from optplan.runtime.comm.timer import PhaseTimer
+from optplan.runtime.comm.watchdog import Watchdog
 from optplan.runtime.inputs.input_dist import BadBatch
 from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
-from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.lookups.table_settings import TableSettings, checked_learning_rate, checked_patterns
+from optplan.runtime.lookups.table_settings import TableSettings, checked_betas, checked_eps, checked_patterns
 from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.state import table_state
 from optplan.runtime.state.reshard import Move
-from optplan.runtime.step.join import Shadow, adapt_calling_join
+from optplan.runtime.state.table_module import TableModule, add_at
+from optplan.runtime.step.join import Shadow, adapt_join
 from optplan.runtime.step.outputs import checked_concatenations
 from optplan.runtime.step.prefetch import Prefetcher
-from optplan.runtime.step.step import Step, StepRunner
+from optplan.runtime.step.runner import StepRunner
+from optplan.runtime.step.step import Step
+from optplan.runtime.training.optimizers import FusedOptimizer
+from optplan.runtime.training.parameters import TableParameter
+from optplan.runtime.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from optplan.runtime.lookups.cache import Counters
@@ -50,10 +54,11 @@ _INPUT_DIST = PhaseKey(Stage.INPUT_DIST)
 class ShardedEmbeddings(torch.nn.Module, Joinable):
     """A plan's tables, spread over the ranks of a process group. Every rank must make the same calls.
 
-    Backward applies the plan's optimizer to the mean of the ranks' gradients. So the tables are not among
-    `parameters()`, and neither another optimizer nor `DistributedDataParallel` sees them.
+    Each table has a parameter, at `embedding_bags.NAME.weight` or `embeddings.NAME.weight`. The torch optimizer that
+    holds it steps the table by the mean of the ranks' gradients, unless the table has a rate.
 
     Args:
+        learning_rate: If it is given, backward steps the tables by the plan's optimizer, and others pass over them.
         weights: Whole tables to start from, by name. A rank reads only its shards, so they may be memory-mapped.
         per_table: Settings by a table's name or a glob. Field by field, a later glob wins, and a name wins over all.
         concatenate: Lists of pooled outputs, by any names. Each list comes as one `[samples, total width]` tensor.
@@ -61,19 +66,20 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         process_group: By default the default group, or none for one rank.
         device: By default the current GPU, if the plan is for CUDA and the group can reach one, and else the CPU.
         seed: The seed of the default weights, which are the same under every plan.
-        eps: What Adagrad and Adam add to their denominators.
-        betas: The decay rates of Adam's two moments.
+        eps: What Adagrad and Adam add to their denominators, where backward steps the tables.
+        betas: The decay rates of Adam's two moments, likewise.
     """
 
     @torch.inference_mode(False)
     def __init__(
         self,
         plan: Plan,
-        learning_rate: float = 0.01,
+        learning_rate: float | None = None,
         *,
         weights: Mapping[str, Tensor | np.ndarray] | None = None,
         per_table: Mapping[str, TableSettings] | None = None,
         concatenate: Mapping[str, Sequence[str]] | None = None,
+        compact: Sequence[str] | None = None,
         storage_dir: FilePath | None = None,
         process_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
@@ -84,7 +90,6 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         super().__init__()
         Joinable.__init__(self)
         ranks = self._ranks = Ranks(process_group)
-        # A prefetch moves the ids to a process group of their own, and a `Join` also the rest of a step.
         self._id_ranks, self._step_ranks = Ranks(process_group), Ranks(process_group)
         self._groups: dict[int, tuple[Replicas, Replicas]] = {}  # the same two, for each number of replicas
         self._name = ranks.share(f"optplan-{secrets.token_hex(8)}")
@@ -96,25 +101,35 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         settings = {"learning_rate": learning_rate, "seed": seed, "eps": eps, "betas": betas}
         require_agreement(plan, settings | {"per_table": self._per_table}, ranks)
         given = table_state.check_weights(plan, weights, ranks)
-        self._scheduler, self._is_frozen = Scheduler(), False
-        self._shadow: Shadow | None = None
         with ranks.together():
+            fused_optimizer = FusedOptimizer(checked_eps(eps), checked_betas(betas))
+            if learning_rate is not None:
+                fused_optimizer.set_rate(learning_rate)
             self._context = Context(
-                OptimizerSettings.checked(plan.job.optimizer, learning_rate, eps, betas),
                 choose_device(plan.job.topology.device, device, ranks),
                 ranks.rank,
                 whole_number("seed", seed, -(2**63), 2**64),
                 None if storage_dir is None else Path(storage_dir).absolute(),
             )
+        self._compact, self._watchdog = compact, Watchdog(ranks, self._name)
         with ExitStack() as on_failure:
             on_failure.callback(self._close_groups)
-            self._runner = self._build(plan, self._context, {}, on_failure)
-            held = table_state.held_shards(self.lookups)
+            # Ids and the rest of a step each get a process group of their own. NCCL's take memory, and so wait for the
+            # first prefetch or `Join`.
+            if self.device.type == "cpu":
+                self._id_ranks.isolate(f"{self._name}-ids", self.device)
+                self._step_ranks.isolate(self._name, self.device)
+            runner = self._build(plan, {}, dict.fromkeys(plan, 0), on_failure)
+            held = table_state.held_shards(runner.lookups.values())
             with ranks.together():
                 table_state.initialize(held, weights)
-            table_state.start_from_first_copy(plan, held, given, self._runner.replicas)
+            table_state.start_from_first_copy(plan, held, given, runner.replicas)
             on_failure.pop_all()
         self._prefetcher = Prefetcher(f"{self._name}-ids", self.device)
+        self._trainer = Trainer(self, fused_optimizer, on_adoption=lambda optimizer: None)
+        self.table_modules: dict[str, TableModule] = {}
+        self._attach(runner)
+        adapt_join()
 
     @property
     def plan(self) -> Plan:
@@ -130,42 +145,59 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         return tuple(self._runner.lookups.values())
 
     @property
-    def learning_rate(self) -> float:
-        """It may be set at any time. A step uses the rate that was set at its forward."""
-        return self._context.optimizer.learning_rate
+    def table_parameters(self) -> dict[str, TableParameter]:
+        """The parameter that stands for each table, by the table's name."""
+        return self._trainer.parameters
+
+    @property
+    def fused_optimizer(self) -> FusedOptimizer:
+        """A torch optimizer for schedulers, with the rate of every table that backward steps."""
+        return self._trainer.fused_optimizer
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The rate of the tables that have none of their own. Once there is one, backward steps all tables.
+
+        It may be set at any time. A step uses the rate that was set at its forward.
+        """
+        return self.fused_optimizer.rate()
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self._context.optimizer.learning_rate = checked_learning_rate(value)
+        self.set_learning_rate(value)
 
-    @torch._disable_dynamo  # sizes depend on the data, so `torch.compile` breaks its graph here
+    def set_learning_rate(self, value: float, module: str | None = None) -> None:
+        """Sets `learning_rate`, or does so for the tables of one module."""
+        self._trainer.set_learning_rate(value, module)
+
+    @torch._disable_dynamo
     def forward(self, batch: Any) -> dict[str, Tensor]:
         """Looks up a `Batch` or a `KeyedJaggedTensor`.
 
         Each feature gets an FP32 tensor of `[bags, dim]`, or of `[ids, dim]` from a sequence table. A feature that
         several tables read gets one from each, named `feature@table`. A bad batch raises `InvalidInput` on every rank.
         """
+        return self.look_up(batch)
+
+    @torch._disable_dynamo  # sizes depend on the data, so `torch.compile` breaks its graph here
+    def look_up(self, batch: Any, tables: Collection[str] | None = None) -> dict[str, Tensor]:
+        """A forward of only these tables. The batch needs only their features, and gets only their outputs."""
         if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels cannot be reached
             with torch.inference_mode(False), torch.no_grad():
-                return ShardedEmbeddings.forward(self, batch)
-        self._open_runner()
-        training = torch.is_grad_enabled() and not self._is_frozen and not self.plan.job.inference
-        before_backward = None
-        if self._shadow is not None and self._join_config.enable:
+                return self.look_up(batch, tables)
+        runner, chosen = self._open_runner(), None if tables is None else frozenset(tables)
+        if self.is_joining:
             Join.notify_join_context(self)
-            before_backward = self._shadow.announce_forward(training)
-        return self._start_step(batch).outputs(training, before_backward)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freezes the tables, or lets them train again. The same call on a parent module does not reach them."""
-        self._is_frozen = not requires_grad
-        return self
+        outputs = self._trainer.look_up(partial(self._start_step, batch, chosen), tables)
+        if chosen is None:
+            return outputs
+        return {key: each for key, each in outputs.items() if all(t.name in chosen for t in runner.output_tables[key])}
 
     @torch._disable_dynamo
     @torch.inference_mode(False)
-    def prefetch(self, batch: Any) -> None:
-        """Starts to distribute the batch of the next `forward`, which reports any fault in it."""
-        self._prefetcher.start(self._open_runner(), batch)
+    def prefetch(self, batch: Any, tables: Collection[str] | None = None) -> None:
+        """Starts to distribute the batch of the next `forward` or `look_up`, which reports any fault in it."""
+        self._prefetcher.start(self._open_runner(), batch, None if tables is None else frozenset(tables))
 
     def join_hook(self, divide_by_initial_world_size: bool = True, **_: Any) -> JoinHook:
         """Is called by `Join`, within which ranks may have different numbers of batches."""
@@ -174,12 +206,21 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         runner = self._open_runner()
         if self._ranks.size == 1:
             return JoinHook()
-        adapt_calling_join(self)
         self._prefetcher.wait()
         self._prefetcher.isolate(runner)
         self._step_ranks.isolate(self._name, self.device)
-        self._shadow = Shadow(runner, self._start_step)
-        return self._shadow
+        self._prefetcher.is_uneven = True
+        self._trainer.shadow = Shadow(runner, self._trainer.kept, self._start_step, self._trainer.follow)
+        return self._trainer.shadow
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether this rank is within the block of a `Join`."""
+        return self._trainer.shadow is not None and self._trainer.shadow.is_announcing
+
+    @property
+    def join_parts(self) -> list["ShardedEmbeddings"]:
+        return [self]
 
     @property
     def join_device(self) -> torch.device:
@@ -193,7 +234,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def sync(self) -> None:
         """Averages the replicas' weights and optimizer state now, and counts `sync_every` steps from here."""
         self._prefetcher.wait()
-        self._open_runner().sync(self._scheduler)
+        self._open_runner().sync()
 
     def full_weight(self, table: str) -> Tensor:
         """A copy of a whole table, on every rank: the mean of any replicas. Integer tables come back as FP32."""
@@ -202,7 +243,8 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def full_optimizer_state(self, table: str) -> dict[str, Tensor]:
         """Copies of a whole table's state, on every rank. Row-wise Adagrad's has a column for each column shard."""
         self.plan.job.table(table)  # a wrong name is an error even where there is no state
-        return {name: self._gather(table, part) for part, name in enumerate(table_state.state_names(self.plan), 1)}
+        names = table_state.state_names(self.plan, table)
+        return {name: self._gather(table, part) for part, name in enumerate(names, 1)}
 
     def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
         """Writes a checkpoint to a folder that all ranks share. Until it is complete, the last one there stays usable.
@@ -213,7 +255,8 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         from optplan.runtime.state.checkpoint.save import save_checkpoint  # torch's part takes a second to import
 
         self.sync()
-        save_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra)
+        steps = max(self._runner.steps.values())
+        save_checkpoint(Path(path), self.plan, self._held(), steps, self.learning_rate, self._ranks, extra)
 
     def load(self, path: FilePath, extra: dict[str, Any] | None = None, *, weights_only: bool = False) -> None:
         """Reads a checkpoint that was saved under any plan and world size, and fills `extra` in place.
@@ -223,7 +266,10 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         from optplan.runtime.state.checkpoint.load import load_checkpoint
 
         self._prefetcher.drop()
-        load_checkpoint(Path(path), self.plan, self._held(), self._context.optimizer, self._ranks, extra, weights_only)
+        steps, rate = load_checkpoint(Path(path), self.plan, self._held(), self._ranks, extra, weights_only)
+        self._runner.steps.update(dict.fromkeys(self.plan, steps))
+        if rate is not None:
+            self.learning_rate = rate
         if self._runner.averager:
             self._runner.averager.forget()
 
@@ -236,18 +282,20 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         """
         old, old_shards = self._open_runner(), self._held()
         require_agreement(plan, {}, self._ranks)
+        with self._ranks.together():
+            if self._trainer.awaits_step:
+                raise OptplanError("the tables have gradients that no step has used; reshard after optimizer.step()")
         self._prefetcher.drop()
         self.sync()
-        change, context, reusable = diff(self.plan, plan), self._context, old.lookups
-        if (plan.job.optimizer, plan.job.inference) != (self.plan.job.optimizer, self.plan.job.inference):
-            new_optimizer = replace(context.optimizer, kind=plan.job.optimizer, steps=0)
-            context, reusable = replace(context, optimizer=new_optimizer), {}
+        change, states = diff(self.plan, plan), partial(table_state.optimizer_of, self.plan)
+        is_same = {name: name in self.plan and states(name) is table_state.optimizer_of(plan, name) for name in plan}
         with ExitStack() as on_failure:
-            runner = self._build(plan, context, reusable, on_failure)
+            runner = self._build(plan, old.lookups, {n: old.steps[n] if is_same[n] else 0 for n in plan}, on_failure)
             built = [lookup for lookup in runner.lookups.values() if lookup not in self.lookups]
-            Move(change, old_shards, table_state.held_shards(built), self._ranks, context).run()
+            Move(change, old_shards, table_state.held_shards(built), self._ranks, self._context).run()
             on_failure.pop_all()
-        self._runner, self._context = runner, context
+        runner.scheduler = old.scheduler
+        self._attach(runner)
         old.retire(keep=self.lookups)
         return change
 
@@ -255,11 +303,11 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def timed(self) -> Iterator[PhaseTimer]:
         """Times each phase of the steps within. They are slower for it, since their phases no longer overlap."""
         timer = PhaseTimer(self._ranks, self.device)
-        previous, self._scheduler = self._scheduler, timer
+        previous, self._runner.scheduler = self._runner.scheduler, timer
         try:
             yield timer
         finally:
-            self._scheduler = previous
+            self._runner.scheduler = previous
 
     def cache_counters(self) -> "dict[str, Counters]":
         """The hits, misses and bytes moved so far by this rank's shards of each `key_value` table."""
@@ -276,7 +324,10 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
 
     def close(self) -> None:
         """Releases the tables' memory and files."""
-        self._prefetcher.close()
+        if self._prefetcher.is_busy:  # it may be waiting for ranks that will never come
+            self._watchdog.abort()
+        self._prefetcher.drop()
+        self._trainer.forget(self.plan)
         self._runner.retire(keep=())
         self._close_groups()
 
@@ -286,18 +337,30 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def __getstate__(self) -> NoReturn:
         raise OptplanError("sharded embedding tables cannot be pickled or copied; use save() and load()")
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        warnings.warn("state_dict() leaves out sharded embedding tables; save them with save()", stacklevel=1)
+    @property
+    def _runner(self) -> StepRunner:
+        return self._trainer.runner
+
+    def _attach(self, runner: StepRunner) -> None:
+        self._trainer.attach(runner, self._per_table)
+        old, self.table_modules = self.table_modules, {}
+        self._modules.clear()
+        for name, parameter in self.table_parameters.items():
+            self.table_modules[name] = old.get(name) or TableModule(parameter)
+            folder = "embeddings" if parameter.table.is_sequence else "embedding_bags"
+            add_at(self, f"{folder}.{name}", self.table_modules[name])
 
     def _build(
-        self, plan: Plan, context: Context, reusable: Mapping[LookupKind, Lookup], on_failure: ExitStack
+        self, plan: Plan, reusable: Mapping[LookupKind, Lookup], steps: dict[str, int], on_failure: ExitStack
     ) -> StepRunner:
         """Fails on every rank if it fails on one."""
-        if (count := plan.replicas) not in self._groups:
+        context, count = self._context, plan.replicas
+        if count not in self._groups:
             self._groups[count] = (
                 Replicas.of(self._step_ranks, count, f"{self._name}-{count}", context.device),
                 Replicas.of(self._id_ranks, count, f"{self._name}-ids-{count}", context.device),
             )
+            self._watchdog.groups += chain(*self._groups[count])
         with self._ranks.together():
             routing, lookups = Routing(plan, self._groups[count][0].within.rank, self._per_table), {}
             for kind in routing.held:
@@ -307,24 +370,27 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
                 else:
                     lookups[kind] = make_lookup(kind.kernel, shards, context)
                     on_failure.callback(lookups[kind].close)
-            return StepRunner(routing, lookups, self._concatenate, *self._groups[count], context)
+            return StepRunner(
+                routing, lookups, self._concatenate, *self._groups[count], context, steps, self._watchdog, self._compact
+            )
 
     def _close_groups(self) -> None:
-        for replicas in chain(*self._groups.values()):
-            replicas.close()
+        self._watchdog.stop()
+        for ranks in (self._id_ranks, self._step_ranks, *self._watchdog.groups):
+            ranks.close()
 
-    def _start_step(self, batch: Any) -> Step:
-        with self._scheduler.phase(_INPUT_DIST):
-            inputs = self._prefetcher.take(self._runner, batch)
+    def _start_step(self, batch: Any, tables: frozenset[str] | None = None) -> Step:
+        with self._runner.scheduler.phase(_INPUT_DIST):
+            inputs = self._prefetcher.take(self._runner, batch, tables)
         if isinstance(inputs, BadBatch):
             raise self._step_ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
         # Within a `Join`, a rank may have no next batch, and would not take part in a prefetch during backward.
-        return Step(self._runner, inputs, self._scheduler, None if self._shadow else self._prefetcher.advance)
+        return Step(self._runner, inputs, None if self._trainer.shadow else self._prefetcher.advance)
 
     def _open_runner(self) -> StepRunner:
-        if self._shadow is not None and not self._shadow.is_announcing:
-            self._shadow.wait()
-            self._shadow = None
+        if self._trainer.shadow is not None and not self.is_joining:
+            self._trainer.shadow.wait()
+            self._trainer.shadow, self._prefetcher.is_uneven = None, False
         if self._runner.is_retired:
             raise OptplanError("these embeddings are closed")
         return self._runner

@@ -13,7 +13,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import make_shards, span_of
 from optplan.plan import Plan
-from optplan.runtime.lookups.optimizers import OptimizerSettings
+from optplan.runtime.lookups.optimizers import state_widths
 
 _FEWEST_ROWS = 64
 
@@ -44,7 +44,7 @@ def twin_plan(plan: Plan, twin: Job) -> Plan:
 
 
 def _row_bytes(job: Job, table: Table) -> float:
-    states = 0 if job.inference else sum(OptimizerSettings(job.optimizer_of(table)).state_widths(table.dim))
+    states = 0 if job.inference else sum(state_widths(job.optimizer_of(table), table.dim))
     return table.dim * table.dtype.bits / 8 + 4 * states
 
 

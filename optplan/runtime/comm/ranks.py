@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.common.errors import OptplanError
+from optplan.runtime.comm import threads
 
 T = TypeVar("T")
 Guard = Callable[[], AbstractContextManager[None]]
 """`Ranks.together`, or `nullcontext` for work that is not worth an exchange."""
 
-_ISOLATED: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
+# Destroying a communicator is a collective, so all ranks must do it in one order: that in which they made them.
+_ISOLATED: "weakref.WeakKeyDictionary[Ranks, None]" = weakref.WeakKeyDictionary()
 
 
 class Ranks:
@@ -58,6 +61,16 @@ class Ranks:
         if self.group is not None and self in _ISOLATED:
             self.group.shutdown()
             self.group = None  # gloo's threads end with the last reference
+
+    def abort(self) -> None:
+        """Breaks the group's connections, so that whatever waits in it raises, here and on the other ranks."""
+        if (group := self.group) is None or self.size == 1:
+            return
+        with suppress(RuntimeError):
+            if self.reaches("cuda"):
+                group.abort()
+            else:  # gloo has no such call, but closes all connections when a wait runs out
+                group.recv([torch.empty(1)], (self.rank + 1) % self.size, 0).wait(timedelta(milliseconds=1))
 
     def reaches(self, device_type: str) -> bool:
         """Whether the group can send this device's tensors from one rank to another."""
@@ -134,13 +147,17 @@ class Ranks:
     def _move_to_own_group(self, name: str, device: torch.device) -> None:
         self.group = _group_like(self.group, name, self.rank, self.size, device.type)
         self._backends = "cpu:gloo" if device.type == "cpu" else "cuda:nccl"
-        _ISOLATED.add(self)
+        _ISOLATED[self] = None
         deprioritize_gloo_threads()
 
 
 @atexit.register
 def _close_isolated() -> None:
     """`destroy_process_group` does not know these groups, and a gloo thread that outlives Python aborts the process."""
+    is_failing = hasattr(sys, "last_value") or threads.are_running()
+    for ranks in list(_ISOLATED) if is_failing else ():
+        ranks.abort()  # the others may be anywhere, and a thread of this rank may be waiting for them
+    threads.wait_for_all()
     for ranks in list(_ISOLATED):
         ranks.close()
 

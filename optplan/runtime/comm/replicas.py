@@ -28,10 +28,12 @@ class Replicas(NamedTuple):
         across = everyone.some(range(everyone.rank - first, everyone.size, size), f"{name}-across", device)
         return cls(everyone, within, across)
 
-    def all(self, value: bool, device: torch.device) -> bool:
+    def all(self, value: bool | torch.Tensor, device: torch.device) -> bool:
         """Whether the value is true on every rank. It takes two small exchanges, and none among all ranks."""
-        objections = torch.full([1], not value, dtype=torch.uint8, device=device)
-        return value if self.everyone.size == 1 else not self.across.largest(self.within.largest(objections)).item()
+        if self.everyone.size == 1:
+            return bool(value)
+        objections = torch.ones(1, dtype=torch.uint8, device=device).mul_(value == 0)
+        return not self.across.largest(self.within.largest(objections)).item()
 
     def close(self) -> None:
         for ranks in self:

@@ -1,7 +1,7 @@
 """What the runtime asks of a compute kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,15 +10,12 @@ import torch
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.enums import DataType
+from optplan.models.common.enums import DataType, Optimizer
 from optplan.models.inputs.table import Table
 from optplan.runtime.lookups.initial_weights import initial_rows
-from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.lookups.table_settings import DEFAULT_SETTINGS, TableSettings
+from optplan.runtime.lookups.optimizers import OptimizerSettings, state_widths
 
 CHUNK_VALUES = 2**22  # the most weights that are read, written or sent at once
-
-Backward = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class LocalShard:
     width: int
     cache_load_factor: float | None = None
     scratch_rows: int = 0
-    settings: TableSettings = DEFAULT_SETTINGS
+    optimizer: Optimizer = Optimizer.SGD
 
     @property
     def padded_width(self) -> int:
@@ -42,12 +39,19 @@ class LocalShard:
     def columns(self) -> range:
         return range(self.first_column, self.first_column + self.width)
 
+    @property
+    def is_rowwise(self) -> bool:
+        return self.optimizer is Optimizer.ROWWISE_ADAGRAD
+
+    def state_widths(self, width: int) -> list[int]:
+        """The columns of each FP32 state that goes with this many of its columns."""
+        return state_widths(self.optimizer, width)
+
 
 @dataclass(frozen=True)
 class Context:
     """What all of a rank's lookups share."""
 
-    optimizer: OptimizerSettings
     device: torch.device
     rank: int = 0
     seed: int = 0
@@ -71,7 +75,7 @@ class Bags(NamedTuple):
 class Lookup(ABC):
     """Some of a rank's shards behind one TBE.
 
-    They agree in kernel, data type, settings, and whether they are weighted or sequence tables. Sequence tables and
+    They agree in kernel, data type, optimizer, and whether they are weighted or sequence tables. Sequence tables and
     cached kernels also agree in padded width, and under row-wise Adagrad all agree in the part of it that is padding.
     """
 
@@ -80,12 +84,20 @@ class Lookup(ABC):
         self.context = context
 
     @abstractmethod
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
-        """The FP32 output, outside autograd, and if `training` a function that takes its gradient and updates the rows.
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
+        """The FP32 output, outside autograd.
 
-        The output is `[bags, padded widths of all features]`, summed over each bag, or `[ids, padded width]` for
-        sequence tables. The function is called at most once, and may overwrite the gradient but not keep it.
+        It is `[bags, padded widths of all features]`, summed over each bag, or `[ids, padded width]` for sequence
+        tables. `expected` says that an `update` of these very bags is likely to follow, with these settings, which a
+        kernel may prepare for.
         """
+
+    def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
+        """Takes one step from the gradient of the output for any bags. It neither changes nor keeps the gradient.
+
+        The settings are for the shards' own optimizer, or for SGD, which leaves the state alone.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not train by itself")
 
     @abstractmethod
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
@@ -109,7 +121,7 @@ class Lookup(ABC):
     def prefetch(self, bags: Bags) -> None:  # noqa: B027
         """Announces the bags of a coming `forward`. If that gets another object, these bags were dropped.
 
-        It runs on the prefetch thread, so it may block, and may overlap a backward, `gather` and `scatter`, but no
+        It runs on the prefetch thread, so it may block, and may overlap an `update`, `gather` and `scatter`, but no
         other call.
         """
 

@@ -9,6 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import Tensor
 
 from optplan.runtime.lookups.base import Bags
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 _SUM, _FP32 = int(PoolingMode.SUM), SparseType.FP32.as_int()
 
@@ -22,7 +23,7 @@ class CpuOperators:
     """
 
     def __init__(self, tbe: Any, widest_in_loop: int = 0) -> None:
-        self._tbe, features = tbe, Counter(tbe.feature_table_map)
+        features = Counter(tbe.feature_table_map)
         self._tables = tbe.weights_host.data, tbe.weights_offsets, tbe.D_offsets, tbe.total_D, tbe.hash_size_cumsum
         copies = [1 + (features[table] == 1 and tbe.dims[table] <= widest_in_loop) for table in tbe.feature_table_map]
         self._original = torch.repeat_interleave(torch.tensor(copies))  # the true feature behind each
@@ -42,14 +43,13 @@ class CpuOperators:
         operator = torch.ops.fbgemm.split_embedding_codegen_forward_cpu
         return operator(*self._tables, bags.ids, bags.offsets, _SUM, bags.weights, _FP32)
 
-    def backward(self, bags: Bags, learning_rate: float, gradient: Tensor) -> None:
-        if not len(bags.ids):
-            return
+    def backward(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         offsets, rounds_stochastically = self._offsets(bags.offsets, len(gradient)), False
-        arguments = gradient, *self._layout, bags.ids, offsets, _SUM, bags.weights, rounds_stochastically, *self._state
-        rate, eps = torch.tensor(learning_rate, dtype=torch.float32), self._tbe.optimizer_args.eps
-        if self._state:
-            torch.ops.fbgemm.split_embedding_backward_codegen_rowwise_adagrad_cpu(*arguments, rate, eps)
+        arguments = gradient, *self._layout, bags.ids, offsets, _SUM, bags.weights, rounds_stochastically
+        rate = torch.tensor(settings.learning_rate, dtype=torch.float32)
+        if settings.is_rowwise:
+            operator = torch.ops.fbgemm.split_embedding_backward_codegen_rowwise_adagrad_cpu
+            operator(*arguments, *self._state, rate, settings.eps)
         else:
             torch.ops.fbgemm.split_embedding_backward_codegen_sgd_cpu(*arguments, rate)
 

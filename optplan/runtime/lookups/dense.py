@@ -1,22 +1,26 @@
-"""The `dense` kernel, for data-parallel tables: FBGEMM's dense TBE, with the optimizer applied after an all-reduce."""
+"""The `dense` kernel, for data-parallel tables, whose gradients are summed over the ranks before they are applied."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import DenseTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from optplan.models.common.enums import DataType
+from optplan.models.common.enums import DataType, Optimizer
 from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
 from optplan.models.inputs.table import Table
-from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard, padded, row_chunks
-from optplan.runtime.lookups.fused import UnfusedLookup
+from optplan.runtime.comm.tensors import starts_of
+from optplan.runtime.lookups.base import Bags, Context, LocalShard, padded, row_chunks
+from optplan.runtime.lookups.fused import FusedLookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.row_gradients import row_gradients
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, split_rows
+from optplan.runtime.lookups.update_cpu import NO_WEIGHTS, add_to_tables
 from optplan.runtime.lookups.updates import Rows, update_all
 
 
@@ -26,8 +30,22 @@ def is_large(table: Table) -> bool:
     return copies * table.rows * padded(table.dim, table.dtype) * 4 > DENSE_GRADIENT_BYTES
 
 
+class Block(NamedTuple):
+    """The gradient of a range of rows of each of a lookup's shards.
+
+    Attributes:
+        values: It is flat, and is to be summed over the ranks in place.
+        sizes: How many of its values each shard has, unless it also marks the rows that were looked up.
+        apply: Takes a step from the sum.
+    """
+
+    values: Tensor
+    sizes: list[int]
+    apply: Callable[[OptimizerSettings], None]
+
+
 class DenseLookup(TbeLookup):
-    """Backward changes nothing, but leaves flat tensors in `sums`. Once they are all-reduced, `update` applies them."""
+    """FBGEMM's dense TBE."""
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
@@ -36,63 +54,77 @@ class DenseLookup(TbeLookup):
         )
         self._weights = self.tbe.weights.data.zero_().to(TORCH_TYPES[shards[0].table.dtype])
         del self.tbe.weights
-        self._optimizer = context.optimizer
-        self.sums: list[Tensor] = []
+        heights, widths = np.array(self.shapes).T
+        self._features = np.column_stack([starts_of(heights * widths)[:-1], widths])[self.feature_table_map]
         self._runs: list[Rows] = []  # neighbours of one width are updated as one table
         start = 0
         for (_, padded_width), neighbours in groupby(shards, lambda shard: (shard.width, shard.padded_width)):
             run = list(neighbours)
             rows = [shard.rows for shard in run]
             weights = self._weights[start : start + sum(rows) * padded_width].view(-1, padded_width)
-            widths = context.optimizer.state_widths(padded_width)
-            values = [weights, *(torch.zeros(sum(rows), columns, device=context.device) for columns in widths)]
-            self._runs.append(Rows.of(values, run[0], context))
+            states = run[0].state_widths(padded_width)
+            values = [weights, *(torch.zeros(sum(rows), columns, device=context.device) for columns in states)]
+            self._runs.append(Rows.of(values, run[0]))
             self._tensors += split_rows(values, rows)
             start += weights.numel()
 
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
-        # The kernel gives a gradient in the type of the weights, so FP16 tables are looked up through an FP32 copy.
-        self.tbe.weights = weights = self._weights.data.float().requires_grad_(training)
-        # The operator records its own backward below autograd's layer of the dispatcher, which would warn of that.
-        with (
-            torch.set_grad_enabled(training),
-            torch._C._AutoDispatchBelowAutograd() if weights.is_cpu else nullcontext(),
-        ):
-            output = self.call_tbe(self.kernel_input(bags))
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
+        return self._look_up(self.kernel_input(bags), self._weights.float())
+
+    def blocks(self, bags: Bags, gradient: Tensor, marks_rows: bool) -> Iterator[Block]:
+        """There is one block. With `marks_rows`, it ends in a value for each row, which is 1 if that was looked up."""
+        values = self._whole_gradient(self.kernel_input(bags), gradient)
+        if marks_rows:
+            values = torch.cat(
+                [values, values.new_zeros(self.first_rows[-1]).index_fill_(0, self.stacked_ids(bags), 1)]
+            )
+        yield Block(values, [shard.rows * shard.padded_width for shard in self.shards], partial(self._apply, values))
+
+    def _look_up(self, ready: Bags, weights: Tensor) -> Tensor:
+        """The kernel's output and gradient have the type of the weights, so it gets an FP32 copy of FP16 ones."""
+        self.tbe.weights = weights
+        output = self.call_tbe(ready)
         del self.tbe.weights
-        backward = partial(self._backward, self.step_settings(), bags, weights, output)
-        return output.data, backward if training else None
+        return output
 
-    def _backward(
-        self, optimizer: OptimizerSettings, bags: Bags, weights: Tensor, output: Tensor, gradient: Tensor
-    ) -> None:
-        self._optimizer, self.sums = optimizer, list(torch.autograd.grad(output, weights, gradient))
-        if optimizer.moves_without_gradient:
-            self.sums.append(gradient.new_zeros(self.first_rows[-1]).index_fill_(0, self.stacked_ids(bags), 1))
+    def _whole_gradient(self, ready: Bags, gradient: Tensor) -> Tensor:
+        if gradient.is_cpu:
+            totals, ids, offsets = gradient.new_zeros(len(self._weights)), ready.ids.numpy(), ready.offsets.numpy()
+            weights = NO_WEIGHTS if ready.weights is None else ready.weights.numpy()
+            add_to_tables(totals.numpy(), self._features, ids, offsets, weights, gradient.numpy())
+            return totals
+        with torch.enable_grad():
+            leaf = self._weights.data.float().requires_grad_()
+            return torch.autograd.grad(self._look_up(ready, leaf), leaf, gradient)[0]
 
-    def update(self) -> None:
-        (gradients, *looked_up), self.sums = self.sums, []
-        start = first_row = 0
+    def _apply(self, values: Tensor, settings: OptimizerSettings) -> None:
+        start, marks = 0, values[len(self._weights) :]
         for run in self._runs:
             rows, width = run.values[0].shape
-            gradient = gradients[start : start + rows * width].view(rows, width)
-            update_all(run, self._optimizer, gradient, looked_up[0][first_row:][:rows] if looked_up else None)
-            start, first_row = start + rows * width, first_row + rows
+            gradient = values[start : start + rows * width].view(rows, width)
+            update_all(run, settings, gradient, marks[:rows] if len(marks) else None)
+            start, marks = start + rows * width, marks[rows:]
 
 
-class LargeDenseLookup(UnfusedLookup):
+class LargeDenseLookup(FusedLookup):
     """Runs one table that has no room for its whole gradient, which is built, summed and applied in ranges of rows."""
 
-    def _step(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
-        self._pending = [(optimizer, bags, gradient)]
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        self.location = EmbeddingLocation.HOST if context.device.type == "cpu" else EmbeddingLocation.DEVICE
+        super().__init__(shards, context, Optimizer.SGD)
 
-    def sums(self) -> Iterator[Tensor]:
-        """After backward, yields flat tensors to all-reduce in place. It applies each before it makes the next."""
-        (optimizer, bags, gradient), [rows], [(height, width)] = self._pending.pop(), self.rows, self.shapes
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
+        with torch.no_grad():
+            return self.call_tbe(self.kernel_input(bags))
+
+    def blocks(self, bags: Bags, gradient: Tensor, marks_rows: bool) -> Iterator[Block]:
+        """Each block is made only when it is asked for. With `marks_rows`, it has one more column."""
+        [rows], [(height, width)] = self.rows, self.shapes
         by_bag = gradient.unflatten(1, (-1, width)).transpose(0, 1).reshape(-1, width)
         bounds = [*(start for start, _ in row_chunks(0, height, width + 1, DENSE_GRADIENT_BYTES // 4)), height]
-        blocks = row_gradients(bags, by_bag, bounds, optimizer.moves_without_gradient)
+        blocks = row_gradients(self.kernel_input(bags), by_bag, bounds, marks_rows)
         for start, stop in pairwise(bounds):
             block = next(blocks)
-            yield block.view(-1)
-            update_all(rows.between(start, stop), optimizer, block, block[:, -1] if block.shape[1] > width else None)
+            marks = block[:, -1] if marks_rows else None
+            apply = partial(update_all, rows.between(start, stop), gradient=block, looked_up=marks)
+            yield Block(block.view(-1), [block.numel()], apply)

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +15,19 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     WeightDecayMode,
 )
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from optplan.models.common.enums import DataType, Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.runtime.comm.tensors import empty, starts_of
 from optplan.runtime.lookups import plain_loop
-from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
+from optplan.runtime.lookups.base import Bags, Context, LocalShard
 from optplan.runtime.lookups.cpu_operators import CpuOperators
+from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
-from optplan.runtime.lookups.update_cpu import group_by_row
-from optplan.runtime.lookups.updates import Rows, decay_rows, update_on_cpu
+from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, most_bags, sparse_type
+from optplan.runtime.lookups.update_cpu import NO_WEIGHTS, group_by_row
+from optplan.runtime.lookups.updates import Rows, decay_rows, update_by_rows, update_on_cpu
 
 _MAX_CPU_ROWS = 2**31 - 2  # FBGEMM's backward on CPU holds a row's number in 32 bits
 _DECAY_IN_KERNEL = (Optimizer.ROWWISE_ADAGRAD, Optimizer.ADAM)
@@ -39,121 +40,172 @@ _FBGEMM_OPTIMIZERS = {
 
 
 def fused_lookup(shards: Sequence[LocalShard], context: Context) -> "FusedLookup":
-    """The in-memory lookup for any optimizer on any device.
-
-    On CPU, FBGEMM has no Adam, no stochastic rounding and no weight decay that always applies, and its Adagrad works on
-    one value at a time.
-    """
-    shard, has_kernel = shards[0], context.optimizer.kind in (Optimizer.SGD, Optimizer.ROWWISE_ADAGRAD)
-    is_plain = has_kernel and shard.table.dtype is DataType.FP32 and not shard.settings.weight_decay
-    return (UnfusedLookup if context.device.type == "cpu" and not is_plain else FusedLookup)(shards, context)
+    """The in-memory lookup for any optimizer on any device."""
+    return (CpuLookup if context.device.type == "cpu" else CudaLookup)(shards, context)
 
 
 class FusedLookup(TbeLookup):
-    cuda_location = EmbeddingLocation.DEVICE
+    """Holds weights and optimizer state in a split TBE.
 
-    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+    Args:
+        in_kernel: The optimizer that the TBE is built with. State for any other is kept beside it.
+    """
+
+    location: EmbeddingLocation
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context, in_kernel: Optimizer) -> None:
         super().__init__(shards, context)
-        settings, on_cpu = context.optimizer, context.device.type == "cpu"
-        if on_cpu and max(rows for rows, _ in self.shapes) > _MAX_CPU_ROWS:
+        first, device, self._in_kernel = shards[0], context.device, in_kernel
+        if device.type == "cpu" and max(rows for rows, _ in self.shapes) > _MAX_CPU_ROWS:
             raise InvalidInput(
                 f"table {max(shards, key=lambda shard: shard.rows).table.name!r}: "
                 f"FBGEMM trains at most {_MAX_CPU_ROWS:,} rows of a table on one CPU rank; split it by rows"
             )
-        # Row-wise Adagrad averages a row's squared gradient over its padding too. Scaling the gradient up by this
-        # factor gives the average over the true width, and scaling the rate down by it then gives the true step.
-        self._gradient_scale = math.sqrt(shards[0].padded_width / shards[0].width) if settings.is_rowwise else 1.0
-        place = (EmbeddingLocation.HOST, ComputeDevice.CPU) if on_cpu else (self.cuda_location, ComputeDevice.CUDA)
+        place = self.location, ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
         self.tbe = SplitTableBatchedEmbeddingBagsCodegen(
             [(*shape, *place) for shape in self.shapes],
             self.feature_table_map,
-            weights_precision=sparse_type(shards[0].table.dtype),
-            eps=settings.eps,
-            beta1=settings.betas[0],
-            beta2=settings.betas[1],
-            device=context.device,
+            weights_precision=sparse_type(first.table.dtype),
+            optimizer=_FBGEMM_OPTIMIZERS[in_kernel],
+            device=device,
             bounds_check_mode=BoundsCheckMode.NONE,
             **self._tbe_options(),
         )
-        weights = self.tbe.split_embedding_weights()
-        self.adopt([[table, *states] for table, states in zip(weights, self._states(), strict=True)])
-        self.rows = [Rows.of(values, shard, context) for values, shard in zip(self.tables, shards, strict=False)]
-        self._first_features = np.searchsorted(self.feature_table_map, range(len(self.tables) + 1)).tolist()
-        has_two_loops = on_cpu and self.tbe.optimizer is EmbOptimType.EXACT_ROWWISE_ADAGRAD
-        widest_in_loop = plain_loop.WIDEST_IN_PLAIN_LOOP if has_two_loops and plain_loop.is_faster() else 0
-        self._on_cpu = CpuOperators(self.tbe, widest_in_loop) if on_cpu else None
-
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
-        return self._run(self.kernel_input(bags), training)
-
-    def call_tbe(self, bags: Bags) -> Tensor:
-        return self._on_cpu.forward(bags) if self._on_cpu else super().call_tbe(bags)
-
-    def _run(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
-        settings = self.step_settings()
-        if not self._on_cpu:
-            self.tbe.set_learning_rate(settings.learning_rate / self._gradient_scale)
-        if settings.kind is Optimizer.ADAM:
-            self.tbe.iter_cpu.fill_(settings.steps)  # FBGEMM would count every forward as a step
-            self.tbe.iter.fill_(settings.steps)
-        with torch.set_grad_enabled(training):
-            output = self.call_tbe(bags)
-        return output.data, partial(self._backward, settings, bags, output) if training else None
-
-    def _backward(self, settings: OptimizerSettings, bags: Bags, output: Tensor, gradient: Tensor) -> None:
-        if self._gradient_scale != 1:
-            gradient.mul_(self._gradient_scale)
-        if settings.weight_decay and settings.kind not in _DECAY_IN_KERNEL:
-            self._decay(settings, bags)
-        if self._on_cpu:
-            self._on_cpu.backward(bags, settings.learning_rate / self._gradient_scale, gradient)
+        if in_kernel is Optimizer.SGD:
+            states = [[empty([rows, n], device).zero_() for n in first.state_widths(dim)] for rows, dim in self.shapes]
         else:
-            output.backward(gradient)
-
-    def _decay(self, settings: OptimizerSettings, bags: Bags) -> None:
-        edges = starts_of(bags.counts)[self._first_features].tolist()
-        for rows, (start, stop) in zip(self.rows, pairwise(edges), strict=True):
-            decay_rows(rows, settings, bags.ids[start:stop])
+            states = self.tbe.split_optimizer_states()
+        self.adopt([[table, *own] for table, own in zip(self.tbe.split_embedding_weights(), states, strict=True)])
+        self.rows = [Rows.of(values, shard) for values, shard in zip(self.tables, shards, strict=False)]
+        self._first_features = np.searchsorted(self.feature_table_map, range(len(self.tables) + 1)).tolist()
 
     def _tbe_options(self) -> dict[str, Any]:
-        kind, decay = self.context.optimizer.kind, self.shards[0].settings.weight_decay
-        options: dict[str, Any] = {"optimizer": _FBGEMM_OPTIMIZERS[kind]}
-        if decay and kind in _DECAY_IN_KERNEL:
-            options |= {"weight_decay": decay * self._gradient_scale, "weight_decay_mode": WeightDecayMode.DECOUPLE}
-        if self.context.device.type == "cpu":
-            size = sum(rows * width for rows, width in self.shapes)
-            weights = empty([size], self.context.device, TORCH_TYPES[self.shards[0].table.dtype]).zero_()
-            options["preallocated_host_buffers"] = {"weights": weights}
-        return options
+        return {}
 
-    def _states(self) -> list[list[Tensor]]:
-        return self.tbe.split_optimizer_states() or [[] for _ in self.shapes]
+    def _gradient_scale(self, settings: OptimizerSettings) -> float:
+        """Row-wise Adagrad averages a row's squared gradient over its padding too.
+
+        Scaling the gradient up by this gives the mean over the true width, and scaling the rate down the true step.
+        """
+        return math.sqrt(self.shards[0].padded_width / self.shards[0].width) if settings.is_rowwise else 1.0
 
 
-class UnfusedLookup(FusedLookup):
-    """The TBE only looks rows up, and a compiled loop on the CPU updates those rows, as FBGEMM's optimizers would."""
+class CpuLookup(FusedLookup):
+    """A compiled loop of ours updates the rows wherever FBGEMM's CPU kernels fall short.
 
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
-        bags = self.kernel_input(bags)
-        with torch.no_grad():
-            return self.call_tbe(bags), partial(self._step, self.step_settings(), bags) if training else None
+    Those have no Adam, no stochastic rounding and no weight decay that always applies, and their Adagrad works on one
+    value at a time.
+    """
 
-    def _step(self, optimizer: OptimizerSettings, bags: Bags, gradient: Tensor) -> None:
+    location = EmbeddingLocation.HOST
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        self._is_full_precision = shards[0].table.dtype is DataType.FP32
+        is_rowwise = self._is_full_precision and shards[0].is_rowwise
+        super().__init__(shards, context, Optimizer.ROWWISE_ADAGRAD if is_rowwise else Optimizer.SGD)
+        widest_in_loop = plain_loop.WIDEST_IN_PLAIN_LOOP if is_rowwise and plain_loop.is_faster() else 0
+        self._operators = CpuOperators(self.tbe, widest_in_loop)
+
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
+        return self._operators.forward(self.kernel_input(bags))
+
+    def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         if not len(bags.ids):
             return
+        bags = self.kernel_input(bags)
+        if not self._is_full_precision or settings.decays or settings.kind not in (Optimizer.SGD, self._in_kernel):
+            self._update_in_loop(bags, gradient, settings)
+        elif (scale := self._gradient_scale(settings)) == 1:
+            self._operators.backward(bags, gradient, settings)
+        else:
+            slower = settings._replace(learning_rate=settings.learning_rate / scale)
+            self._operators.backward(bags, gradient * scale, slower)
+
+    def _update_in_loop(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         ids, offsets, (count, stride), column = bags.ids.numpy(), bags.offsets.numpy(), gradient.shape, 0
-        weights = np.empty(0, np.float32) if bags.weights is None else bags.weights.numpy()
+        weights = NO_WEIGHTS if bags.weights is None else bags.weights.numpy()
         for rows, (first, last) in zip(self.rows, pairwise(self._first_features), strict=True):
-            width = rows.values[0].shape[1]
-            entries = group_by_row(
-                ids, offsets[first * count : last * count + 1], weights, count, column, width, stride
-            )
-            update_on_cpu(rows, optimizer, entries, gradient)
+            width, own = rows.values[0].shape[1], offsets[first * count : last * count + 1]
+            update_on_cpu(rows, settings, group_by_row(ids, own, weights, count, column, width, stride), gradient)
             column += (last - first) * width
 
     def _tbe_options(self) -> dict[str, Any]:
-        return super()._tbe_options() | {"optimizer": EmbOptimType.EXACT_SGD}
+        size, dtype = sum(rows * width for rows, width in self.shapes), TORCH_TYPES[self.shards[0].table.dtype]
+        return {"preallocated_host_buffers": {"weights": empty([size], self.context.device, dtype).zero_()}}
 
-    def _states(self) -> list[list[Tensor]]:
-        device, widths_of = self.context.device, self.context.optimizer.state_widths
-        return [[empty([rows, columns], device).zero_() for columns in widths_of(width)] for rows, width in self.shapes]
+
+class _Recorded(NamedTuple):
+    """A forward whose backward would take a step with these settings."""
+
+    bags: Bags
+    settings: OptimizerSettings
+    output: GradientEdge
+
+
+class CudaLookup(FusedLookup):
+    """FBGEMM's update on CUDA is the backward of a forward, whose settings it keeps.
+
+    So an update looks its bags up again, unless they and the settings are those that the last forward expected.
+    """
+
+    location = EmbeddingLocation.DEVICE
+
+    def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
+        super().__init__(shards, context, shards[0].optimizer)
+        self._recorded: _Recorded | None = None
+
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
+        self._drop_recorded()
+        return self._run(bags, self.kernel_input(bags), expected)
+
+    def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
+        if not self._is_fused(settings) or len(gradient) > most_bags(len(self.feature_table_map)):
+            self._drop_recorded()
+            update_by_rows(BagGradients(self, bags, gradient), settings)
+            return
+        if self._recorded is None or self._recorded.bags is not bags or self._recorded.settings != settings:
+            self.forward(bags, settings)
+        recorded, self._recorded, scale = self._recorded, None, self._gradient_scale(settings)
+        if self._decays_apart(settings):
+            self._decay(self.kernel_input(bags), settings)
+        assert recorded is not None
+        torch.autograd.backward(recorded.output, gradient if scale == 1 else gradient * scale)
+
+    def _run(self, bags: Bags, ready: Bags, expected: OptimizerSettings | None) -> Tensor:
+        """`ready` is the kernel's input for these bags."""
+        if expected is None or not self._is_fused(expected):
+            with torch.no_grad():
+                return self.call_tbe(ready)
+        self._configure(expected)
+        with torch.enable_grad():
+            output = self.call_tbe(ready)
+        self._recorded = _Recorded(bags, expected, get_gradient_edge(output))
+        return output.data
+
+    def _configure(self, settings: OptimizerSettings) -> None:
+        scale, (beta1, beta2) = self._gradient_scale(settings), settings.betas
+        decay = 0.0 if self._decays_apart(settings) else settings.weight_decay * scale
+        rate = settings.learning_rate / scale
+        self.tbe.update_hyper_parameters(
+            {"lr": rate, "eps": settings.eps, "beta1": beta1, "beta2": beta2, "weight_decay": decay}
+        )
+        if settings.kind is Optimizer.ADAM:
+            self.tbe.iter_cpu.fill_(settings.steps)  # FBGEMM would count every forward as a step
+            self.tbe.iter.fill_(settings.steps)
+
+    def _is_fused(self, settings: OptimizerSettings) -> bool:
+        return settings.kind is self._in_kernel and not settings.l2_penalty
+
+    def _decays_apart(self, settings: OptimizerSettings) -> bool:
+        return settings.weight_decay > 0 and settings.kind not in _DECAY_IN_KERNEL
+
+    def _decay(self, ready: Bags, settings: OptimizerSettings) -> None:
+        edges = starts_of(ready.counts)[self._first_features].tolist()
+        for rows, (start, stop) in zip(self.rows, pairwise(edges), strict=True):
+            decay_rows(rows, settings, ready.ids[start:stop])
+
+    def _drop_recorded(self) -> None:
+        self._recorded = None
+
+    def _tbe_options(self) -> dict[str, Any]:
+        return {"weight_decay_mode": WeightDecayMode.DECOUPLE} if self._in_kernel in _DECAY_IN_KERNEL else {}

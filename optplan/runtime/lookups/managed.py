@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,22 +10,21 @@ from torch import Tensor
 
 from optplan.models.common.enums import ComputeKernel
 from optplan.models.costs.cache import WAYS
-from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
-from optplan.runtime.lookups.fused import FusedLookup
+from optplan.runtime.lookups.base import Bags, Context, LocalShard
+from optplan.runtime.lookups.fused import CudaLookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.lookups.updates import Rows, decay_rows
 
 _CACHE_WAYS = WAYS[ComputeKernel.FUSED_UVM_CACHING]
 
 
-class ManagedLookup(FusedLookup):
-    cuda_location = EmbeddingLocation.MANAGED
+class ManagedLookup(CudaLookup):
+    location = EmbeddingLocation.MANAGED
 
 
-class CachedManagedLookup(FusedLookup):
-    """Uses FBGEMM's prefetch pipeline, which locks a batch's cache lines from its prefetch until its backward."""
+class CachedManagedLookup(CudaLookup):
+    """Uses FBGEMM's prefetch pipeline, which locks a batch's cache lines from its prefetch until its update."""
 
-    cuda_location = EmbeddingLocation.MANAGED_CACHING
+    location = EmbeddingLocation.MANAGED_CACHING
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
@@ -34,8 +32,6 @@ class CachedManagedLookup(FusedLookup):
         self._prefetch_stream = self._forward_stream
         self._prefetched: tuple[Bags, Bags] | None = None
         self._is_dirty = self._is_filled = False  # a flush or a reset walks the whole cache, so neither is repeated
-        self._decays: list[OptimizerSettings] = []
-        self.tbe.register_full_backward_pre_hook(partial(_decay_cache, self._decays, self.rows[0]))
 
     def prefetch(self, bags: Bags) -> None:
         self._drop_prefetched()
@@ -45,25 +41,21 @@ class CachedManagedLookup(FusedLookup):
         self.tbe.prefetch(ready.ids, ready.offsets, forward_stream=self._forward_stream)
         self._prefetched, self._prefetch_stream = (bags, ready), torch.cuda.current_stream(self.context.device)
 
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
+        self._drop_recorded()
         if self._prefetched is not None and self._prefetched[0] is bags:
             ready, self._prefetched = self._prefetched[1], None
         else:
             self._drop_prefetched()
             ready = self.kernel_input(bags)
-        output, backward = self._run(ready, training)
-        locations, self._is_filled = self.tbe.lxu_cache_locations, True
-        if backward is None:
-            self._unlock(locations)
-            return output, None
+        output, self._is_filled = self._run(bags, ready, expected), True
+        if self._recorded is None:
+            self._unlock(self.tbe.lxu_cache_locations)
+        return output
 
-        def backward_of_this_batch(gradient: Tensor) -> None:
-            # FBGEMM's hook unlocks and finds again the rows of the latest forward, which may be another by now.
-            self.tbe._indices, self.tbe._offsets, self.tbe.lxu_cache_locations = ready.ids, ready.offsets, locations
-            self._is_dirty = True
-            backward(gradient)
-
-        return output, backward_of_this_batch
+    def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
+        self._is_dirty = True
+        super().update(bags, gradient, settings)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         self.flush()
@@ -71,6 +63,7 @@ class CachedManagedLookup(FusedLookup):
 
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
         self._drop_prefetched()
+        self._drop_recorded()
         self.flush()
         if self._is_filled:
             self.tbe.reset_cache_states()
@@ -86,7 +79,8 @@ class CachedManagedLookup(FusedLookup):
         return [torch.where(locations[:, None] < 0, weights, cached), *states]
 
     def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
-        locations, cache = self._locations(shard, rows), self.tbe.lxu_cache_weights[:, : values[0].shape[1]]
+        # Through `.data`, since FBGEMM saves the cache for backward, and autograd would refuse it after this write.
+        locations, cache = self._locations(shard, rows), self.tbe.lxu_cache_weights.data[:, : values[0].shape[1]]
         super().scatter(shard, rows, values)
         # To leave out the missing rows would stall. Each repeats the write of a cached row, or else changes nothing.
         chosen = torch.where(locations < 0, locations.argmax(), torch.arange(len(rows), device=rows.device))
@@ -99,10 +93,14 @@ class CachedManagedLookup(FusedLookup):
             torch.cuda.current_stream(self.context.device).synchronize()  # the host may read managed memory next
             self._is_dirty = False
 
-    def _decay(self, settings: OptimizerSettings, bags: Bags) -> None:
-        """Decays the rows that missed the cache now, and cached rows once FBGEMM's own hook has found them again."""
-        super()._decay(settings, bags._replace(ids=torch.where(self.tbe.lxu_cache_locations < 0, bags.ids, -1)))
-        self._decays.append(settings)
+    def _is_fused(self, settings: OptimizerSettings) -> bool:
+        """A decay beside the kernel would have to find its rows in the cache, while a prefetch moves them."""
+        return super()._is_fused(settings) and not self._decays_apart(settings)
+
+    def _drop_recorded(self) -> None:
+        if self._recorded is not None:  # its backward would have unlocked them
+            self._unlock(self.tbe.lxu_cache_locations)
+        super()._drop_recorded()
 
     def _locations(self, shard: int, rows: Tensor) -> Tensor:
         """The line of the cache that has each of these rows, or -1."""
@@ -124,8 +122,3 @@ class CachedManagedLookup(FusedLookup):
     def _tbe_options(self) -> dict[str, Any]:
         sets = sum(math.ceil(shard.rows * (shard.cache_load_factor or 0) / _CACHE_WAYS) for shard in self.shards)
         return super()._tbe_options() | {"cache_sets": sets, "prefetch_pipeline": True}
-
-
-def _decay_cache(decays: list[OptimizerSettings], rows: Rows, tbe: Any, _: object) -> None:
-    if decays:
-        decay_rows(rows._replace(values=[tbe.lxu_cache_weights]), decays.pop(), tbe.lxu_cache_locations)

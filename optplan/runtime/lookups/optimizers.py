@@ -1,12 +1,8 @@
 """The optimizers' settings."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from optplan.models.common.enums import Optimizer
-from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import number, one_or_many
-from optplan.runtime.lookups.table_settings import TableSettings, checked_learning_rate
 
 STATE_NAMES = {
     Optimizer.SGD: (),
@@ -16,40 +12,36 @@ STATE_NAMES = {
 }
 
 
-@dataclass
-class OptimizerSettings:
-    """All of a rank's lookups share these settings, and read them at each forward, as FBGEMM does.
+def state_widths(optimizer: Optimizer, width: int) -> list[int]:
+    """The columns of each FP32 state that goes with weights of this width."""
+    return [1 if optimizer is Optimizer.ROWWISE_ADAGRAD else width] * len(STATE_NAMES[optimizer])
 
-    `steps` counts the finished backward passes.
+
+class OptimizerSettings(NamedTuple):
+    """All that decides one update of a table, besides its gradient.
+
+    Attributes:
+        steps: The updates that the table has had before.
+        weight_decay: Is decoupled, as in AdamW.
+        l2_penalty: This much of a row is added to its gradient, as `weight_decay` is by torch's other optimizers.
+        initial_sum: Where Adagrad's state starts.
+        has_rate_decay: Whether the rate depends on `steps`.
     """
 
     kind: Optimizer
-    learning_rate: float = 0.01
+    learning_rate: float
     eps: float = 1e-8
     betas: tuple[float, float] = (0.9, 0.999)
     steps: int = 0
     weight_decay: float = 0.0
-
-    @classmethod
-    def checked(cls, kind: Optimizer, learning_rate: float, eps: float, betas: Sequence[float]) -> "OptimizerSettings":
-        checked = [number("betas", beta, 0, 1) for beta in one_or_many("betas", betas)]
-        if len(checked) != 2 or 1 in checked:
-            raise InvalidInput(f"betas must be two numbers below 1, not {betas!r}")
-        eps = number("eps", eps, 1e-30, 1)  # at zero, a row without a gradient would become NaN
-        return cls(kind, checked_learning_rate(learning_rate), eps, (checked[0], checked[1]))
+    l2_penalty: float = 0.0
+    initial_sum: float = 0.0
+    maximize: bool = False
+    has_rate_decay: bool = False
 
     @property
     def is_rowwise(self) -> bool:
         return self.kind is Optimizer.ROWWISE_ADAGRAD
-
-    def state_widths(self, width: int) -> list[int]:
-        """The columns of each FP32 state that goes with weights of this width."""
-        return [1 if self.is_rowwise else width] * len(STATE_NAMES[self.kind])
-
-    def for_step(self, table: TableSettings) -> "OptimizerSettings":
-        """A copy for one step of the tables that have these settings."""
-        rate = self.learning_rate if table.learning_rate is None else table.learning_rate
-        return replace(self, learning_rate=rate, weight_decay=table.weight_decay or 0.0)
 
     @property
     def decay_factor(self) -> float:
@@ -57,10 +49,14 @@ class OptimizerSettings:
 
     @property
     def bias_corrections(self) -> list[float]:
-        """What Adam divides each moment by in the coming step."""
+        """What Adam divides each moment by."""
         return [1 - beta ** (self.steps + 1) for beta in self.betas]
+
+    @property
+    def decays(self) -> bool:
+        return self.weight_decay > 0 or self.l2_penalty > 0
 
     @property
     def moves_without_gradient(self) -> bool:
         """Whether a step changes a row whose gradient is zero, so that it must know which rows were looked up."""
-        return self.kind is Optimizer.ADAM or self.weight_decay > 0
+        return self.kind is Optimizer.ADAM or self.decays

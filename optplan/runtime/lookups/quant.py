@@ -9,7 +9,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTable
 from torch import Tensor
 
 from optplan.models.costs.memory import SCALE_AND_BIAS_BYTES
-from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard
+from optplan.runtime.lookups.base import Bags, Context, LocalShard
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
 
 
@@ -36,9 +37,9 @@ class QuantLookup(TbeLookup):
         self.tbe.initialize_weights()
         self.adopt([[rows] for rows, _ in self.tbe.split_embedding_weights(split_scale_shifts=False)])
 
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
         bags = self.kernel_input(bags)
-        return self.tbe(bags.ids, bags.offsets, bags.weights), None
+        return self.tbe(bags.ids, bags.offsets, bags.weights)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         local = self.shards[shard]

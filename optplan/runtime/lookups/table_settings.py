@@ -1,10 +1,11 @@
 """How single tables train, where that differs from the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import flag, freeze, instance, mapping, number, suggestion
+from optplan.models.common.validation import flag, freeze, instance, mapping, number, one_or_many, suggestion
 from optplan.models.inputs.job import Job
 
 
@@ -12,28 +13,47 @@ def checked_learning_rate(value: object) -> float:
     return number("learning_rate", value, 0, 1e30)
 
 
+def checked_eps(value: object) -> float:
+    return number("eps", value, 1e-30, 1)  # at zero, a row without a gradient would become NaN
+
+
+def checked_betas(value: Any) -> tuple[float, float]:
+    betas = [number("betas", beta, 0, 1) for beta in one_or_many("betas", value)]
+    if len(betas) != 2 or 1 in betas:
+        raise InvalidInput(f"betas must be two numbers below 1, not {value!r}")
+    return betas[0], betas[1]
+
+
 @dataclass(frozen=True)
 class TableSettings:
     """A table's own settings for training. A field that is `None` is left to other patterns, or to its default.
 
     Args:
-        learning_rate: A fixed rate, in place of the module's.
+        learning_rate: The table's own rate, in place of the module's. Backward steps a table that has either.
         weight_decay: Each step first multiplies the rows that it looked up by `1 - learning_rate * weight_decay`.
-        frozen: Whether the table's weights and optimizer state stay as they are.
+        frozen: Whether the table's weights and optimizer state stay as they are for good.
+        eps: What Adagrad and Adam add to their denominators, in place of the module's or the optimizer's.
+        betas: The decay rates of Adam's two moments, likewise.
+        max_gradient: Clamps each value of the gradient of the table's outputs, once it is divided by the ranks.
     """
 
     learning_rate: float | None = None
     weight_decay: float | None = None
     frozen: bool | None = None
+    eps: float | None = None
+    betas: tuple[float, float] | None = None
+    max_gradient: float | None = None
 
     def __post_init__(self) -> None:
-        rate, decay, frozen = self.learning_rate, self.weight_decay, self.frozen
-        freeze(
-            self,
-            learning_rate=None if rate is None else checked_learning_rate(rate),
-            weight_decay=None if decay is None else number("weight_decay", decay, 0, 1e30),
-            frozen=None if frozen is None else flag("frozen", frozen),
-        )
+        checks: dict[str, Callable[[Any], Any]] = {
+            "learning_rate": checked_learning_rate,
+            "weight_decay": lambda value: number("weight_decay", value, 0, 1e30),
+            "frozen": lambda value: flag("frozen", value),
+            "eps": checked_eps,
+            "betas": checked_betas,
+            "max_gradient": lambda value: number("max_gradient", value, 0, 1e30),
+        }
+        freeze(self, **{field: checks[field](value) for field, value in vars(self).items() if value is not None})
 
 
 DEFAULT_SETTINGS = TableSettings(weight_decay=0.0, frozen=False)

@@ -11,7 +11,6 @@ from torch import Tensor
 from optplan.models.common.enums import DataType
 from optplan.models.common.errors import InvalidInput
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup
-from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 TORCH_TYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
 WIDEST_ON_CUDA = 2048
@@ -98,10 +97,6 @@ class TbeLookup(Lookup):
         if self.is_sequence:
             rows = [shard.rows for shard in self.shards]
             self._tensors = split_rows(self.tables[0], rows)
-
-    def step_settings(self) -> OptimizerSettings:
-        """The optimizer's settings as they are now for these shards, in a copy that their backward can keep."""
-        return self.context.optimizer.for_step(self.shards[0].settings)
 
     def call_tbe(self, bags: Bags) -> Tensor:
         """Runs a TBE for training on what `kernel_input` gave."""

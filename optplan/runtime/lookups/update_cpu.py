@@ -7,6 +7,7 @@ from optplan.models.common.compiling import cached_njit
 from optplan.runtime.comm.compiled import AHEAD, compiled, distinct, from_half, to_half, touch_row_soon
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+NO_WEIGHTS = np.empty(0, np.float32)
 
 
 @compiled
@@ -36,6 +37,32 @@ def group_by_row(
 
 
 @compiled
+def sum_entries(entries: tuple[Ints, Ints, Ints, np.ndarray], gradient: np.ndarray, width: int) -> np.ndarray:
+    """The gradient of each row of `entries`, which are as `group_by_row` gives them."""
+    rows, starts, sources, factors = entries
+    totals = np.empty((len(rows), width), np.float32)
+    for index in range(len(rows)):
+        _sum_row(totals[index], starts[index], starts[index + 1], sources, factors, gradient)
+    return totals
+
+
+@compiled
+def add_to_tables(
+    totals: np.ndarray, features: Ints, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray, gradient: np.ndarray
+) -> None:
+    """Adds the gradient of each bag to its rows in a flat buffer. `features` has their starts there and widths."""
+    first_column = 0
+    for feature, (start, width) in enumerate(features):
+        for bag in range(len(gradient)):
+            source, place = gradient[bag, first_column : first_column + width], feature * len(gradient) + bag
+            for index in range(offsets[place], offsets[place + 1]):
+                first, weight = np.uint64(start + ids[index] * width), weights[index] if len(weights) else np.float32(1)
+                for column in range(np.uint64(width)):
+                    totals[first + column] += weight * source[column]
+        first_column += width
+
+
+@compiled
 def step_rows(
     values: tuple[np.ndarray, ...],
     entries: tuple[Ints, Ints, Ints, np.ndarray],
@@ -50,7 +77,7 @@ def step_rows(
     """
     full, half, first, second = values
     rows, starts, sources, factors = entries
-    rate, decay, eps, true_width, mean_rate, square_rate, mean_bias, square_bias = constants
+    rate, decay, penalty, eps, true_width, mean_rate, square_rate, mean_bias, square_bias = constants
     width = max(full.shape[1], half.shape[1])
     total, widened = np.empty(width, np.float32), np.empty(width, np.float32)
     for index in range(len(rows)):
@@ -60,13 +87,10 @@ def step_rows(
             touch_row_soon(half, coming)
             touch_row_soon(first, coming)
             touch_row_soon(second, coming)
-        source, factor = np.uint64(sources[starts[index]]), factors[starts[index]]
-        for column in range(width):
-            total[column] = factor * gradient[source + np.uint64(column)]
-        for entry in range(starts[index] + 1, starts[index + 1]):
-            source, factor = np.uint64(sources[entry]), factors[entry]
+        _sum_row(total, starts[index], starts[index + 1], sources, factors, gradient)
+        if penalty:
             for column in range(width):
-                total[column] += factor * gradient[source + np.uint64(column)]
+                total[column] += penalty * (full[row, column] if len(full) else from_half(half[row, column]))
         if kind == ADAGRAD:
             for column in range(width):
                 first[row, column] += total[column] * total[column]
@@ -89,6 +113,19 @@ def step_rows(
                 widened[column] = decay * from_half(half[row, column]) - rate * total[column]
             for column in range(width):  # noise follows a row's place in the batch, since a cache renumbers the rows
                 half[row, column] = _round_at_random(widened[column], key + index * width + column)
+
+
+@cached_njit(nogil=True, inline="always")
+def _sum_row(
+    total: np.ndarray, start: int, stop: int, sources: Ints, factors: np.ndarray, gradient: np.ndarray
+) -> None:
+    source, factor = np.uint64(sources[start]), factors[start]
+    for column in range(len(total)):
+        total[column] = factor * gradient[source + np.uint64(column)]
+    for entry in range(start + 1, stop):
+        source, factor = np.uint64(sources[entry]), factors[entry]
+        for column in range(len(total)):
+            total[column] += factor * gradient[source + np.uint64(column)]
 
 
 @cached_njit(nogil=True, fastmath={"reassoc"})

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from optplan.models.common.enums import Optimizer
 from optplan.runtime.lookups import update_cpu
-from optplan.runtime.lookups.base import Context, LocalShard, row_chunks
+from optplan.runtime.lookups.base import LocalShard, row_chunks
+from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.initial_weights import hashed_bits, key_of
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 
@@ -23,7 +24,7 @@ class Rows(NamedTuple):
     Attributes:
         values: The weights and then each optimizer state, with their padding.
         width: The number of columns that are not padding.
-        key: Seeds the noise of rounding. It is the same for all copies of a data-parallel table, which so stay equal.
+        key: Seeds the noise of rounding. It is the same in every run, and for all copies of a table, which stay equal.
     """
 
     values: Sequence[Tensor]
@@ -31,25 +32,37 @@ class Rows(NamedTuple):
     key: int
 
     @classmethod
-    def of(cls, values: Sequence[Tensor], shard: LocalShard, context: Context) -> "Rows":
-        return cls(values, shard.width, key_of(f"{context.seed}:{shard.table.name}:{shard.first_row}:{shard.columns}"))
+    def of(cls, values: Sequence[Tensor], shard: LocalShard) -> "Rows":
+        return cls(values, shard.width, key_of(f"{shard.table.name}:{shard.first_row}:{shard.columns}"))
 
     def between(self, start: int, stop: int) -> "Rows":
         return Rows([tensor[start:stop] for tensor in self.values], self.width, self.key ^ start)
 
-    def key_in(self, optimizer: OptimizerSettings) -> int:
+    def key_after(self, steps: int) -> int:
         """The seed for one step's noise."""
-        return key_of(f"{self.key}:{optimizer.steps}")
+        return key_of(f"{self.key}:{steps}")
+
+
+def update_by_rows(gradients: BagGradients, optimizer: OptimizerSettings) -> None:
+    """Takes one step on copies of the rows. That suits any kernel and any settings, but is slower than a fused one."""
+    lookup = gradients.lookup
+    for index, (rows, totals) in enumerate(gradients.by_row()):
+        if len(rows):
+            values = [tensor.contiguous() for tensor in lookup.gather(index, rows)]
+            update_all(Rows.of(values, lookup.shards[index]), optimizer, totals.contiguous(), None)
+            lookup.scatter(index, rows, values)
 
 
 def update_on_cpu(rows: Rows, optimizer: OptimizerSettings, entries: tuple[np.ndarray, ...], gradient: Tensor) -> None:
     """Takes one step on the rows that `entries` lists, as `update_cpu.group_by_row` does."""
     weights, *states = (tensor.numpy() for tensor in rows.values)
     both = (weights, _NO_HALF_ROWS) if weights.itemsize == 4 else (_NO_ROWS, weights.view(np.uint16))
-    rates = optimizer.learning_rate, optimizer.decay_factor, optimizer.eps, rows.width
+    rates = optimizer.learning_rate, optimizer.decay_factor, optimizer.l2_penalty, optimizer.eps, rows.width
     constants = np.array([*rates, *(1 - beta for beta in optimizer.betas), *optimizer.bias_corrections], np.float32)
     values, kind = (*both, *states, _NO_ROWS, _NO_ROWS)[:4], getattr(update_cpu, optimizer.kind.name)
-    update_cpu.step_rows(values, entries, gradient.numpy().reshape(-1), kind, constants, rows.key_in(optimizer))
+    update_cpu.step_rows(
+        values, entries, gradient.numpy().reshape(-1), kind, constants, rows.key_after(optimizer.steps)
+    )
 
 
 def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looked_up: Tensor | None) -> None:
@@ -57,7 +70,8 @@ def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looke
 
     If `looked_up` is given, the rows for which it is zero stay as they are.
     """
-    if optimizer.kind is Optimizer.SGD and looked_up is None and rows.values[0].dtype == torch.float32:
+    is_plain = optimizer.kind is Optimizer.SGD and not optimizer.decays
+    if is_plain and rows.values[0].dtype == torch.float32:
         rows.values[0].add_(gradient, alpha=-optimizer.learning_rate)
     elif gradient.is_cpu:
         chosen = np.arange(len(gradient)) if looked_up is None else np.flatnonzero(looked_up.numpy())
@@ -72,32 +86,34 @@ def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looke
 
 
 def decay_rows(rows: Rows, optimizer: OptimizerSettings, ids: Tensor) -> None:
-    """Decays each of these rows once, however often it is listed, and without a stall. Negative ids are ignored."""
+    """Decays each of these rows once, however often it is listed, and without a stall."""
     if not len(ids):
         return
     weights, done = rows.values[0], ids.new_full([], -1)
-    ids = torch.where(ids < 0, ids.max(), ids).long().sort().values
+    ids = ids.long().sort().values
     for start, stop in row_chunks(0, len(ids), weights.shape[1], _VALUES_ON_DEVICE):
-        factors, chosen = torch.where(ids[start:stop] > done, optimizer.decay_factor, 1.0), ids[start:stop].clamp(min=0)
+        factors, chosen = torch.where(ids[start:stop] > done, optimizer.decay_factor, 1.0), ids[start:stop]
         decayed = weights.index_select(0, chosen) * factors[:, None]
-        weights.index_copy_(0, chosen, rounded(decayed, weights.dtype, rows.key_in(optimizer), chosen))
+        weights.index_copy_(0, chosen, rounded(decayed, weights.dtype, rows.key_after(optimizer.steps), chosen))
         done = ids[stop - 1]
 
 
 def _updated(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor) -> list[Tensor]:
     weights, *states = rows.values
+    if optimizer.l2_penalty:
+        gradient = gradient.add(weights, alpha=optimizer.l2_penalty)
     if optimizer.kind is Optimizer.ADAM:
         mean_bias, square_bias = optimizer.bias_corrections
         terms = zip(states, (gradient, gradient.square()), optimizer.betas, strict=True)
         states = [state.lerp(term, 1 - beta) for state, term, beta in terms]
         gradient = states[0] / (states[1] / square_bias).sqrt_().add_(optimizer.eps).mul_(mean_bias)
-    elif states:
+    elif optimizer.kind is not Optimizer.SGD:
         squares = gradient.square()
         states = [states[0] + (squares.sum(1, keepdim=True) / rows.width if optimizer.is_rowwise else squares)]
         gradient = gradient / states[0].sqrt().add_(optimizer.eps)
     stepped = (weights.float() * optimizer.decay_factor).sub_(gradient, alpha=optimizer.learning_rate)
     numbers = torch.arange(len(weights), device=weights.device)
-    return [rounded(stepped, weights.dtype, rows.key_in(optimizer), numbers), *states]
+    return [rounded(stepped, weights.dtype, rows.key_after(optimizer.steps), numbers), *states]
 
 
 def rounded(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tensor:

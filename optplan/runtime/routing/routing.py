@@ -94,7 +94,9 @@ class ShardGroup:
         index = self.holders.index(rank)
         for table, first_column, width, bounds, load_factor in self.blocks:
             rows = bounds[index + 1] - bounds[index]
-            yield LocalShard(table, bounds[index], first_column, rows, width, load_factor, settings=self.kind.settings)
+            yield LocalShard(
+                table, bounds[index], first_column, rows, width, load_factor, optimizer=self.kind.optimizer
+            )
 
 
 class Routing:

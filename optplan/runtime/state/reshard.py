@@ -11,7 +11,8 @@ from torch import Tensor
 from optplan.analysis.difference import PlanDiff
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.lookups.base import Context, row_chunks
-from optplan.runtime.state.table_state import HeldShard, Patch, overlap, read_all, state_names, weight_type
+from optplan.runtime.lookups.optimizers import state_widths
+from optplan.runtime.state.table_state import HeldShard, Patch, optimizer_of, overlap, read_all, weight_type
 
 Held = Mapping[str, list[HeldShard]]
 
@@ -41,8 +42,6 @@ class Move:
 
     def __init__(self, change: PlanDiff, old: Held, new: Held, ranks: Ranks, context: Context) -> None:
         self._change, self._old, self._new, self._ranks, self._context = change, old, new, ranks, context
-        same_optimizer = change.old.job.optimizer is change.new.job.optimizer
-        self._states = min(len(state_names(plan)) for plan in (change.old, change.new)) if same_optimizer else 0
         self._messages = self._cut_transfers()
 
     def run(self) -> None:
@@ -111,11 +110,15 @@ class Move:
 
     def _own_patches(self, name: str, rows: range, columns: range) -> Iterator[Patch]:
         for patch in read_all(self._old.get(name, ()), rows, columns):
-            yield patch._replace(values=patch.values[: 1 + self._states])
+            yield patch._replace(values=patch.values[: 1 + len(self._state_widths(name, 1))])
 
     def _empty_patch(self, name: str, part: _Message) -> Patch:
         height, width, device = len(part.rows), len(part.columns), self._context.device
         weights = torch.empty(height, width, dtype=weight_type(self._change.old.job.table(name)), device=device)
-        widths = self._context.optimizer.state_widths(width)[: self._states]
-        states = [torch.empty(height, columns, device=device) for columns in widths]
+        states = [torch.empty(height, columns, device=device) for columns in self._state_widths(name, width)]
         return Patch(part.rows.start, part.columns.start, [weights, *states])
+
+    def _state_widths(self, name: str, width: int) -> list[int]:
+        """Of the state that moves. Another optimizer starts anew."""
+        old, new = (optimizer_of(plan, name) for plan in (self._change.old, self._change.new))
+        return state_widths(new, width) if old is new else []

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.display.text import rank_ranges
-from optplan.models.common.enums import DataType, ShardingType
+from optplan.models.common.enums import DataType, Optimizer, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.table import Table
 from optplan.plan import Plan
@@ -55,7 +55,7 @@ class HeldShard(NamedTuple):
             return None
         weights, *states = self.lookup.read(self.place, rows.start - self.rows.start, rows.stop - self.rows.start)
         within = slice(columns.start - self.shard.first_column, columns.stop - self.shard.first_column)
-        states = states if self.lookup.context.optimizer.is_rowwise else [state[:, within] for state in states]
+        states = states if self.shard.is_rowwise else [state[:, within] for state in states]
         return Patch(rows.start, columns.start, [weights[:, within], *states])
 
     def write(self, rows: range, patches: Sequence[Patch]) -> None:
@@ -69,14 +69,14 @@ class HeldShard(NamedTuple):
             weights = initial_rows(shard.table, numbers, shard.columns, context.seed)
         else:
             weights = torch.empty(len(rows), shard.width, device=context.device)
-        states = [weights.new_zeros(len(rows), width) for width in context.optimizer.state_widths(shard.width)]
+        states = [weights.new_zeros(len(rows), width) for width in shard.state_widths(shard.width)]
         for row, column, (patch_weights, *patch_states) in patches:
             height, width = patch_weights.shape
             down = slice(row - rows.start, row - rows.start + height)
             across = slice(column - shard.first_column, column - shard.first_column + width)
             weights[down, across] = patch_weights
             for state, given in zip(states, patch_states, strict=False):
-                if context.optimizer.is_rowwise:
+                if shard.is_rowwise:
                     state[down].add_(given.to(context.device), alpha=width / shard.width)
                 else:
                     state[down, across] = given
@@ -104,8 +104,13 @@ def overlap(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
-def state_names(plan: PricedPlan) -> tuple[str, ...]:
-    return () if plan.job.inference else STATE_NAMES[plan.job.optimizer]
+def optimizer_of(plan: PricedPlan, table: str) -> Optimizer:
+    """The optimizer whose state a table has. SGD has none, and neither has a table for inference."""
+    return Optimizer.SGD if plan.job.inference else plan.job.optimizer_of(table)
+
+
+def state_names(plan: PricedPlan, table: str) -> tuple[str, ...]:
+    return STATE_NAMES[optimizer_of(plan, table)]
 
 
 def weight_type(table: Table) -> torch.dtype:
@@ -193,7 +198,7 @@ def gather_table(
     """Its own replica's whole table on every rank: the weights for `part` 0, and otherwise an optimizer state."""
     ranks = replicas.within
     table, placement, starts = plan.job.table(name), plan[name], plan[name].shards.column_starts
-    by_block = part > 0 and context.optimizer.is_rowwise
+    by_block = part > 0 and optimizer_of(plan, name) is Optimizer.ROWWISE_ADAGRAD
     dtype = torch.float32 if part else weight_type(table)
     whole = torch.empty(table.rows, len(starts) if by_block else table.dim, dtype=dtype, device=context.device)
     is_replicated = placement.sharding_type is ShardingType.DATA_PARALLEL

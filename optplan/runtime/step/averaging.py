@@ -1,7 +1,9 @@
 """Averages the replicas' weights and optimizer state, and sends only the rows that any of them has touched."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.deduplicate import Deduplicator, Distinct
 from optplan.runtime.comm.ranks import Guard, Ranks
 from optplan.runtime.comm.tensors import gather_segments, reduce_segments
-from optplan.runtime.lookups.base import Bags, Context, Lookup, row_chunks
+from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup, row_chunks
 from optplan.runtime.lookups.initial_weights import key_of
 from optplan.runtime.lookups.tbe import TORCH_TYPES
 from optplan.runtime.lookups.updates import Rows, rounded
@@ -46,23 +48,31 @@ class Averager:
 
     Args:
         guard: Makes the work within it fail on every rank if it fails on one, where it can fail at all.
-
-    Attributes:
-        steps: The backward passes since the last averaging.
+        table_steps: The number of updates that each table has had.
     """
 
     def __init__(
-        self, lookups: Mapping[LookupKind, Lookup], job: Job, copies: Ranks, guard: Guard, context: Context
+        self,
+        lookups: Mapping[LookupKind, Lookup],
+        job: Job,
+        copies: Ranks,
+        guard: Guard,
+        context: Context,
+        table_steps: Mapping[str, int],
     ) -> None:
-        self.steps, self._job, self._copies, self._guard, self._context = 0, job, copies, guard, context
+        self._job, self._copies, self._guard, self._context = job, copies, guard, context
+        self._table_steps = table_steps
+        self._updates: Counter[str] = Counter()  # of each table since the last averaging
         trained = {kind: lookup for kind, lookup in lookups.items() if not kind.settings.frozen}
         self._kinds = [kind for kind in trained if kind.kernel is not ComputeKernel.DENSE]
         self._shards = [(trained[kind], place) for kind in self._kinds for place in range(len(trained[kind].shards))]
         self._dense = [lookup for kind, lookup in trained.items() if kind.kernel is ComputeKernel.DENSE]
         shards = [lookup.shards[place] for lookup, place in self._shards]
         self._features = np.array([len(shard.table.feature_names) for shard in shards], np.int64)
+        edges = list(accumulate((len(trained[kind].shards) for kind in self._kinds), initial=0))
+        self._shards_of = {kind: slice(*bounds) for kind, bounds in zip(self._kinds, pairwise(edges), strict=True)}
         self._rows = np.array([shard.rows for shard in shards], np.int64)
-        self._row_bytes = wire.FP32_BYTES * np.array([sum(self._widths(shard.width)) for shard in shards], np.int64)
+        self._row_bytes = wire.FP32_BYTES * np.array([sum(_widths(shard)) for shard in shards], np.int64)
         self._deduplicator = Deduplicator([(0, shard.rows) for shard in shards], context.device)
         self._id_type = torch.int32 if wire.id_bytes(job) == 4 else torch.int64
         # The copies must not sum what one of them failed to read from a disk.
@@ -72,16 +82,21 @@ class Averager:
         self._counts: list[Ints] = []  # of each list, by shard
         self._room = MOST_LISTED_IDS
 
-    def note(self, bags: Mapping[LookupKind, Bags]) -> None:
-        """Is called before the rows of these bags change."""
-        if self._kinds:
-            self._ids.append(torch.cat([bags[kind].ids for kind in self._kinds]))
-            counts = np.concatenate([bags[kind].counts for kind in self._kinds])
-            self._counts.append(reduce_segments(np.add, counts, self._features))
-            self._room -= len(self._ids[-1])
+    @property
+    def steps(self) -> int:
+        """The most updates that any table has had since the last averaging."""
+        return max(self._updates.values(), default=0)
 
-    def after_step(self, buffers: Buffers) -> None:
-        self.steps += 1
+    def note(self, kind: LookupKind, bags: Bags) -> None:
+        """Is called before the rows of these bags change."""
+        if shards := self._shards_of.get(kind):
+            self._ids.append(bags.ids.clone())  # a view would hold on to all of the step's inputs
+            self._counts.append(np.zeros(len(self._shards), np.int64))
+            self._counts[-1][shards] = reduce_segments(np.add, bags.counts, self._features[shards])
+            self._room -= len(bags.ids)
+
+    def after_step(self, tables: Iterable[str], buffers: Buffers) -> None:
+        self._updates.update(iter(tables))
         if self.steps >= self._job.sync_every:
             self.average(buffers)
         elif self._room < 0:
@@ -99,7 +114,7 @@ class Averager:
 
     def forget(self) -> None:
         """Is called when the replicas are equal."""
-        self.steps, self._ids, self._counts, self._room = 0, [], [], MOST_LISTED_IDS
+        self._updates, self._ids, self._counts, self._room = Counter(), [], [], MOST_LISTED_IDS
 
     def _pieces(self) -> Iterator[_Piece]:
         """The rows to average, in the same order on all copies."""
@@ -107,7 +122,7 @@ class Averager:
         dense = [((lookup, place), None) for lookup in self._dense for place in range(len(lookup.shards))]
         for (lookup, place), rows in (*zip(self._shards, touched, strict=False), *dense):
             shard = lookup.shards[place]
-            widths = self._widths(shard.width)
+            widths = _widths(shard)
             for start, stop in row_chunks(0, shard.rows if rows is None else len(rows), sum(widths)):
                 some = torch.arange(start, stop, device=self._context.device) if rows is None else rows[start:stop]
                 yield _Piece(lookup, place, some, widths)
@@ -145,12 +160,13 @@ class Averager:
         with self._block_guard():
             for (lookup, place, rows, _), (weights, *states) in zip(pieces, views, strict=True):
                 # Rounding FP16 weights to the nearest would undo a small update that only some replicas made.
-                shard, context = lookup.shards[place], self._context
-                key = key_of(f"mean:{Rows.of([], shard, context).key_in(context.optimizer)}")
+                shard = lookup.shards[place]
+                key = key_of(f"mean:{Rows.of([], shard).key_after(self._table_steps[shard.table.name])}")
                 lookup.scatter(place, rows, [rounded(weights, TORCH_TYPES[shard.table.dtype], key, rows), *states])
 
-    def _widths(self, width: int) -> list[int]:
-        return [width, *self._context.optimizer.state_widths(width)]
+
+def _widths(shard: LocalShard) -> list[int]:
+    return [shard.width, *shard.state_widths(shard.width)]
 
 
 def _blocks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:

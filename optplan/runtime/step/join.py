@@ -1,33 +1,26 @@
 """Lets a rank that has run out of batches go on serving its shards, within `torch.distributed.algorithms.Join`."""
 
-import sys
-import threading
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from enum import IntEnum
-from traceback import walk_stack
+from contextlib import nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.algorithms import Join, Joinable, JoinHook
+from torch.distributed.algorithms import Join, JoinHook
 
 from optplan.models.common.errors import OptplanError
 from optplan.runtime.comm.tensors import to_device
+from optplan.runtime.comm.threads import in_background
 from optplan.runtime.inputs.batch import Batch
-from optplan.runtime.step.step import Step, StepRunner
+from optplan.runtime.step.kept import KeptGradients
+from optplan.runtime.step.orders import Call, Order
+from optplan.runtime.step.runner import StepRunner
+from optplan.runtime.step.step import Step
 
 _OPEN_STEPS = 16  # a joined rank keeps this many forwards ready for their backward
-
-
-class Call(IntEnum):
-    NONE = 0
-    FORWARD_ONLY = 1
-    FORWARD = 2
-    BACKWARD = 3
 
 
 class Shadow(JoinHook):
@@ -38,26 +31,33 @@ class Shadow(JoinHook):
 
     Args:
         start_step: Distributes a batch, as a forward does.
+        follow: Hears of each order on gradients that this rank has obeyed.
     """
 
-    def __init__(self, runner: StepRunner, start_step: Callable[[Batch], Step]) -> None:
-        self._runner, self._start_step = runner, start_step
-        self._forwards = 0
+    def __init__(
+        self,
+        runner: StepRunner,
+        kept: KeptGradients,
+        start_step: Callable[[Batch], Step],
+        follow: Callable[[Order], None],
+    ) -> None:
+        self._runner, self._kept, self._start_step, self._follow = runner, kept, start_step, follow
+        self._tables, self._device = list(runner.routing.plan), runner.context.device
+        self._steps: dict[float, tuple[Step, list[Tensor]]] = {}
         self._served: Future[None] | None = None
-        self.is_announcing = True
+        self.is_announcing = False
+        self.error: BaseException | None = None
 
-    def announce_forward(self, training: bool) -> Callable[[], None]:
-        """Returns a function that announces this forward's backward."""
-        number = self._forwards = self._forwards + 1
-        self._announce(Call.FORWARD if training else Call.FORWARD_ONLY, number)
-        return lambda: self._announce(Call.BACKWARD, number)
+    def announce(self, order: Order) -> None:
+        if self.is_announcing:
+            self._exchange(order)
 
     def leave(self, serves: bool) -> None:
         """Is called when this rank leaves the `with` block."""
         self.is_announcing = False
         if serves:
-            self._served = Future()
-            threading.Thread(target=self._run, args=[self._served], name="optplan-join", daemon=True).start()
+            training = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+            self._served = in_background("optplan-join", self._run, training)
 
     def main_hook(self) -> None:
         if self._served is not None and self._served.done():
@@ -71,96 +71,108 @@ class Shadow(JoinHook):
         if self._served is not None:
             self._served.result()
 
-    def _announce(self, call: Call, number: int) -> None:
-        if self.is_announcing:
-            self._exchange(call, number, self._runner.context.optimizer.learning_rate)
-
-    def _exchange(self, *values: float) -> tuple[Tensor, Any]:
-        """Starts to find the largest of each value, so that those of a joined rank, all zero, do not count."""
-        message = to_device(np.array(values, np.float64), self._runner.context.device)
+    def _exchange(self, order: Order) -> tuple[Tensor, Any]:
+        message = to_device(order.encode(self._tables), self._device)
         return message, dist.all_reduce(message, dist.ReduceOp.MAX, self._runner.replicas.everyone.group, async_op=True)
 
-    def _run(self, served: Future[None]) -> None:
+    def _run(self, training: torch.cuda.Stream | None) -> None:
+        """Waiting for a collective holds up a stream. On a shared one, the two threads would wait for each other."""
+        stream = None
+        if training is not None:
+            torch.cuda.set_device(self._device)
+            stream = torch.cuda.Stream(self._device)
+            stream.wait_stream(training)
         try:
-            if self._runner.context.device.type == "cuda":
-                torch.cuda.set_device(self._runner.context.device)
-            with torch.no_grad():
+            with nullcontext() if stream is None else torch.cuda.stream(stream), torch.no_grad():
                 self._serve()
-            served.set_result(None)
-        except Exception as error:
-            served.set_exception(error)
+        except BaseException as error:
+            self.error = error
+            self._runner.watchdog.abort()  # the others wait for this thread, and this rank's main thread for them
+            raise
+        if stream is not None:
+            stream.synchronize()
 
     def _serve(self) -> None:
-        nothing = torch.empty(0, dtype=torch.int64)
-        batch = Batch(self._runner.routing.features, nothing, nothing, nothing.float())
-        steps: dict[int, tuple[Step, list[Tensor]]] = {}
         call = None
         while call != Call.NONE:
-            message, work = self._exchange(Call.NONE, 0, 0)
+            message, work = self._exchange(Order(Call.NONE))
             work.wait()
-            call, number, learning_rate = message.tolist()
+            order = Order.decode(message.cpu().numpy(), self._tables)
+            call = order.call
+            with (
+                suppress(OptplanError),
+                self._runner.watchdog.call(call.description),
+            ):  # the ranks that train raise it too, and may go on
+                self._obey(order)
+        self._steps.clear()
+
+    def _obey(self, order: Order) -> None:
+        call, number, kept = order.call, order.number, self._kept
+        if call <= Call.FORWARD:
+            nothing = torch.empty(0, dtype=torch.int64)
+            # After the last order, this ends a prefetch that only some ranks began.
+            step = self._start_step(Batch(self._runner.routing.features, nothing, nothing, nothing.float()))
             if call != Call.NONE:
-                self._runner.context.optimizer.learning_rate = learning_rate
-            with suppress(OptplanError):  # the ranks that train raise it too, and may go on
-                if call == Call.BACKWARD:
-                    step, outputs = steps.pop(number)
-                    step.backward(outputs)  # they have no rows, and so serve as their own gradients
-                    continue
-                step = self._start_step(batch)  # the last one ends a prefetch that only some ranks began
-                if call != Call.NONE:
-                    steps[number] = step, step.forward(training=call == Call.FORWARD)
-                    steps.pop(number - _OPEN_STEPS, None)
+                self._steps[number] = step, step.forward({})
+                self._steps.pop(number - _OPEN_STEPS, None)
+            return
+        kept.settle(order.factors)
+        if call <= Call.BACKWARD:
+            step, outputs = self._steps[number] if call == Call.BACKWARD else self._steps.pop(number)
+            kept.add(step.backward(outputs), order.trained)  # outputs without rows serve as their own gradients
+        elif call == Call.VOTE:
+            kept.used_anywhere(set())
+        elif call == Call.NORMS:
+            kept.norms(number)
+        elif call == Call.CHECK:
+            kept.not_finite()
+        else:
+            kept.apply(order.settings)
+        self._follow(order)
 
 
-class _Hooks(JoinHook):
-    def __init__(self, parts: Sequence[JoinHook]) -> None:
-        self.parts = parts
+@functools.cache
+def adapt_join() -> None:
+    """Wraps the methods of `Join`, which tells a joinable neither that its block has begun nor that it has ended.
 
-    def main_hook(self) -> None:
-        for hook in self.parts:
-            hook.main_hook()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        for hook in self.parts:
-            hook.post_hook(is_last_joiner)
-
-
-class _ShadowingJoin(Join):
-    """Starts the shadows before `Join` waits for anything, so that the order of its joinables does not matter."""
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        for hook in (part for each in self._join_hooks for part in getattr(each, "parts", [each])):
-            if isinstance(hook, Shadow):
-                hook.leave(serves=self._enable and (kind is None or self._throw_on_early_termination))
-        super().__exit__(kind, error, traceback)
-
-
-def adapt_calling_join(module: torch.nn.Module) -> None:
-    """Prepares the `Join` that is asking a module for its hook. Torch gives a joinable no other way to reach it.
-
-    The first joinable tells joined ranks that another step follows, so it must be the first to run: the one that wraps
-    the module, if there is any.
+    A joinable that has `join_parts` is replaced by those.
     """
-    join = _calling_join()
-    if not isinstance(join, _ShadowingJoin):
-        join.__class__ = _ShadowingJoin if type(join) is Join else type("Join", (_ShadowingJoin, type(join)), {})
+    start, enter, leave = Join.__init__, Join.__enter__, Join.__exit__
 
-    def wraps(other: object) -> bool:
-        return other is not module and isinstance(other, torch.nn.Module) and module in other.modules()
+    def shadows(join: Join) -> list[Shadow]:
+        return [hook for hook in join._join_hooks if isinstance(hook, Shadow)]
 
-    join._joinables = sorted(join._joinables, key=wraps, reverse=True)
+    @functools.wraps(start)
+    def in_running_order(join: Join, joinables: list[Any], *args: Any, **options: Any) -> None:
+        """The first joinable tells joined ranks that a step follows, so a model must come before tables within it."""
+        parts = list(dict.fromkeys(part for each in joinables for part in getattr(each, "join_parts", [each])))
+        tables = [part for part in parts if hasattr(part, "join_parts")]
+        start(
+            join, sorted(parts, key=lambda part: not any(_is_within(each, part) for each in tables)), *args, **options
+        )
+
+    @functools.wraps(enter)
+    def announcing(join: Join) -> Any:
+        for shadow in shadows(join):
+            shadow.is_announcing = join._enable
+        return enter(join)
+
+    @functools.wraps(leave)
+    def shadowing(join: Join, kind: Any, error: Any, traceback: Any) -> None:
+        """Shadows start before `Join` waits for anything, so that the order of its joinables does not matter."""
+        for shadow in shadows(join):
+            shadow.leave(serves=join._enable and (kind is None or join._throw_on_early_termination))
+        try:
+            leave(join, kind, error, traceback)
+        except RuntimeError:
+            if cause := next((shadow.error for shadow in shadows(join) if shadow.error), None):
+                raise cause from None
+            raise
+
+    Join.__init__, Join.__enter__, Join.__exit__ = in_running_order, announcing, shadowing  # type: ignore[method-assign, assignment]
 
 
-def hook_of_parts(whole: Joinable, parts: Sequence[Joinable], **options: Any) -> JoinHook:
-    """The hook of a joinable that stands for several others, which take its place in the calling `Join`."""
-    join = _calling_join()
-    join._joinables = [part for each in join._joinables for part in (parts if each is whole else [each])]
-    return _Hooks([part.join_hook(**options) for part in parts])
-
-
-def _calling_join() -> Join:
-    selves = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
-    join = next((found for found in selves if isinstance(found, Join)), None)
-    if join is None:
-        raise OptplanError("join_hook is for torch.distributed.algorithms.Join to call")
-    return join
+def _is_within(tables: Any, other: Any) -> bool:
+    """Whether another joinable is a module that has the parameters of these tables."""
+    own = set(tables.table_parameters.values())
+    return other is not tables and isinstance(other, torch.nn.Module) and not own.isdisjoint(other.parameters())

@@ -1,15 +1,20 @@
 """Gives each forward its inputs, which may have been distributed while the step before ran."""
 
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from optplan.runtime.comm.threads import in_background
 from optplan.runtime.inputs.batch import as_batch
 from optplan.runtime.inputs.input_dist import BadBatch, Inputs
-from optplan.runtime.step.step import StepRunner
+from optplan.runtime.step.runner import StepRunner
+
+Tables = frozenset[str] | None
+"""The tables to look up, where `None` is all."""
 
 
 @dataclass
@@ -18,12 +23,21 @@ class _Prefetch:
 
     runner: StepRunner
     batch: Any
-    versions: list[int]
+    tables: Tables
+    contents: list[Tensor | int]
     result: Future[Inputs | BadBatch] | None = None
+
+    def is_of(self, batch: Any) -> bool:
+        """Whether this is the batch that was prefetched, and it has not changed."""
+        now = _contents(batch) if batch is self.batch else []
+        return 0 < len(now) == len(self.contents) and all(
+            torch.equal(old, new) if isinstance(old, Tensor) and isinstance(new, Tensor) else old == new
+            for old, new in zip(self.contents, now, strict=True)
+        )
 
 
 class Prefetcher:
-    """Holds at most one batch, whose ids travel in a process group of their own.
+    """Holds at most one batch for each table. Their ids travel in a process group of their own.
 
     On CPU a thread does the work. On CUDA a side stream does, because NCCL needs every rank to start its operations in
     one order, and threads would not. The host must wait for sizes from that stream, so it starts only in `advance`,
@@ -34,43 +48,53 @@ class Prefetcher:
 
     Args:
         name: Names that process group.
+
+    Attributes:
+        is_uneven: Whether some ranks may have no next batch. They can follow only one prefetch at a time.
     """
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._name, self._device = name, device
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="optplan-prefetch")
+        self._name, self._device, self.is_uneven = name, device, False
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._pending: _Prefetch | None = None
-        self._owes_vote = False
+        self._pending: dict[Tables, _Prefetch] = {}
+        self._latest: list[Future[Inputs | BadBatch]] = []  # the work that started last, which ends after all other
+        self._owed_votes = 0  # on prefetches that were dropped
 
-    def start(self, runner: StepRunner, batch: Any) -> None:
-        self._pending = _Prefetch(runner, batch, _versions(batch))
+    def start(self, runner: StepRunner, batch: Any, tables: Tables) -> None:
+        self._drop(tables)
+        if self.is_uneven and self._pending:
+            return
+        contents = [each.clone() if isinstance(each, Tensor) else each for each in _contents(batch)]
+        pending = self._pending[tables] = _Prefetch(runner, batch, tables, contents)
         if self._stream is None:
-            self._pending.result = self._thread.submit(self._prefetch, runner, batch)
+            pending.result = in_background("optplan-prefetch", self._prefetch, pending, self._votes(), self._latest)
+            self._latest = [pending.result]
         else:
             self.isolate(runner)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))  # which may still be making the batch
 
     def advance(self) -> None:
-        """Runs a prefetch that has not started."""
-        if self._pending is not None and self._pending.result is None:
-            result: Future[Inputs | BadBatch] = Future()
-            with self._side_stream():
-                result.set_result(self._prefetch(self._pending.runner, self._pending.batch))
-            self._pending.result = result
+        """Runs the prefetches that have not started."""
+        for pending in self._pending.values():
+            if pending.result is None:
+                result: Future[Inputs | BadBatch] = Future()
+                with self._side_stream():
+                    result.set_result(self._prefetch(pending, self._votes(), []))
+                pending.result = result
 
-    def take(self, runner: StepRunner, batch: Any) -> Inputs | BadBatch:
+    def take(self, runner: StepRunner, batch: Any, tables: Tables) -> Inputs | BadBatch:
         """The prefetched inputs, if on every rank this is the batch that was prefetched and it has not changed."""
         self.wait()
-        pending, self._pending = self._pending, None
-        is_wanted = pending is not None and batch is pending.batch and _versions(batch) == pending.versions
+        pending = self._pending.pop(tables, None)
+        self._drop(None if self.is_uneven else tables)
+        is_wanted = pending is not None and pending.is_of(batch)
         if pending is not None and pending.result is not None:
-            inputs = pending.result.result()
+            inputs, needs_vote = pending.result.result(), True
         else:
             with self._side_stream() if is_wanted else nullcontext():
-                inputs, is_wanted = self._distribute(runner, batch), True
-        while self._owes_vote and not self._vote(runner, is_wanted):
-            inputs, is_wanted = self._distribute(runner, batch), True
+                (inputs, needs_vote), is_wanted = self._distribute(runner, batch, tables, self._votes()), True
+        while needs_vote and not self._vote(runner, is_wanted):
+            (inputs, needs_vote), is_wanted = self._distribute(runner, batch, tables, self._votes()), True
         if pending is not None and self._stream is not None and isinstance(inputs, Inputs):
             training = torch.cuda.current_stream(self._device)
             training.wait_stream(self._stream)
@@ -79,40 +103,50 @@ class Prefetcher:
         return inputs
 
     def isolate(self, runner: StepRunner) -> None:
-        """Makes the process group for ids, unless it exists. A job that never prefetches does without it."""
+        """Makes the process group for ids, unless it exists."""
         runner.input_dist.replicas.within.isolate(self._name, self._device)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(not result.done() for result in self._latest)
 
     def wait(self) -> None:
         """Returns once the lookups are free for other calls."""
-        if self._pending is not None and self._pending.result is not None:
-            wait([self._pending.result])
+        wait(self._latest)
+        self._latest = []
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     def drop(self) -> None:
         self.wait()
-        self._pending = None
+        self._drop(None)
 
-    def close(self) -> None:
-        self.drop()
-        self._thread.shutdown()
+    def _drop(self, tables: Tables) -> None:
+        """Drops the batches of any of these tables."""
+        for own in [own for own in self._pending if own is None or tables is None or own & tables]:
+            self._owed_votes += self._pending.pop(own).result is not None
 
-    def _prefetch(self, runner: StepRunner, batch: Any) -> Inputs | BadBatch:
-        self.isolate(runner)
-        inputs = self._distribute(runner, batch, is_prefetch=True)
+    def _votes(self) -> int:
+        votes, self._owed_votes = self._owed_votes, 0
+        return votes
+
+    def _prefetch(self, pending: _Prefetch, votes: int, earlier: list[Future[Inputs | BadBatch]]) -> Inputs | BadBatch:
+        wait(earlier)
+        inputs, _ = self._distribute(pending.runner, pending.batch, pending.tables, votes, is_prefetch=True)
         if isinstance(inputs, Inputs):
-            for kind, lookup in runner.lookups.items():
-                lookup.prefetch(inputs.bags[kind])
+            for kind, lookup in pending.runner.lookups.items():
+                if pending.tables is None or any(shard.table.name in pending.tables for shard in lookup.shards):
+                    lookup.prefetch(inputs.bags[kind])
         return inputs
 
-    def _distribute(self, runner: StepRunner, batch: Any, is_prefetch: bool = False) -> Inputs | BadBatch:
-        if self._owes_vote:
+    def _distribute(
+        self, runner: StepRunner, batch: Any, tables: Tables, votes: int, is_prefetch: bool = False
+    ) -> tuple[Inputs | BadBatch, bool]:
+        for _ in range(votes):
             self._vote(runner, False)
-        inputs, self._owes_vote = runner.input_dist.distribute(batch, is_prefetch)
-        return inputs
+        return runner.input_dist.distribute(batch, is_prefetch, tables)
 
     def _vote(self, runner: StepRunner, is_wanted: bool) -> bool:
-        self._owes_vote = False
         with self._side_stream():
             return runner.input_dist.replicas.all(is_wanted, self._device)
 
@@ -120,11 +154,12 @@ class Prefetcher:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
 
-def _versions(given: Any) -> list[int]:
-    """Torch's counts of the changes made in place to a batch's tensors."""
+def _contents(given: Any) -> list[Tensor | int]:
+    """A batch's tensors on the host, which NumPy may change unseen, and torch's count of the changes to the others."""
     try:
         batch = as_batch(given)
         tensors = batch.ids, batch.lengths, batch.weights, *(batch.inverse_indices or {}).values()
-        return [tensor._version for tensor in tensors if tensor is not None]
-    except Exception:  # a bad batch, which its forward reports, or tensors of inference mode, which keep no count
+        present = [tensor.detach() for tensor in tensors if tensor is not None]
+        return [each if each.is_cpu else 0 if each.is_inference() else each._version for each in present]
+    except Exception:  # a bad batch, which its forward reports
         return []

@@ -24,16 +24,17 @@ class RuntimeState(ModelState):
     """Every table is a fused one here, even if it is data-parallel."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.module, self.tables, self._optimizers = model, {}, []
+        self.module, self.tables = model, {}
+        self._parameters: list[Any] = []
         modules = dict(model.named_modules(remove_duplicate=False))
         collections = {path: module for path, module in modules.items() if isinstance(module, ShardedCollection)}
         seen = set()
         for path, collection in collections.items():
-            (held, optimizer, self.ranks), plan = collection.table_state(), collection.plan
+            (held, self.ranks), plan = collection.table_state(), collection.plan
             # TorchRec saves a shared collection's weights under each of its paths, and its state under the first.
-            states = {} if plan.job.inference or collection in seen else _STATES[optimizer.kind]
+            states = {} if plan.job.inference or collection in seen else _STATES[plan.job.optimizer]
             seen.add(collection)
-            self._optimizers.append(optimizer)
+            self._parameters += collection.table_parameters.values()
             for name, config in collection.configs.items():
                 table, key = plan.job.table(name), f"{path}.{collection.tables_key}.{config.name}.weight".lstrip(".")
                 layout = (table.rows, table.dim), weight_type(table), plan[name].shards.column_starts
@@ -45,12 +46,12 @@ class RuntimeState(ModelState):
 
     def step_counts(self) -> dict[str, Any]:
         """Only Adam's steps depend on the count."""
-        steps = [each.steps for each in self._optimizers if each.kind is Optimizer.ADAM]
+        steps = [each.steps for each in self._parameters if each.owner.plan.job.optimizer is Optimizer.ADAM]
         return {STEPS: torch.tensor([max(steps)])} if steps else {}
 
     def resume(self, steps: int | None) -> None:
-        for optimizer in self._optimizers:
-            optimizer.steps = optimizer.steps if steps is None else steps
+        for each in self._parameters:
+            each.steps = each.steps if steps is None else steps
 
 
 class _Shard(NamedTuple):

@@ -16,7 +16,6 @@ from optplan.plan import Plan
 from optplan.runtime import ShardedEmbeddings
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.inputs.batch import as_batch
-from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.state.table_state import HeldShard
 from optplan.torchrec.sharded.found import FoundCollection
 from optplan.torchrec.sharded.initial_weights import initialize
@@ -43,14 +42,14 @@ class ShardedCollection(ShardedEmbeddings):
         with self._ranks.together():
             initialize(self._held(), unset, self._context)
 
-    def table_state(self) -> tuple[dict[str, list[HeldShard]], OptimizerSettings, Ranks]:
+    def table_state(self) -> tuple[dict[str, list[HeldShard]], Ranks]:
         """This rank's shards of each table, as the runtime's own checkpoints take them. Every rank must call it.
 
         Replicas are averaged first, so that any of them stands for all.
         """
         self._prefetcher.drop()
         self.sync()
-        return self._held(), self._context.optimizer, self._ranks
+        return self._held(), self._ranks
 
     @contextmanager
     def saved_apart(self) -> Iterator[None]:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms import Joinable, JoinHook
+from torch.distributed.algorithms import Joinable
 
 from optplan.plan import Plan
-from optplan.runtime.step.join import hook_of_parts
 from optplan.torchrec.sharded.collections import ShardedCollection
 
 
@@ -26,7 +25,7 @@ class ShardedTables(Joinable):
         self._first = next(iter(collections.values()))
 
     @property
-    def learning_rate(self) -> float:
+    def learning_rate(self) -> float | None:
         """It may be set at any time. Tables with a rate of their own keep that."""
         return self._first.learning_rate
 
@@ -50,8 +49,13 @@ class ShardedTables(Joinable):
         for collection in self.collections.values():
             collection.close()
 
-    def join_hook(self, **options: Any) -> JoinHook:
-        return hook_of_parts(self, list(self.collections.values()), **options)
+    @property
+    def join_parts(self) -> list[ShardedCollection]:
+        """These take its place in a `Join`."""
+        return list(self.collections.values())
+
+    def join_hook(self, **options: Any) -> Any:
+        return self._first.join_hook(**options)
 
     @property
     def join_device(self) -> torch.device:

@@ -1,7 +1,8 @@
 """A pretend GPU, on which the runtime takes its CUDA paths while the CPU's kernels do the work.
 
 Tensors are marked as being on the device. Where optplan's code mixes devices, `MixedDevices` is raised, and where it
-would wait for the GPU, a stall is counted. Other code, such as a test's reference, may do as it likes.
+would wait for the GPU, a stall is counted. Two threads may not send on one stream, and autograd refuses a backward
+after a write to what FBGEMM saves on CUDA. Other code, such as a test's reference, may do as it likes.
 
 It says nothing about CUDA's kernels, NCCL, or races between streams. FBGEMM has no Adam for the CPU, so only
 data-parallel tables can use Adam here.
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from optplan.runtime import embeddings
 from optplan.runtime.comm import ranks
+from optplan.runtime.training.autograd import AfterBackward
 from tests.optplan.runtime import pretend_tbes
 
 GPU = torch.device("cuda", 0)
@@ -76,6 +78,7 @@ class PretendDevice(TorchFunctionMode):
     def __init__(self, checked="optplan."):
         super().__init__()
         self.checked, self.stalls, self._local = checked, [], threading.local()
+        self._thread = threading.current_thread()
 
     def current_stream(self, device=None):
         return getattr(self._local, "stream", None) or Stream(name=TRAINING)
@@ -106,6 +109,9 @@ class PretendDevice(TorchFunctionMode):
             self._stall(name)
         elif name in _COLLECTIVES:
             self.require(all(inside), f"{name} of a tensor on the host, which NCCL cannot send")
+            # Waiting for a collective holds up its stream, and with it the collectives of every thread that shares it.
+            is_shared = threading.current_thread() is not self._thread and self.current_stream().name == TRAINING
+            self.require(not is_shared, f"{name} from a second thread on the default stream, which may deadlock")
         elif any(inside):
             self._check(name, args, kwargs, [t for t, is_inside in zip(tensors, inside, strict=True) if not is_inside])
         result = function(*args, **kwargs)
@@ -181,10 +187,15 @@ def pretend_device(checked="optplan."):
     """Within it, `ShardedEmbeddings` runs on the pretend device unless it is given another."""
     device = PretendDevice(checked)
     apply, run, group_like = torch.autograd.function.BackwardCFunction.apply, threading.Thread.run, ranks._group_like
+    end = AfterBackward.__call__
 
     def backward(context, *gradients):  # autograd runs outside the mode, and so do other threads
         with device:
-            return apply(context, *mark([gradient.clone() for gradient in gradients]))
+            return apply(context, *mark([None if each is None else each.clone() for each in gradients]))
+
+    def after_backward(callback):
+        with device:
+            end(callback)
 
     def run_thread(thread):
         with device:
@@ -197,6 +208,7 @@ def pretend_device(checked="optplan."):
         (dist, "all_gather_object", partial(_unseen, dist.all_gather_object)),
         (dist, "broadcast_object_list", partial(_unseen, dist.broadcast_object_list)),
         (torch.autograd.function.BackwardCFunction, "apply", backward),
+        (AfterBackward, "__call__", after_backward),
         (Tensor, "record_stream", lambda tensor, _: device.require(is_on_gpu(tensor), "a host tensor has no stream")),
         (threading.Thread, "run", run_thread),
         (torch.cuda, "Stream", Stream),

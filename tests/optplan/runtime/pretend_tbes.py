@@ -30,7 +30,10 @@ def replacements(mark, is_on_gpu):
                     torch._C.DisableTorchFunction(),
                     torch._C._AutoDispatchBelowAutograd() if is_dense else nullcontext(),
                 ):
-                    output = mark(super().forward(*inputs))
+                    output = super().forward(*inputs)
+                    if kind is split and output.requires_grad:
+                        output = _SavesCache.apply(output, self.lxu_cache_weights)
+                    mark(output)
                 self.lxu_cache_locations = mark(torch.full([len(inputs[0])], -1))  # the cache keeps nothing
                 return output
 
@@ -71,6 +74,20 @@ def replacements(mark, is_on_gpu):
         (managed.CachedManagedLookup, "_unlock", lambda self, locations: None),  # these operators exist only for CUDA
         (managed.CachedManagedLookup, "_look_in_cache", lambda self, rows: torch.full_like(rows, -1)),
     ]
+
+
+class _SavesCache(torch.autograd.Function):
+    """On CUDA, FBGEMM saves the cache's rows for backward, so autograd checks that nothing has written to them."""
+
+    @staticmethod
+    def forward(ctx, output, cache):
+        ctx.save_for_backward(cache)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert ctx.saved_tensors
+        return gradient, None
 
 
 def _split_on_cpu(specs, options):

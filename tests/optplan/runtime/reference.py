@@ -128,7 +128,7 @@ class SideBySide:
 
     def __init__(self, plan, *, variable=False, seed=0, **options):
         weights = random_weights(plan.job.tables, seed)
-        self.embeddings = ShardedEmbeddings(plan, weights=weights, eps=EPS, **options)
+        self.embeddings = ShardedEmbeddings(plan, 0.01, weights=weights, eps=EPS, **options)
         self.references = [Reference(plan, weights, options.get("per_table")) for _ in range(plan.replicas)]
         self.sync_every, self.unsynced = plan.job.sync_every, 0
         self.tables, self.world_size = plan.job.tables, plan.job.topology.world_size

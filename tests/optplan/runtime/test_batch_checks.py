@@ -80,7 +80,7 @@ def test_a_keyed_jagged_tensor_that_contradicts_itself_is_refused(message):
 
 
 def fail_on_the_last_rank(plan):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     before, expected = all_state(embeddings), embeddings(good())
     for message in ("feature 'user': id 10 is outside", "feature 'item': a bag has length -1"):
         for prefetch in (False, True):

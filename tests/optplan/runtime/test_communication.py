@@ -12,14 +12,16 @@ from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.comm import all_reduce
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.replicas import Replicas
-from optplan.runtime.comm.timer import Scheduler
+from optplan.runtime.comm.watchdog import Watchdog
 from optplan.runtime.inputs import input_dist
 from optplan.runtime.lookups.base import Context
 from optplan.runtime.lookups.kernels import make_lookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.step import messages
-from optplan.runtime.step.step import Step, StepRunner
+from optplan.runtime.step.kept import KeptGradients
+from optplan.runtime.step.runner import StepRunner
+from optplan.runtime.step.step import Step
 from optplan.runtime.synthetic import random_batch
 from tests.optplan.runtime.plans import assorted_tables, even_plan, four_types, plan_of, topology_of
 from tests.optplan.runtime.reference import SideBySide, this_rank
@@ -36,7 +38,7 @@ def step(embeddings):
 
 
 def exchanges_of_a_step(plan, module):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     with exchanges_by(sys.modules[module]) as exchanges:
         step(embeddings)
     return exchanges
@@ -91,7 +93,7 @@ def test_so_are_those_of_distinct_rows_and_a_narrow_wire(on_ranks, sharding_type
 
 
 def bytes_to_other_hosts(plan):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     with exchanges_by(input_dist) as ids, exchanges_by(messages) as vectors, exchanges_by(all_reduce) as sums:
         outputs = embeddings(Batch.from_bags({name: [list(range(8))] * 8 for name in plan}, weights={}))
         sum(output.sum() for output in outputs.values()).backward()
@@ -131,9 +133,9 @@ def count_calls(plan):
 
 
 @pytest.mark.parametrize(
-    ("world_size", "per_host", "calls"), [(2, 2, 6), (4, 1, 6), (4, 2, 10), (8, 4, 10), (8, 2, 11)]
+    ("world_size", "per_host", "calls"), [(2, 2, 7), (4, 1, 7), (4, 2, 11), (8, 4, 11), (8, 2, 12)]
 )
-def test_a_step_with_four_sharding_types_and_a_prefetch_makes_at_most_11_calls(on_ranks, world_size, per_host, calls):
+def test_a_step_with_four_sharding_types_and_a_prefetch_makes_at_most_12_calls(on_ranks, world_size, per_host, calls):
     for found in on_ranks(world_size, count_calls, four_types(world_size, per_host)):
         assert len(found) == calls and set(found) <= {"all_to_all_single", "all_reduce"}, found
 
@@ -141,14 +143,14 @@ def test_a_step_with_four_sharding_types_and_a_prefetch_makes_at_most_11_calls(o
 SENDING_LESS = {"distinct": ["column_wise", "row_wise"], "wire": "fp16"}
 
 
-@pytest.mark.parametrize(("world_size", "replicas", "calls"), [(4, 1, 10), (4, 2, 11), (8, 4, 11), (8, 2, 15)])
+@pytest.mark.parametrize(("world_size", "replicas", "calls"), [(4, 1, 11), (4, 2, 13), (8, 4, 13), (8, 2, 17)])
 def test_sending_less_adds_calls_only_for_replicas(on_ranks, world_size, replicas, calls):
     plan = four_types(world_size, replicas=replicas, **SENDING_LESS)
     assert max(map(len, on_ranks(world_size, count_calls, plan))) <= calls
 
 
 def test_more_modules_and_kinds_of_table_make_no_more_calls(on_ranks):
-    assert max(map(len, on_ranks(4, count_calls, plan_of(4, assorted_tables(), seed=3, optimizer="adam")))) <= 10
+    assert max(map(len, on_ranks(4, count_calls, plan_of(4, assorted_tables(), seed=3, optimizer="adam")))) <= 12
 
 
 def train_with_hosts_of(plan, per_host):
@@ -173,17 +175,19 @@ def python_calls_of_a_step(world_size, **options):
     plan, ranks, count = four_types(world_size, 8, **options), Ranks(), [0]
     ranks.size = world_size
     routing = Routing(plan, 0)
-    context = Context(OptimizerSettings(plan.job.optimizer), torch.device("cpu"))
+    context = Context(torch.device("cpu"))
     lookups = {kind: make_lookup(kind.kernel, routing.shards_of(kind), context) for kind in routing.held}
     replicas = Replicas(ranks, ranks, Ranks())
-    runner = StepRunner(routing, lookups, {}, replicas, replicas, context)
+    runner = StepRunner(routing, lookups, {}, replicas, replicas, context, dict.fromkeys(plan, 0), Watchdog(ranks, ""))
     with patch.object(Ranks, "all_to_all", echo):
         for size in (2, 3):  # the second has new sizes, and so a new layout
             batch, count[0] = Batch.from_bags(dict.fromkeys(plan, [[]] * size)), 0
             sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
             try:
-                step = Step(runner, runner.input_dist.distribute(batch)[0], Scheduler(), None)
-                step.backward(step.forward(training=True))
+                step = Step(runner, runner.input_dist.distribute(batch)[0], None)
+                kept = KeptGradients(runner)
+                kept.add(step.backward(step.forward({})), plan)
+                kept.apply(dict.fromkeys(plan, OptimizerSettings(plan.job.optimizer, 0.01)))
             finally:
                 sys.setprofile(None)
     return count[0]
@@ -213,7 +217,7 @@ MIXED = [
 
 
 def time_a_step(plan):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     with embeddings.timed() as timer:
         step(embeddings)
     seconds = dict(timer.seconds)
@@ -244,7 +248,7 @@ def test_timed_steps_have_the_same_numbers(on_ranks):
 
 
 def count_lookups(plan):
-    return len(ShardedEmbeddings(plan).lookups)
+    return len(ShardedEmbeddings(plan, 0.01).lookups)
 
 
 def test_shards_of_all_types_widths_and_modules_share_a_tbe(on_ranks):

@@ -94,7 +94,8 @@ def test_concatenated_outputs_and_timed_steps(on_ranks):
 
 
 def sent_in_a_step(plan, frozen):
-    embeddings = ShardedEmbeddings(plan, per_table={"t": TableSettings(frozen=frozen)})
+    embeddings = ShardedEmbeddings(plan, 0.01, per_table={"t": TableSettings(frozen=frozen)})
+    embeddings.requires_grad_()  # so that backward runs even for a frozen table
     batch = Batch.from_bags({"a": [[1, 1, 2], [], [9]], "b": [[2], [9, 9], [1, 0]]}, weights={})
     with exchanges_by(input_dist) as ids, exchanges_by(messages) as vectors:
         sum(output.sum() for output in embeddings(batch).values()).backward()

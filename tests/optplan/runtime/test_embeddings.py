@@ -62,7 +62,7 @@ def test_ranks_that_disagree_are_refused_and_replicas_start_equal(on_ranks):
 
 def start_from_the_weights_of(giver, plan):
     try:
-        embeddings = ShardedEmbeddings(plan, weights={"a": ONES["a"]} if this_rank() == giver else None)
+        embeddings = ShardedEmbeddings(plan, 0.01, weights={"a": ONES["a"]} if this_rank() == giver else None)
     except InvalidInput as error:
         return str(error)
     return embeddings.full_weight("a").unique().tolist()
@@ -83,7 +83,7 @@ def solve_once():
     plan = collective_optimize(topology_of(2), tables, solver="greedy", time_limit=1)
     with pytest.raises(Infeasible):
         collective_optimize(Topology(2, device="cpu", ddr=16), tables, solver="greedy", time_limit=1)
-    return ShardedEmbeddings(plan).plan
+    return ShardedEmbeddings(plan, 0.01).plan
 
 
 def test_rank_0_solves_and_shares_its_plan_or_its_error(on_ranks):
@@ -103,7 +103,7 @@ def test_a_process_group_of_some_ranks(on_ranks):
 
 
 def default_weights(plan, seed):
-    return all_state(ShardedEmbeddings(plan, seed=seed))
+    return all_state(ShardedEmbeddings(plan, 0.01, seed=seed))
 
 
 def test_default_weights_depend_on_the_seed_and_not_on_the_plan(on_ranks):
@@ -130,14 +130,14 @@ def test_a_loss_may_use_some_outputs_and_change_them_in_place(sharding_type):
 
 
 @pytest.mark.parametrize("sharding_type", ["table_wise", "data_parallel"])
-def test_two_forwards_each_step_at_their_own_rate(sharding_type):
+def test_one_backward_is_one_step_at_the_rate_of_its_last_forward(sharding_type):
     embeddings = small(sharding_type)
     first = embeddings(BATCH)["a"]
     embeddings.learning_rate = 10
-    (first + embeddings(BATCH)["a"]).sum().backward(retain_graph=True)
-    assert embeddings.full_weight("a")[1, 0] == 1 - 1 - 10
-    with pytest.raises(OptplanError, match="once for each forward"):
-        first.sum().backward()
+    loss = (first + embeddings(BATCH)["a"]).sum()
+    embeddings.learning_rate = 100
+    loss.backward()
+    assert embeddings.full_weight("a")[1, 0] == 1 - 10 * 2
 
 
 def test_frozen_tables_stay_as_they_are_while_the_rest_trains():
@@ -181,7 +181,7 @@ def test_the_caller_may_reuse_its_tensors_before_backward():
 
 
 def keep_outputs(plan):
-    embeddings = ShardedEmbeddings(plan, weights={"t": torch.arange(4.0)[:, None].expand(4, 64)})
+    embeddings = ShardedEmbeddings(plan, 0.01, weights={"t": torch.arange(4.0)[:, None].expand(4, 64)})
     outputs = [embeddings(Batch.from_bags({"t": [[row]] * 4096}))["t"][:2] for row in range(4)]
     return [output.unique().tolist() for output in outputs]
 
@@ -202,14 +202,14 @@ def train_under_ddp():
     model = torch.nn.ModuleDict({"sparse": embeddings, "dense": torch.nn.Linear(4, 1, bias=False)})
     model.forward = lambda batch: model["dense"](model["sparse"](batch)["a"])
     torch.nn.init.constant_(model["dense"].weight, 3)
-    torch.nn.parallel.DistributedDataParallel(model)(BATCH).sum().backward()
-    with pytest.warns(UserWarning, match="leaves out sharded embedding tables"):
-        assert list(model.state_dict()) == ["dense.weight"]
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    for _ in range(2):
+        wrapped(BATCH).sum().backward()
     return embeddings.full_weight("a")[1, 0].item()
 
 
-def test_the_tables_are_hidden_from_distributed_data_parallel(on_ranks):
-    assert on_ranks(2, train_under_ddp) == [1 - 3] * 2
+def test_distributed_data_parallel_may_wrap_the_tables(on_ranks):
+    assert on_ranks(2, train_under_ddp) == [1 - 2 * 3] * 2
 
 
 def test_memory_is_freed_without_the_garbage_collector():

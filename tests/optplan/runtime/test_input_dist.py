@@ -37,7 +37,7 @@ def test_ids_past_32_bits_arrive_whole_with_their_weights(on_ranks):
 
 
 def look_up_some_tables(plan):
-    embeddings, wanted = ShardedEmbeddings(plan), {"twin", "mean", "history"}
+    embeddings, wanted = ShardedEmbeddings(plan, 0.01), {"twin", "mean", "history"}
     given = random_bags(plan.job.tables, 1 + this_rank(), variable=True)
     expected = embeddings(Batch.from_bags(**given))
     names = ["left", "mean", "clicks", "views"]

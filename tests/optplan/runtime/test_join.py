@@ -42,7 +42,7 @@ def epoch(embeddings, batches, prefetch=False):
 
 
 def train_unevenly(plan, counts, prefetch, folder=None):
-    uneven, even = (ShardedEmbeddings(plan, storage_dir=folder and folder / name) for name in ("uneven", "even"))
+    uneven, even = (ShardedEmbeddings(plan, 0.01, storage_dir=folder and folder / name) for name in ("uneven", "even"))
     for turn in (counts, counts[::-1]):
         with Join([uneven]):
             epoch(uneven, batches_of(plan, turn), prefetch)
@@ -145,12 +145,12 @@ def test_a_joined_rank_follows_any_forwards_and_backwards(on_ranks, world_size):
 
 
 def stop_at_the_shortest():
-    embeddings = ShardedEmbeddings(PLAN, weights=ONES)
+    embeddings = ShardedEmbeddings(PLAN, 0.01, weights=ONES)
     with pytest.raises(RuntimeError, match="exhausted"), Join([embeddings], throw_on_early_termination=True):
         epoch(embeddings, [BATCH] * (2 + this_rank()), prefetch=True)
     with pytest.raises(InvalidInput, match="divide_by_initial_world_size"):
         Join([embeddings], divide_by_initial_world_size=False)
-    even = ShardedEmbeddings(PLAN, weights=ONES)
+    even = ShardedEmbeddings(PLAN, 0.01, weights=ONES)
     epoch(even, [BATCH] * 2)
     assert_close(embeddings(BATCH), even(BATCH))
 

@@ -70,7 +70,7 @@ def test_three_rows_over_eight_ranks(on_ranks):
 
 
 def look_up_twos(plan):
-    embeddings = ShardedEmbeddings(plan, weights={name: torch.full((10, 4), 2.0) for name in plan})
+    embeddings = ShardedEmbeddings(plan, 0.01, weights={name: torch.full((10, 4), 2.0) for name in plan})
     outputs = embeddings(Batch.from_bags({"mean": [[0, 1, 9]], "sum": [[0, 1, 9]]}))
     return outputs["mean"].tolist(), outputs["sum"].tolist()
 

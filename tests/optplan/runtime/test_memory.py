@@ -7,7 +7,7 @@ from tests.optplan.runtime.plans import batch_of, plan_of
 
 
 def allocate(plan):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     outputs = embeddings(batch_of(plan.job.tables, seed=1))
     if not plan.job.inference:
         sum(output.sum() for output in outputs.values()).backward()

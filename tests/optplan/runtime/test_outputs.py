@@ -18,7 +18,7 @@ POOLED = ["sum", "mean", "left@shared", "right", "left@twin", "weighted", "up", 
 def train_apart_and_concatenated(plan, seed):
     keys = random.Random(seed).sample(POOLED, len(POOLED))
     concatenate = {"first": keys[:6], "second": keys[6:]}
-    apart, joined = ShardedEmbeddings(plan), ShardedEmbeddings(plan, concatenate=concatenate)
+    apart, joined = ShardedEmbeddings(plan, 0.01), ShardedEmbeddings(plan, 0.01, concatenate=concatenate)
     for step in range(3):
         given = random_bags(plan.job.tables, 100 * seed + 10 * step + this_rank())
         if step == 2 and this_rank() == 0:
@@ -49,7 +49,7 @@ BATCH = Batch.from_bags({"a": [[1], [2]], "b": [[3], [3, 4]], "c": [[5], []]})
 
 
 def test_the_tensor_comes_straight_from_the_step_and_its_gradient_goes_back_in_one_piece():
-    outputs = ShardedEmbeddings(PLAN, concatenate={"both": ["b", "a"]})(BATCH)
+    outputs = ShardedEmbeddings(PLAN, 0.01, concatenate={"both": ["b", "a"]})(BATCH)
     assert outputs["both"].shape == (2, 20) and outputs["both"].grad_fn is outputs["c"].grad_fn
     shapes = []
     outputs["both"].grad_fn.register_prehook(
@@ -72,12 +72,12 @@ def test_the_tensor_comes_straight_from_the_step_and_its_gradient_goes_back_in_o
 )
 def test_a_bad_list_is_named(concatenate, message):
     with pytest.raises(InvalidInput, match=message):
-        ShardedEmbeddings(PLAN, concatenate=concatenate)
+        ShardedEmbeddings(PLAN, 0.01, concatenate=concatenate)
 
 
 def test_concatenated_features_need_one_batch_size():
     with pytest.raises(InvalidInput, match="'x' need one batch size, but 'a' has 1 and 'b' has 0"):
-        ShardedEmbeddings(PLAN, concatenate={"x": ["a", "b"]})(Batch.from_bags({"a": [[1]], "b": [], "c": []}))
+        ShardedEmbeddings(PLAN, 0.01, concatenate={"x": ["a", "b"]})(Batch.from_bags({"a": [[1]], "b": [], "c": []}))
 
 
 class Model(torch.nn.Module):

@@ -33,7 +33,7 @@ def test_other_calls_work_while_a_batch_is_prefetched(on_ranks, tmp_path):
 
 def change_the_batch_on_one_rank(plan):
     weight = torch.arange(40.0).view(10, 4)
-    embeddings = ShardedEmbeddings(plan, weights={"t": weight})
+    embeddings = ShardedEmbeddings(plan, 0.01, weights={"t": weight})
     for in_place in (False, True):
         batch = Batch.from_bags({"t": [[1]]})
         embeddings.prefetch(batch)
@@ -59,7 +59,7 @@ def test_inverse_indices_may_change_after_a_prefetch():
 
 
 def prefetch_before_the_peer_does(plan, flag):
-    embeddings, batch, arrived = ShardedEmbeddings(plan), Batch.from_bags({"t": [[1, 8]]}), threading.Event()
+    embeddings, batch, arrived = ShardedEmbeddings(plan, 0.01), Batch.from_bags({"t": [[1, 8]]}), threading.Event()
     [lookup] = embeddings.lookups
     lookup.prefetch = lambda bags: arrived.set()
     while this_rank() == 1 and not flag.exists():  # forever, if rank 0's call waited for this rank

@@ -6,17 +6,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from optplan import InvalidInput, Optimizer, Plan, Table, Topology
-from optplan.runtime import Batch, ShardedEmbeddings
+from optplan.runtime import Batch, RowwiseAdagrad, ShardedEmbeddings
+from optplan.runtime.comm.threads import in_background
 from optplan.runtime.inputs import input_dist
 from optplan.runtime.lookups import base, tbe, updates
+from optplan.runtime.lookups.managed import CachedManagedLookup
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.synthetic import random_batch
 from tests.optplan.runtime import test_batch_checks, test_prefetch
 from tests.optplan.runtime.lookups import test_dense, test_managed, test_quant
 from tests.optplan.runtime.lookups.cache import test_exactness, twins
-from tests.optplan.runtime.plans import assorted_tables, four_types, place, plan_of, random_tables
+from tests.optplan.runtime.plans import assorted_tables, changed, four_types, place, plan_of, random_tables
 from tests.optplan.runtime.pretend_device import GPU, TRAINING, MixedDevices, pretend_device, pretending
 from tests.optplan.runtime.reference import SideBySide, train_and_compare
 from tests.optplan.runtime.state import test_reshard
@@ -117,10 +120,11 @@ def test_a_fault_in_a_batch_on_the_device_is_named():
                 embeddings(on_gpu(batch) if isinstance(batch, Batch) else batch)
 
 
-def stalls_of_a_step(plan, prefetch):
+def stalls_of_a_step(plan, prefetch, learning_rate=None):
     """Returns the stalls within `prefetch`, and those of the whole step."""
     with pretend_device() as device:
-        embeddings = ShardedEmbeddings(plan)
+        embeddings = ShardedEmbeddings(plan, learning_rate)
+        optimizer = RowwiseAdagrad(embeddings.parameters(), lr=0.01)
         batches = [on_gpu(random_batch(plan.job.tables, 8, seed=seed)) for seed in range(3)]
         batches = [replace(batch, inverse_indices={"column_wise": batch.lengths[:8].clamp(max=7)}) for batch in batches]
         for step in range(2):
@@ -131,6 +135,8 @@ def stalls_of_a_step(plan, prefetch):
                 embeddings.prefetch(batches[step + 1])
             within = device.stalls[before:]
             sum(output.sum() for output in outputs.values()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
     return within, device.stalls
 
 
@@ -138,6 +144,10 @@ def stalls_of_a_step(plan, prefetch):
 def test_a_step_with_four_sharding_types_has_three_stalls(on_ranks, world_size):
     for _, stalls in on_ranks(world_size, stalls_of_a_step, four_types(world_size), False):
         assert len(stalls) == 3, stalls
+
+
+def test_a_step_in_backward_has_one_more_to_see_that_its_gradients_are_finite(on_ranks):
+    assert [len(stalls) for _, stalls in on_ranks(2, stalls_of_a_step, four_types(2), False, 0.01)] == [4, 4]
 
 
 def test_with_prefetch_the_stream_that_trains_never_stalls(on_ranks):
@@ -153,7 +163,7 @@ def test_only_an_averaging_adds_stalls_when_sending_less(on_ranks, replicas, pre
 
 def test_a_shard_too_wide_for_cuda_is_refused_there():
     plan = plan_of(1, [Table("narrow", 3, 2048), Table("wide", 3, 2052)], "table_wise")
-    ShardedEmbeddings(plan)
+    ShardedEmbeddings(plan, 0.01)
     with pytest.raises(InvalidInput, match="'wide' has a shard of 2,052 columns, and FBGEMM takes at most 2,048"):
         pretending(ShardedEmbeddings, plan)
 
@@ -188,13 +198,28 @@ def test_a_managed_cache_is_flushed_once_for_a_save_and_reset_once_for_a_load(tm
         run = SideBySide(test_managed.cuda_plan(1, "fused_uvm_caching", "rowwise_adagrad")).train(1)
         run.embeddings.save(tmp_path)
         run.embeddings.load(tmp_path)
-        calls = [lookup.tbe.calls for lookup in run.embeddings.lookups if hasattr(lookup, "cuda_location")]
+        calls = [lookup.tbe.calls for lookup in run.embeddings.lookups if isinstance(lookup, CachedManagedLookup)]
     assert calls and all(each == {"flush": 1, "reset": 1} for each in calls)
+
+
+def test_rows_of_a_managed_cache_may_be_written_between_a_forward_and_its_update():
+    plan = changed(plan_of(1, [Table("t", 9, 4)], "table_wise"), Topology(1), compute_kernel="fused_uvm_caching")
+    with pretend_device():
+        embeddings = ShardedEmbeddings(plan, 1, weights={"t": torch.zeros(9, 4)})
+        output = embeddings(Batch.from_bags({"t": [[1]]}))["t"]
+        embeddings.lookups[0].scatter(0, torch.tensor([1], device=GPU), [torch.full([1, 4], 5.0, device=GPU)])
+        output.sum().backward()
+        assert embeddings.full_weight("t")[1].tolist() == [4] * 4
+
+
+def test_a_second_thread_may_not_send_on_the_default_stream():
+    with pretend_device(checked=__name__), pytest.raises(MixedDevices, match="from a second thread"):
+        in_background("second", lambda: dist.all_reduce(torch.ones(1, device=GPU))).result()
 
 
 def test_a_data_parallel_table_of_64_mib_is_updated_in_two_steps():
     plan = plan_of(1, [Table("t", 2**18, 64)], "data_parallel", optimizer="rowwise_adagrad")
     with pretend_device(), patch.object(updates, "_updated", side_effect=updates._updated) as updated:
-        embeddings = ShardedEmbeddings(plan, weights={"t": torch.zeros(1, 1).expand(2**18, 64)})
+        embeddings = ShardedEmbeddings(plan, 0.01, weights={"t": torch.zeros(1, 1).expand(2**18, 64)})
         embeddings(Batch.from_bags({"t": [[1]]}))["t"].sum().backward()
     assert updated.call_count == 2

@@ -97,7 +97,7 @@ def test_cached_tables(on_ranks, tmp_path):
 def test_an_averaging_reads_and_writes_through_a_managed_cache(lines):
     plan = changed(plan_of(1, [Table("t", 9, 3)], "table_wise"), Topology(1), compute_kernel="fused_uvm_caching")
     with pretend_device() as device:
-        [lookup] = ShardedEmbeddings(plan, weights={"t": torch.full([9, 3], -1.0)}).lookups
+        [lookup] = ShardedEmbeddings(plan, 0.01, weights={"t": torch.full([9, 3], -1.0)}).lookups
         cache = lookup.tbe.lxu_cache_weights = torch.arange(3.0, device=GPU)[:, None].repeat(1, 4)
         rows, found = torch.tensor([[4, 0, 7], lines], device=GPU)
         device.stalls.clear()
@@ -115,7 +115,7 @@ def test_serving(on_ranks):
 
 def start_from_other_weights(plan):
     weights = {table.name: torch.full([table.rows, table.dim], this_rank() // 2 + 1.0) for table in plan.job.tables}
-    embeddings = ShardedEmbeddings(plan, weights={} if this_rank() == 3 else weights)
+    embeddings = ShardedEmbeddings(plan, 0.01, weights={} if this_rank() == 3 else weights)
     return [embeddings.full_weight(name).unique().tolist() for name in plan]
 
 
@@ -165,7 +165,7 @@ def resume_under(old, new, folder):
     before = all_state(run.embeddings)
     run.embeddings.save(folder)
     run.embeddings.close()
-    run.embeddings = ShardedEmbeddings(new, eps=EPS)
+    run.embeddings = ShardedEmbeddings(new, 0.01, eps=EPS)
     run.embeddings.load(folder)
     assert_close(all_state(run.embeddings), before, atol=2e-3, rtol=0)  # FP16 means are rounded at random
     run.average(new.replicas)
@@ -192,7 +192,7 @@ def test_checkpoints_and_moves_go_between_any_numbers_of_replicas(on_ranks, tmp_
 
 def bytes_between_replicas(plan, ids):
     """Returns what each of two steps sends to the other replica, by any collective."""
-    embeddings, start, sent = ShardedEmbeddings(plan), dist.all_to_all_single, []
+    embeddings, start, sent = ShardedEmbeddings(plan, 0.01), dist.all_to_all_single, []
 
     def spy(incoming, outgoing, received, sizes, group, **options):
         if any(group is replicas.across.group for replicas in embeddings._groups[2]):
@@ -217,6 +217,6 @@ def bytes_between_replicas(plan, ids):
 )
 def test_only_a_flag_and_then_the_touched_rows_or_the_whole_shard_leave_a_replica(on_ranks, ids, expected):
     plan = even_plan(topology_of(4), [(Table("t", 100, 8), "table_wise", [1])], replicas=2, sync_every=2)
-    flags, count = 8, 8
+    flags, count = 8 + 1, 8
     sent = on_ranks(4, bytes_between_replicas, plan, ids)
     assert np.array_equal(sent, [[flags, flags], [flags, flags + count + expected]] * 2)

@@ -38,7 +38,7 @@ def test_cached_tables(on_ranks, tmp_path, wire):
 
 def bytes_from_here(plan):
     with exchanges_by(messages) as exchanges:
-        ShardedEmbeddings(plan)(Batch.from_bags({"a": [[0]] * 5, "b": [[0]] * 3, "c": []}))
+        ShardedEmbeddings(plan, 0.01)(Batch.from_bags({"a": [[0]] * 5, "b": [[0]] * 3, "c": []}))
     return exchanges
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -18,7 +17,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.costs.cache import BATCHES_IN_FLIGHT, WAYS, slots_for
 from optplan.runtime.comm.compiled import distinct
 from optplan.runtime.comm.tensors import starts_of, to_device
-from optplan.runtime.lookups.base import Backward, Bags, Context, LocalShard, Lookup
+from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup
 from optplan.runtime.lookups.cache import kernels
 from optplan.runtime.lookups.cache.counters import Counters
 from optplan.runtime.lookups.cache.folder import Folder, MappedFile, StorageError
@@ -27,14 +26,19 @@ from optplan.runtime.lookups.cache.row_layout import RowLayout
 from optplan.runtime.lookups.cache.row_store import RowStore
 from optplan.runtime.lookups.cache.slots import slots_of
 from optplan.runtime.lookups.fused import FusedLookup, fused_lookup
+from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
+from optplan.runtime.lookups.updates import update_by_rows
 
 
 class _Request:
-    """Some bags, with the distinct rows that they ask of each shard. `slots` is empty unless the rows are pinned."""
+    """Some bags, with the distinct rows that they ask of each shard.
+
+    `slots` is empty unless the rows are pinned. Once the request is current, `by_slot` has their slots for ids.
+    """
 
     def __init__(self, bags: Bags, first_features: list[int]) -> None:
-        self.bags = bags
+        self.bags = self.by_slot = bags
         self.slots: list[Ints] = []
         ids = bags.ids.cpu().numpy()
         self._edges = starts_of(bags.counts)[first_features].tolist()
@@ -49,9 +53,9 @@ class _Request:
 
 
 class KeyValueLookup(Lookup):
-    """At most two batches have their rows pinned: the one that awaits its backward, and the one that is prefetched.
+    """At most two batches have their rows pinned: the one that awaits its update, and the one that is prefetched.
 
-    A forward unpins the batch before it. Should that batch's backward come after all, it finds its distinct rows
+    A forward unpins the batch before it. An update of any other bags finds their distinct rows
     wherever they are by then. The lock is held for every use of the caches, but not while the TBE runs.
     """
 
@@ -87,20 +91,31 @@ class KeyValueLookup(Lookup):
             self._unpin(dropped)
             self._pin(request, may_grow=False)
 
-    def forward(self, bags: Bags, training: bool) -> tuple[Tensor, Backward | None]:
+    def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
         with self._lock:
             self._file.check()
             request, self._prefetched = self._prefetched, None
             if request is None or request.bags is not bags:
                 self._unpin(request)
                 request = _Request(bags, self._first_features)
-            self._make_current(request)
-        settings = replace(self.context.optimizer)
-        output, backward = self._look_up(request, settings, training)
-        if backward is None:
+            self._make_current(request, may_grow=True)
+        output = self._fused.forward(request.by_slot, expected)
+        if expected is None:
             self._finish(request, changed=False)
-            return output, None
-        return output, partial(self._backward, request, settings, backward)
+        return output
+
+    def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
+        request = self._current
+        try:
+            if request is None or request.bags is not bags:
+                request = _Request(bags, self._first_features)
+                with self._lock:
+                    self._make_current(request, may_grow=False)
+        except ScratchPadFull:  # the plan has no room for the rows of several batches at once
+            update_by_rows(BagGradients(self, bags, gradient), settings)
+        else:
+            self._fused.update(request.by_slot, gradient, settings)
+            self._finish(request, changed=True)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         return self.gather(shard, torch.arange(start, stop, device="cpu"))
@@ -132,29 +147,12 @@ class KeyValueLookup(Lookup):
         with self._lock:
             self._file.remove()
 
-    def _look_up(
-        self, request: _Request, settings: OptimizerSettings, training: bool
-    ) -> tuple[Tensor, Backward | None]:
-        """A step has the learning rate and the number that it had at its forward, however late its backward comes."""
-        vars(self._fused.context.optimizer).update(vars(settings))
-        return self._fused.forward(request.bags_of_slots(), training)
-
-    def _backward(
-        self, request: _Request, settings: OptimizerSettings, backward: Backward | None, gradient: Tensor
-    ) -> None:
-        if not request.slots:
-            with self._lock:
-                self._make_current(request)
-            backward = self._look_up(request, settings, training=True)[1]
-        if backward:
-            backward(gradient)
-        self._finish(request, changed=True)
-
-    def _make_current(self, request: _Request) -> None:
+    def _make_current(self, request: _Request, *, may_grow: bool) -> None:
         self._unpin(self._current)
-        self._current = request
+        self._current = None
         if not request.slots:
-            self._pin(request, may_grow=True)
+            self._pin(request, may_grow=may_grow)
+        self._current, request.by_slot = request, request.bags_of_slots()
 
     def _finish(self, request: _Request, *, changed: bool) -> None:
         if self.context.device.type == "cuda":  # once they are unpinned, another stream may replace these rows
@@ -203,7 +201,7 @@ class KeyValueLookup(Lookup):
 
     def _new_fused(self, sizes: list[int]) -> FusedLookup:
         shards = [replace(shard, rows=size) for shard, size in zip(self.shards, sizes, strict=True)]
-        return fused_lookup(shards, replace(self.context, optimizer=replace(self.context.optimizer)))
+        return fused_lookup(shards, self.context)
 
 
 def cache_counters(lookups: Iterable[Lookup]) -> dict[str, Counters]:

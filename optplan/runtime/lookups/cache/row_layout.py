@@ -16,7 +16,7 @@ from optplan.runtime.lookups.tbe import TORCH_TYPES
 class RowLayout:
     def __init__(self, shard: LocalShard, context: Context) -> None:
         self._shard, self._seed = shard, context.seed
-        states = context.optimizer.state_widths(shard.padded_width)
+        states = shard.state_widths(shard.padded_width)
         self._types = [TORCH_TYPES[shard.table.dtype], *[torch.float32] * len(states)]
         sizes = [width * kind.itemsize for width, kind in zip([shard.padded_width, *states], self._types, strict=True)]
         self._edges = [0, *accumulate(sizes)]

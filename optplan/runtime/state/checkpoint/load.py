@@ -14,26 +14,27 @@ from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks
-from optplan.runtime.lookups.optimizers import OptimizerSettings
+from optplan.runtime.lookups.optimizers import STATE_NAMES
 from optplan.runtime.state.checkpoint.calls import call, naming_failures
 from optplan.runtime.state.checkpoint.manifest import EXTRA, TABLES, Manifest, keys_of
-from optplan.runtime.state.table_state import HeldShard, Patch, overlap, state_names
+from optplan.runtime.state.table_state import HeldShard, Patch, overlap
 
 
 def load_checkpoint(
     folder: Path,
     plan: Plan,
     held: Mapping[str, list[HeldShard]],
-    optimizer: OptimizerSettings,
     ranks: Ranks,
     extra: dict[str, Any] | None,
     weights_only: bool,
-) -> None:
+) -> tuple[int, float | None]:
     with_state = not (weights_only or plan.job.inference)
     with ranks.together(), naming_failures(folder, "the checkpoint is damaged"):
         manifest = Manifest.read(folder)
         manifest.require_fit(plan, with_state)
-        reader = _PatchReader(folder / manifest.save / TABLES, manifest, state_names(plan) if with_state else ())
+        reader = _PatchReader(
+            folder / manifest.save / TABLES, manifest, STATE_NAMES[plan.job.optimizer] if with_state else ()
+        )
         if extra and not (folder / manifest.save / EXTRA).is_dir():
             raise InvalidInput(f"{folder}: the checkpoint was saved without extra state")
     if extra:
@@ -43,9 +44,7 @@ def load_checkpoint(
             for shard in shards:
                 for rows in shard.chunks():
                     shard.write(rows, reader.read(name, rows, shard.shard.columns))
-    optimizer.steps = manifest.steps if with_state else 0
-    if with_state:
-        optimizer.learning_rate = manifest.learning_rate
+    return (manifest.steps, manifest.learning_rate) if with_state else (0, None)
 
 
 class _PatchReader(dcp.DefaultLoadPlanner):

@@ -35,7 +35,7 @@ class Manifest:
     save: str
     optimizer: Optimizer | None
     steps: int
-    learning_rate: float
+    learning_rate: float | None
     tables: dict[str, SavedTable]
 
     @classmethod
@@ -53,7 +53,7 @@ class Manifest:
                 data["save"],
                 data["optimizer"] and choice("optimizer", data["optimizer"], Optimizer),
                 whole_number("steps", data["steps"], 0, 2**63),
-                checked_learning_rate(data["learning_rate"]),
+                data["learning_rate"] and checked_learning_rate(data["learning_rate"]),
                 {name: SavedTable(**table) for name, table in data["tables"].items()},
             )
         except InvalidInput as error:

@@ -16,7 +16,6 @@ from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks
-from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.state.checkpoint.calls import Writer, call, naming_failures
 from optplan.runtime.state.checkpoint.manifest import EXTRA, SAVE_NAME, TABLES, Manifest, SavedTable, keys_of
 from optplan.runtime.state.table_state import HeldShard, read_all, state_names, weight_type
@@ -26,15 +25,16 @@ def save_checkpoint(
     folder: Path,
     plan: Plan,
     held: Mapping[str, list[HeldShard]],
-    optimizer: OptimizerSettings,
+    steps: int,
+    learning_rate: float | None,
     ranks: Ranks,
     extra: dict[str, Any] | None,
 ) -> None:
     manifest = Manifest(
         save=ranks.share(f"save-{secrets.token_hex(8)}"),
-        optimizer=None if plan.job.inference else optimizer.kind,
-        steps=optimizer.steps,
-        learning_rate=optimizer.learning_rate,
+        optimizer=None if plan.job.inference else plan.job.optimizer,
+        steps=steps,
+        learning_rate=learning_rate,
         tables={t.name: SavedTable(t.rows, t.dim, plan[t.name].shards.column_starts) for t in plan.job.tables},
     )
     draft = folder / manifest.save
@@ -84,7 +84,7 @@ class _ChunkPlanner(dcp.DefaultSavePlanner):
 
     def __init__(self, plan: Plan, held: Mapping[str, list[HeldShard]], manifest: Manifest, rank: int) -> None:
         super().__init__()
-        self._state_names, self._manifest = state_names(plan), manifest
+        self._sharding, self._manifest = plan, manifest
         self._sources: dict[MetadataIndex, tuple[HeldShard, range, int]] = {}
         self._items = [
             item
@@ -106,9 +106,9 @@ class _ChunkPlanner(dcp.DefaultSavePlanner):
     def _items_of(self, held: HeldShard, rows: range) -> Iterator[WriteItem]:
         shard, table = held.shard, held.shard.table
         starts = self._manifest.tables[table.name].column_starts
-        for part, key in enumerate(keys_of(table.name, self._state_names)):
+        for part, key in enumerate(keys_of(table.name, state_names(self._sharding, table.name))):
             column, width, dim = shard.first_column, shard.width, table.dim
-            if part and held.lookup.context.optimizer.is_rowwise:
+            if part and shard.is_rowwise:
                 column, width, dim = starts.index(column), 1, len(starts)
             chunk = ChunkStorageMetadata(torch.Size([rows.start, column]), torch.Size([len(rows), width]))
             properties = TensorProperties(dtype=torch.float32 if part else weight_type(table))

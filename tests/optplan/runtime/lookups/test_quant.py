@@ -13,7 +13,7 @@ DTYPES = ["fp32", "fp16", "int8", "int4"]
 def serve(plan, seed):
     """Stored values are within half a step of the given ones, and lookups are exact on the stored values."""
     tables, given = plan.job.tables, random_weights(plan.job.tables)
-    embeddings = ShardedEmbeddings(plan, weights=given)
+    embeddings = ShardedEmbeddings(plan, 0.01, weights=given)
     stored = {table.name: embeddings.full_weight(table.name).float() for table in tables}
     for table in tables:
         weight = given[table.name]

@@ -60,8 +60,8 @@ def test_cudas_row_wise_adagrad_decays_in_its_kernel():
     pretending(train_and_compare, plan, False, 0, False, {"shared": SETTINGS["shared"]})
 
 
-@pytest.mark.parametrize(("ids", "expected"), [([2, -1, 2, 2, 3, 2], [1, 1, 0.5, 0.5]), ([-1, -1], [1, 1, 1, 1])])
-def test_rows_of_a_managed_cache_decay_once_and_misses_are_left_out(ids, expected):
+def test_a_row_decays_once_however_often_it_was_looked_up():
+    ids, expected = [2, 2, 2, 3, 2], [1, 1, 0.5, 0.5]
     with pretend_device(), patch.object(updates, "_VALUES_ON_DEVICE", 8):
         rows = updates.Rows([torch.ones(4, 4, device=GPU)], 4, 0)
         updates.decay_rows(rows, OptimizerSettings(Optimizer.SGD, 1, weight_decay=0.5), torch.tensor(ids, device=GPU))
@@ -114,8 +114,8 @@ def test_bad_settings_are_named(make, message):
 
 def freeze_all_but_one(plan):
     with pytest.raises(InvalidInput, match=r"per_table is .* on rank 0, but not on rank 1"):
-        ShardedEmbeddings(plan, per_table={"item": TableSettings(learning_rate=this_rank())})
-    embeddings = ShardedEmbeddings(plan, per_table={"user_*": TableSettings(frozen=True)})
+        ShardedEmbeddings(plan, 0.01, per_table={"item": TableSettings(learning_rate=this_rank())})
+    embeddings = ShardedEmbeddings(plan, 0.01, per_table={"user_*": TableSettings(frozen=True)})
     with exchanges_by(messages) as exchanges:
         weights_after_a_step(embeddings)
     return list(map(sum, exchanges))

@@ -36,7 +36,7 @@ def test_training_goes_on_with_the_same_numbers_and_only_the_diff_is_sent(on_ran
 
 
 def calls_of_a_move(old, new):
-    embeddings = ShardedEmbeddings(old)
+    embeddings = ShardedEmbeddings(old, 0.01)
     with distributed_calls() as calls:
         embeddings.reshard(new)
     return calls
@@ -53,11 +53,11 @@ def step(embeddings):
 
 
 def states_around_a_move(old, new):
-    embeddings = ShardedEmbeddings(old)
+    embeddings = ShardedEmbeddings(old, 0.01)
     step(embeddings)
     before = all_state(embeddings)
     embeddings.reshard(new)
-    return before, all_state(embeddings), all_state(ShardedEmbeddings(new))
+    return before, all_state(embeddings), all_state(ShardedEmbeddings(new, 0.01))
 
 
 def test_tables_may_be_added_dropped_grown_and_shrunk(on_ranks):
@@ -106,7 +106,7 @@ def test_a_failure_on_one_rank_leaves_the_old_plan_running(on_ranks):
 
 def test_unchanged_lookups_are_kept_and_a_backward_cannot_straddle_a_move():
     tables = [Table("t", 9, 16)]
-    embeddings = ShardedEmbeddings(plan_of(1, tables, "table_wise"))
+    embeddings = ShardedEmbeddings(plan_of(1, tables, "table_wise"), 0.01)
     lookups, output = embeddings.lookups, embeddings(Batch.from_bags({"t": [[1]]}))["t"]
     embeddings.reshard(plan_of(1, tables, "row_wise"))
     assert embeddings.lookups == lookups

@@ -23,7 +23,7 @@ def profile_of(tables, ids):
 
 def warm_counters(plan, ids, folder):
     """`ids` has a row for each step, which the ranks share out."""
-    embeddings = ShardedEmbeddings(plan, storage_dir=folder)
+    embeddings = ShardedEmbeddings(plan, 0.01, storage_dir=folder)
     for step in range(STEPS):
         if step == STEPS - COUNTED_STEPS:
             before = embeddings.cache_counters()

@@ -74,7 +74,7 @@ def test_reading_a_table_does_not_fill_the_disk(tmp_path):
 def test_the_plan_counts_all_the_memory_and_disk(tmp_path, optimizer, dtype, load_factor):
     table = Table("t", 20_000, 30, dtype=dtype, pooling_factors=5)
     plan = cached_plan([table], load_factor, optimizer=optimizer)
-    embeddings = ShardedEmbeddings(plan, storage_dir=tmp_path, weights={"t": torch.ones(table.rows, table.dim)})
+    embeddings = ShardedEmbeddings(plan, 0.01, storage_dir=tmp_path, weights={"t": torch.ones(table.rows, table.dim)})
     embeddings.flush()
 
     [lookup] = embeddings.lookups
@@ -91,7 +91,7 @@ def test_the_plan_counts_all_the_memory_and_disk(tmp_path, optimizer, dtype, loa
 
 
 def test_flush_puts_every_trained_row_in_the_file(tmp_path):
-    embeddings = ShardedEmbeddings(cached_plan([TABLE], 1.0), storage_dir=tmp_path)
+    embeddings = ShardedEmbeddings(cached_plan([TABLE], 1.0), 0.01, storage_dir=tmp_path)
     batch = Batch.from_bags({"t": [[7]]})
     embeddings(batch)["t"].sum().backward()
     trained = embeddings(batch)["t"].detach().numpy().tobytes()
@@ -114,15 +114,15 @@ def test_a_file_too_large_to_stay_in_memory_is_written_by_pages(tmp_path, monkey
 
 def test_a_plan_with_key_value_needs_a_folder(tmp_path):
     with pytest.raises(InvalidInput, match="storage_dir"):
-        ShardedEmbeddings(PLAN)
+        ShardedEmbeddings(PLAN, 0.01)
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match=r"cannot keep rows in .*file"):
-        ShardedEmbeddings(PLAN, storage_dir=tmp_path / "file")
+        ShardedEmbeddings(PLAN, 0.01, storage_dir=tmp_path / "file")
 
 
 def open_and_close(plan, path):
     try:
-        ShardedEmbeddings(plan, storage_dir=path).close()
+        ShardedEmbeddings(plan, 0.01, storage_dir=path).close()
     except StorageError as error:
         return str(error)
     return None
@@ -161,7 +161,7 @@ def test_a_foreign_file_is_refused_and_kept(tmp_path, content, origin):
     foreign.write_bytes(content)
 
     with pytest.raises(StorageError, match=f"0.rows was written by {origin}"):
-        ShardedEmbeddings(PLAN, storage_dir=tmp_path)
+        ShardedEmbeddings(PLAN, 0.01, storage_dir=tmp_path)
 
     assert foreign.read_bytes() == content
 
@@ -202,7 +202,7 @@ def test_a_full_disk_is_an_error_and_training_goes_on_once_there_is_room(tmp_pat
             twins.cached(BATCHES[2])
         twins.cached.flush()
         with pytest.raises(StorageError, match="File too large"):
-            ShardedEmbeddings(PLAN, storage_dir=tmp_path / "other")
+            ShardedEmbeddings(PLAN, 0.01, storage_dir=tmp_path / "other")
 
     twins.train(BATCHES[2:]).finish()
     assert not list(tmp_path.rglob("*.rows"))
@@ -223,7 +223,7 @@ def test_a_full_disk_on_one_rank_stops_every_rank(on_ranks, tmp_path):
 
 
 def drop_a_prefetch_after_damage_on_one_rank(plan, path):
-    embeddings, batch, last = ShardedEmbeddings(plan, storage_dir=path), skewed_batch(0), skewed_batch(1)
+    embeddings, batch, last = ShardedEmbeddings(plan, 0.01, storage_dir=path), skewed_batch(0), skewed_batch(1)
     output = embeddings(batch)["t"]
     embeddings.prefetch(batch)
     embeddings.cache_counters()  # waits for the prefetch, whose pins keep this step's rows from being written back
@@ -288,7 +288,7 @@ def test_the_last_checkpoint_survives_a_kill(tmp_path, name, survived_calls):
         ranks.run(train_until_killed, tmp_path, name, survived_calls)
 
     with pytest.warns(UserWarning, match="working files of an earlier run"):
-        restarted = ShardedEmbeddings(PLAN, storage_dir=tmp_path / "rows")
+        restarted = ShardedEmbeddings(PLAN, 0.01, storage_dir=tmp_path / "rows")
     restarted.load(tmp_path / "checkpoint")
 
     assert_identical(all_state(restarted), all_state(Twins(PLAN, tmp_path / "twin").train(BATCHES[:2]).plain))

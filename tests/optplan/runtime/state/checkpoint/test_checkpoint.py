@@ -32,7 +32,7 @@ def train_and_save(plan, folder):
 
 
 def load(plan, folder, **options):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     with patch.object(base, "CHUNK_VALUES", 110):
         embeddings.load(folder, **options)
     return all_state(embeddings)
@@ -59,7 +59,7 @@ def resume(plan, folder):
     run = SideBySide(plan).train(2)
     run.embeddings.save(folder, extra={"dense": {"bias": torch.ones(3)}, "epoch": 7})
     extra = {"dense": {"bias": torch.zeros(3)}, "epoch": 0}
-    run.embeddings = ShardedEmbeddings(plan, eps=EPS)
+    run.embeddings = ShardedEmbeddings(plan, 0.01, eps=EPS)
     run.embeddings.load(folder, extra)
     assert (extra["epoch"], extra["dense"]["bias"].sum(), run.embeddings.learning_rate) == (7, 3, 0.05)
     run.train(2).compare_state()
@@ -106,7 +106,7 @@ def save_and_fail(plan, folder, fault):
         raise OSError(28, "No space left on device")
 
     owner, name = (Manifest, "write") if fault == "die at the switch" else (save._ChunkPlanner, "resolve_data")
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     is_failing = this_rank() == (name != "write")
     with (
         patch.object(owner, name, fail if is_failing else getattr(owner, name)),
@@ -173,7 +173,7 @@ def test_a_checkpoint_of_other_tables_or_state_is_refused(table, message):
 
 
 def test_weights_only_starts_the_optimizer_anew():
-    embeddings = ShardedEmbeddings(plan_of(1, TABLES, optimizer="adam"))
+    embeddings = ShardedEmbeddings(plan_of(1, TABLES, optimizer="adam"), 0.01)
     embeddings(Batch.from_bags({"t": [[1]]}))["t"].sum().backward()
     embeddings.load(VERSION_1, weights_only=True)
     state = all_state(embeddings)["t"]
@@ -187,7 +187,7 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
 
 
 def save_to_a_folder_for_each_rank(plan, folder):
-    embeddings = ShardedEmbeddings(plan)
+    embeddings = ShardedEmbeddings(plan, 0.01)
     embeddings.save(folder / "0")
     saved = all_state(embeddings)
     embeddings(Batch.from_bags({"t": [[0, 5]]}))["t"].sum().backward()

@@ -11,7 +11,7 @@ from tests.optplan.runtime.reference import this_rank
 
 def save_until_rank_1_has_no_room(plan, folder):
     """A limit on a file's size fails a write just as a full disk does, with another errno."""
-    embeddings, limits = ShardedEmbeddings(plan), resource.getrlimit(resource.RLIMIT_FSIZE)
+    embeddings, limits = ShardedEmbeddings(plan, 0.01), resource.getrlimit(resource.RLIMIT_FSIZE)
     embeddings.save(folder)
     before = sorted(os.listdir(folder))
     if this_rank() == 1:
