@@ -1,6 +1,7 @@
 import threading
 import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -46,6 +47,34 @@ def change_the_batch_on_one_rank(plan):
 
 def test_forward_looks_up_the_batch_that_it_is_given(on_ranks):
     on_ranks(2, change_the_batch_on_one_rank, plan_of(2, [Table("t", 10, 4)], "column_wise"))
+
+
+def test_numpy_may_refill_a_batch_after_its_prefetch():
+    weight, ids = torch.arange(40.0).view(10, 4), np.array([1])
+    embeddings = ShardedEmbeddings(plan_of(1, [Table("t", 10, 4)]), weights={"t": weight})
+    batch = Batch(["t"], torch.from_numpy(ids), torch.tensor([1]))
+    embeddings.prefetch(batch)
+    embeddings.flush()  # waits for the prefetch
+    ids[0] = 9
+    assert_close(embeddings(batch)["t"], weight[[9]])
+
+
+def prefetch_two_batches(plan):
+    weights = {"t": torch.arange(40.0).view(10, 4), "u": -torch.arange(40.0).view(10, 4)}
+    embeddings, batches = (
+        ShardedEmbeddings(plan, weights=weights),
+        {name: Batch.from_bags({name: [[3]]}) for name in plan},
+    )
+    for name, batch in batches.items():
+        embeddings.prefetch(batch, [name])
+    embeddings.flush()
+    embeddings._runner.input_dist.distribute = None  # the forwards have nothing left to distribute
+    for name, batch in reversed(batches.items()):
+        assert_close(embeddings.look_up(batch, [name]), {name: weights[name][[3]]})
+
+
+def test_different_tables_may_each_have_a_batch_prefetched(on_ranks):
+    on_ranks(2, prefetch_two_batches, plan_of(2, [Table("t", 10, 4), Table("u", 10, 4)], "row_wise"))
 
 
 def test_inverse_indices_may_change_after_a_prefetch():
