@@ -1,12 +1,6 @@
 """Runs a plan on FBGEMM's kernels, over `torch.distributed`."""
 
-try:
-    import fbgemm_gpu  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        f"optplan.runtime needs torch and FBGEMM: in optplan's clone, pip install '.[cpu]' or '.[cuda]' ({error})"
-    ) from error
-
+from optplan.runtime import versions  # noqa: F401
 from optplan.runtime.agreement import collective_optimize
 from optplan.runtime.embeddings import ShardedEmbeddings
 from optplan.runtime.inputs.batch import Batch

@@ -70,13 +70,13 @@ def _lookup_kind(job: Job, table: Table, width: int, kernel: ComputeKernel, sett
     return LookupKind(
         kernel=kernel,
         settings=settings,
-        optimizer=job.optimizer_of(table),
+        optimizer=job.optimizer_of(table.name),
         is_sequence=table.is_sequence,
         weighted=table.weighted,
         dtype=None if kernel is ComputeKernel.QUANT and not table.is_sequence else table.dtype,
         padded_width=padded_width if table.is_sequence or kernel.is_cached else None,
         unpadded_part=width / padded_width
-        if is_fused and job.optimizer_of(table) is Optimizer.ROWWISE_ADAGRAD
+        if is_fused and job.optimizer_of(table.name) is Optimizer.ROWWISE_ADAGRAD
         else None,
         module=table.module if kernel is ComputeKernel.DENSE else None,
         large_table=table.name if kernel is ComputeKernel.DENSE and is_large(table) else None,

@@ -15,6 +15,7 @@ _METADATA = frozenset(
     is_shared ndimension nelement numel size storage_offset stride type untyped_storage requires_grad_
     empty_like full_like ones_like zeros_like""".split()  # noqa: SIM905
 )
+_AUTOGRAD = (torch.autograd.backward, torch.autograd.grad)  # which take parameters as their `inputs`
 _VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 
 
@@ -34,7 +35,7 @@ class StandIn(Tensor):
         name, kwargs = function.__name__, kwargs or {}
         attribute = getattr(function, "__self__", function).__name__ if name in ("__get__", "__set__") else None
         with torch._C.DisableTorchFunctionSubclass():
-            if name in _METADATA or (attribute and attribute not in _VALUES):
+            if name in _METADATA or function in _AUTOGRAD or (attribute and attribute not in _VALUES):
                 return function(*args, **kwargs)
             first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
             return first.operate(attribute if name == "__get__" else name, function, args, kwargs)  # type: ignore[arg-type]

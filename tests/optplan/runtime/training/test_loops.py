@@ -1,7 +1,6 @@
 """A loop that was written for the unsharded model gives the unsharded numbers, or an error that says what to change."""
 
 import math
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -14,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from optplan import InvalidInput, OptplanError, Table
 from optplan.runtime import Batch, RowwiseAdagrad, ShardedEmbeddings, TableSettings
 from optplan.runtime.lookups.fused import CpuLookup
+from optplan.runtime.training.trainer import Trainer
 from tests.optplan.runtime.lookups.cache.twins import cached_plan, in_memory
 from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of
-from tests.optplan.runtime.pretend_device import pretending
+from tests.optplan.runtime.pretend_device import pretend_device, pretending
 from tests.optplan.runtime.reference import all_state, loss_of, this_rank
 from tests.optplan.runtime.training.loops import compare_loops
 
@@ -286,17 +286,27 @@ def test_a_joined_rank_follows_the_others_optimizer(on_ranks):
     on_ranks(2, clip_unevenly, plan_of(2, assorted_tables(), optimizer="adam"))
 
 
-def trained(plan, **options):
+def trained(plan, weight_decay):
     embeddings = ShardedEmbeddings(plan)
-    accumulate_and_clip(embeddings, (2, 2), torch.optim.Adagrad, **options)
+    accumulate_and_clip(embeddings, (2, 2), torch.optim.Adagrad, weight_decay=weight_decay)
     return all_state(embeddings)
+
+
+def trained_on_the_pretend_device(plan, weight_decay):
+    norm = Trainer.norm
+
+    def norm_on_device(*args):  # torch leaves its modes before it asks a subclass of tensors
+        with device:
+            return norm(*args)
+
+    with pretend_device() as device, patch.object(Trainer, "norm", norm_on_device):
+        return trained(plan, weight_decay)
 
 
 @pytest.mark.parametrize("weight_decay", [0, 0.1])
 def test_the_pretend_device_accumulates_and_clips_as_the_cpu_does(on_ranks, weight_decay):
     plan = plan_of(2, [each for each in assorted_tables() if each.dtype == "fp32"], optimizer="adagrad")
-    train = partial(trained, weight_decay=weight_decay)
-    assert_close(on_ranks(2, pretending, train, plan), on_ranks(2, train, plan))
+    assert_close(*(on_ranks(2, train, plan, weight_decay) for train in (trained_on_the_pretend_device, trained)))
 
 
 def test_a_cached_table_accumulates_more_rows_than_its_scratch_pad_holds(tmp_path):
