@@ -1,15 +1,17 @@
 """Fits the hardware model's constants to published timings, and gives each fit's error.
 
-    python benchmarks/fit_hardware.py COLLECTIVES.csv TBE_CALLS.csv...
+    python benchmarks/fit_hardware.py COLLECTIVES.csv SEQUENCE_CALLS.csv TBE_CALLS.csv...
 
 docs/cost-model.md names the sources, which are not ours to ship. Their columns here are:
 
     collectives   gpu, op, ranks, bytes (of a rank's whole buffer), us
+    sequences     kernel, cache_over_footprint, optimizer, dim, ids, distinct_ids, forward_ms, backward_ms (of an H100)
     TBE calls     trace, gpu, world_size, optimizer, element_bytes, weighted, features, bags, ids, rows, mean_width,
                   bounds_check_us, fwd_us, bwd_sort_us, bwd_rows_us, bwd_weight_grad_us
 """
 
 import sys
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -17,9 +19,12 @@ from scipy.optimize import least_squares, lsq_linear
 
 from optplan.models.common.arrays import Flags, Floats
 
+Kernels = dict[str, list[str]]
+"""The units of work that each of some timed kernels depends on."""
+
 OPERATIONS = ["alltoall", "reduce_scatter", "all_reduce"]
 NVLINK = {"a100": 300e3, "h100": 450e3, "b200": 900e3, "gb200": 900e3}  # bytes in a microsecond
-HBM = {"A100-80GB": 2039e3, "A100-40GB": 1555e3, "V100": 900e3, "unstated-108SM": 2039e3}
+HBM = {"A100-80GB": 2039e3, "A100-40GB": 1555e3, "V100": 900e3, "unstated-108SM": 2039e3, "H100": 3350e3}
 SMALLEST_ACROSS_HOSTS = {16: 111, 32: 67, 64: 120, 128: 245, 256: 440, 1024: 1978}  # microseconds, by ranks
 
 
@@ -59,55 +64,74 @@ def fit_collectives(calls: pd.DataFrame) -> None:
     )
 
 
-def fit_kernels(calls: pd.DataFrame) -> None:
+def fit_kernels(calls: pd.DataFrame, sequences: pd.DataFrame) -> None:
+    """A traced call has a time for each of its kernels, and a call of sequence tables only one for each direction."""
     calls["job"] = calls.gpu + calls.world_size.astype(str)
     calls["hbm"] = calls.gpu.map(HBM)
     calls = calls.groupby(["trace", "job", "weighted", "features", "optimizer"]).median(numeric_only=True).reset_index()
+    calls = calls.assign(distinct_ids=-calls.rows * np.expm1(-calls.ids / calls.rows), vectors=calls.bags)
+    fused = sequences[sequences.kernel == "fused"].assign(job="H100", hbm=HBM["H100"], bags=0, weighted=0)
+    fused = fused.assign(mean_width=fused.dim, element_bytes=4, vectors=fused.ids)
+    calls = pd.concat([calls, fused], ignore_index=True)
     width, ids = calls.mean_width, calls.ids
-    distinct = -calls.rows * np.expm1(-ids / calls.rows)
-    row_bytes = width * (calls.element_bytes + 4 * (calls.optimizer == "adagrad"))
+    row_bytes = width * (calls.element_bytes + 4 * calls.optimizer.map({"adagrad": 1, "adam": 2}).fillna(0))
     units = {
         "fixed us": calls.hbm,
         "id": ids,
         "bag": calls.bags,
         "column": ids * np.maximum(width, 32),
         "warp": ids * np.maximum(width / 128, 1),
-        "output": calls.bags * width * 4,
-        "update": 2 * distinct * row_bytes,
+        "output": calls.vectors * width * 4,
+        "update": 2 * calls.distinct_ids * row_bytes,
         "weighted column": ids * np.maximum(width, 32) * calls.weighted,
     }
 
-    def fit(column: str, names: list[str], used: Flags) -> Floats:
-        """Least squares on the relative error. No byte of an update moves faster than the peak."""
-        used = used & (calls[column] > 0)
-        relative = np.column_stack([units[name] / calls.hbm / calls[column].clip(lower=1) for name in names])[used]
-        least = [float(name == "update") for name in names]
-        return lsq_linear(relative, np.ones(used.sum()), bounds=(least, np.inf), method="bvls").x
+    def work(kernels: Kernels) -> Floats:
+        return np.column_stack([units[name] / calls.hbm for names in kernels.values() for name in names])
 
-    def predict(parts: list[tuple[str, list[str], float]], used: Flags) -> Floats:
-        terms = (zip(names, weight * fit(column, names, used), strict=True) for column, names, weight in parts)
-        return sum(cost * units[name] / calls.hbm for term in terms for name, cost in term)
+    def fit(kernels: Kernels, total: Floats, used: Flags) -> Floats:
+        """Least squares on the relative error. No byte of an update moves faster than the peak."""
+        owner, names = np.array([(kernel, name) for kernel, names in kernels.items() for name in names]).T
+        timings = [(work(kernels) * (owner == kernel), calls[kernel].to_numpy()) for kernel in kernels]
+        timings.append((work(kernels), total))
+        relative = np.concatenate([each[used & (us > 0)] / us[used & (us > 0), None] for each, us in timings])
+        return lsq_linear(relative, np.ones(len(relative)), bounds=(1.0 * (names == "update"), np.inf), method="bvls").x
 
     # The timings cannot tell a cost for each column from one for each warp, so forward is the mean of both fits.
-    forward = [("fwd_us", ["fixed us", name, "output"], 0.5) for name in ("column", "warp")]
-    forward += [("bounds_check_us", ["fixed us", "bag", "id"], 1.0)]
-    backward = [("bwd_sort_us", ["fixed us", "id"], 1.0), ("bwd_rows_us", ["fixed us", "warp", "update"], 1.0)]
-    backward += [("bwd_weight_grad_us", ["weighted column"], 1.0)]
-    everything = np.ones(len(calls), bool)
-    for parts in (forward, backward):
-        measured = sum(calls[column] for column in {column for column, _, _ in parts})
-        unseen = sum(predict(parts, calls.job != job) * (calls.job == job) for job in set(calls.job))
-        for column, names, weight in parts:
-            print(column, dict(zip(names, (weight * fit(column, names, everything)).round(2).tolist(), strict=True)))
-        errors = [abs(each / measured - 1) for each in (predict(parts, everything), unseen)]
-        print(f"  {len(calls)} calls of {calls.job.nunique()} jobs. Median and worst error:", end=" ")
-        print(
-            "{:.0%} and {:.0%} fitted, {:.0%} and {:.0%} unseen".format(
-                *(f(e) for e in errors for f in (np.median, max))
+    checks = {"bounds_check_us": ["fixed us", "bag", "id"]}
+    forward = [{"fwd_us": ["fixed us", name, "output"]} | checks for name in ("column", "warp")]
+    backward = {"bwd_sort_us": ["fixed us", "id"], "bwd_rows_us": ["fixed us", "warp", "update"]}
+    backward["bwd_weight_grad_us"] = ["weighted column"]
+    everything, jobs = np.ones(len(calls), bool), calls.job.to_numpy()
+    for fits, column in ((forward, "forward_ms"), ([backward], "backward_ms")):
+        total = 1000 * calls[column].fillna(0).to_numpy()
+        measured = total + calls[list(fits[0])].sum(axis=1).to_numpy()
+        constants: Counter[str] = Counter()
+        fitted, unseen = np.zeros((2, len(calls)))
+        for kernels in fits:
+            costs = fit(kernels, total, everything) / len(fits)
+            keys = [f"{kernel}: {name}" for kernel, names in kernels.items() for name in names]
+            constants.update(dict(zip(keys, costs.tolist(), strict=True)))
+            fitted += work(kernels) @ costs
+            for job in set(jobs):
+                unseen += (jobs == job) * (work(kernels) @ fit(kernels, total, jobs != job)) / len(fits)
+        print({key: round(value, 2) for key, value in constants.items()})
+        for name, each in (("fitted", fitted), ("unseen", unseen)):
+            errors = each / measured - 1
+            print(
+                f"  {len(calls)} calls of {len(set(jobs))} jobs, {name}: median error {np.median(abs(errors)):.0%}, "
+                f"worst {abs(errors).max():.0%}, on the H100 {errors[jobs == 'H100'].round(2)}"
             )
-        )
+
+
+def fit_upkeep(sequences: pd.DataFrame) -> None:
+    """All that a cache with room for every row in use adds to forward counts as upkeep, though some may be misses."""
+    cached = sequences[sequences.cache_over_footprint == 1]
+    added_us = 1000 * (cached.forward_ms.mean() - sequences[sequences.kernel == "fused"].forward_ms.mean())
+    print(f"A cache's upkeep for each id: {added_us * HBM['H100'] / cached.ids.mean():.0f}")
 
 
 if __name__ == "__main__":
     fit_collectives(pd.read_csv(sys.argv[1]))
-    fit_kernels(pd.concat(map(pd.read_csv, sys.argv[2:]), ignore_index=True))
+    fit_kernels(pd.concat(map(pd.read_csv, sys.argv[3:]), ignore_index=True), pd.read_csv(sys.argv[2]))
+    fit_upkeep(pd.read_csv(sys.argv[2]))

@@ -69,6 +69,13 @@ class Wire(StrEnum):
     BF16 = "bf16"
 
 
+class Runtime(StrEnum):
+    """What runs a plan: `shard` and `ShardedEmbeddings`, or TorchRec's `DistributedModelParallel`."""
+
+    OPTPLAN = "optplan"
+    TORCHREC = "torchrec"
+
+
 class Optimizer(StrEnum):
     SGD = "sgd"
     ADAGRAD = "adagrad"

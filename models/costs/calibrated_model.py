@@ -15,7 +15,6 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.costs import wire
 from optplan.models.costs.cache import expected_distinct_rows
 from optplan.models.costs.cost_model import CostModel, Setup
-from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.costs.torchrec_model import TorchRecModel
 from optplan.models.inputs.calibration import ACTIVITIES
@@ -54,9 +53,6 @@ class CalibratedModel(CostModel):
 
     def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
         return {batch.collective: self._times(batch, COLLECTIVE_UNITS)}
-
-    def memory(self, batch: ShardBatch) -> ShardMemory:
-        return TorchRecModel(self.job).memory(batch)
 
     def milliseconds(self, activity: str, unit: str, amounts: Floats) -> Floats:
         """What these amounts of one unit of work take."""

@@ -16,7 +16,7 @@ def check(model: CostModel, placements: Sequence[Placement]) -> Price:
     check_legal(model.job, placements, model.has_other_kernels)
     cost = price(model, placements)
     for memory in Memory:
-        for rank, (used, room) in enumerate(zip(cost.used[memory], model.job.replica.capacity(memory), strict=False)):
+        for rank, (used, room) in enumerate(zip(cost.used[memory], model.job.replica_capacity(memory), strict=False)):
             if used > room:
                 raise InvalidInput(
                     f"rank {rank} needs {format_bytes(used)} of {memory} and has {format_bytes(int(room))}: "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optplan.models.common.arrays import Floats
 from optplan.models.inputs.topology import Topology
 
 
@@ -14,7 +15,7 @@ class Seconds(NamedTuple):
     """The time of a call, and the time for each byte of a rank's whole buffer."""
 
     latency: float
-    per_byte: float
+    per_byte: float | Floats
 
 
 class NVLinkFit(NamedTuple):
@@ -31,6 +32,7 @@ ALL_REDUCE = NVLinkFit(9.9, 2.02, 0.69, 0.22, passes=2)
 PACE = {300e9: 1.07, 450e9: 0.87, 900e9: 1.07}  # each generation's time over the common fit's, by its bandwidth
 
 NETWORK_LATENCY_US, NETWORK_US_PER_RANK = 51.0, 1.52
+RING_US_PER_RANK = 5.1  # a ring takes one step for each rank
 NETWORK_ALL_TO_ALL_SHARE, NETWORK_RING_SHARE = 0.84, 0.87
 
 
@@ -42,6 +44,20 @@ def all_to_all(topology: Topology) -> Seconds:
         return within
     across = (ranks - near) / ranks / (NETWORK_ALL_TO_ALL_SHARE * topology.inter_host_bandwidth)
     return Seconds(_network_latency(ranks), max(within.per_byte * near / ranks, across))
+
+
+def all_to_all_in_pod(topology: Topology) -> Seconds:
+    return _within_pod(ALL_TO_ALL, topology, topology.ranks_per_pod)
+
+
+def ring_reduce_scatter(topology: Topology) -> Seconds:
+    """One reduce-scatter over all ranks. Nearly the whole buffer leaves each pod, through all of its NICs."""
+    ranks, near = topology.world_size, topology.ranks_per_pod
+    within = _within_pod(REDUCE_SCATTER, topology, near)
+    if near == ranks:
+        return within
+    across = (ranks - 1) / ranks / (NETWORK_RING_SHARE * near * topology.inter_host_bandwidth)
+    return Seconds(max(_network_latency(ranks), RING_US_PER_RANK * ranks / 1e6), max(within.per_byte, across))
 
 
 def reduce_scatter(topology: Topology) -> Seconds:

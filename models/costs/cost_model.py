@@ -2,24 +2,38 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
-from functools import cached_property
-from typing import Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache, cached_property, partial
+from typing import Protocol, Self
 
 import numpy as np
 
-from optplan.models.common.arrays import Flags
-from optplan.models.costs.memory import ShardMemory, shard_memory
+from optplan.models.common.arrays import Flags, Ints
+from optplan.models.common.enums import Memory
+from optplan.models.costs.memory import ShardMemory
+from optplan.models.costs.runtimes import Setup, runtime_of
 from optplan.models.costs.shard_batch import ShardBatch, TableColumns
-from optplan.models.costs.wire import FP32_BYTES
 from optplan.models.inputs.job import Job
-from optplan.models.sharding.candidates import Split, splits_of_tables
+from optplan.models.inputs.table import Table
+from optplan.models.sharding.candidates import splits_of_tables
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.present import present_splits
+from optplan.models.sharding.splits import Split
 from optplan.models.step.perf_models import BUILT_IN, ShardTimes
 
-Setup = tuple[str, ...]
-"""Names something that every rank pays for once if any table needs it, such as a collective."""
+__all__ = ["CostModel", "Narrowing", "Setup"]
+
+
+class Narrowing(Protocol):
+    """A rule that takes candidates from some tables."""
+
+    def key(self, job: Job, table: Table) -> Hashable:
+        """All that the rule reads of a table but its width. It is false for a table that the rule leaves alone."""
+
+    def narrow(self, job: Job, table: Table, splits: tuple[Split, ...]) -> tuple[Split, ...]: ...
+
+    def rules_out(self, job: Job, placement: Placement, left: Callable[[], tuple[Split, ...]]) -> bool:
+        """Whether a placement that need be no candidate goes against the rule. `left` gives its table's candidates."""
 
 
 class CostModel(ABC):
@@ -29,8 +43,11 @@ class CostModel(ABC):
     any cost model, and the bound is a proof for it.
     """
 
-    tries_distinct_rows = False  # for profiled tables whose constraints name no exchange
+    tries_distinct_rows = False  # for tables whose constraints name no exchange
+    merges_collectives = False  # whether all modules and sharding types share their phases
+    is_torchrecs = False  # whether its figures are TorchRec's own, which count little memory and may offload freely
     has_other_kernels = False  # whether our kernels' names stand for TorchRec's, which follow rules of their own
+    narrowings: tuple[Narrowing, ...] = ()
     _more_splits: Mapping[int, tuple[Split, ...]] = {}
 
     def __init__(self, job: Job) -> None:
@@ -49,15 +66,44 @@ class CostModel(ABC):
         return {batch.collective: batch.times(shape=1)}
 
     def memory(self, batch: ShardBatch) -> ShardMemory:
-        """A kernel writes its outputs in FP32, however narrow they are on the wire."""
-        return shard_memory(batch, batch.vectors * batch.padded_width * FP32_BYTES)
+        return runtime_of(self.job).memory(batch)
+
+    def common_bytes(self) -> int:
+        """What every rank needs of its fast memory under any plan, for the outputs of its own batch."""
+        return 0 if self.is_torchrecs else int(runtime_of(self.job).common_bytes(self.job, self.table_columns).sum())
+
+    def room(self, memory: Memory) -> Ints:
+        """The bytes that are left for shards on each rank of a replica. They are negative where nothing can fit."""
+        common = self.common_bytes() if memory is self.job.replica.fast_memory else 0
+        return self.job.replica_capacity(memory) - common
+
+    def offered_splits(self) -> list[tuple[Split, ...]]:
+        """All the splits that the model prices for each table."""
+        return splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
 
     def splits(self) -> list[tuple[Split, ...]]:
         """The candidates of each table."""
-        splits = splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
+        splits = self.offered_splits()
         for index, more in self._more_splits.items():
             splits[index] += more
+        for rule in self.narrowings:
+            splits = _narrowed(self.job, splits, rule)
         return splits
+
+    def narrowed(self, *rules: Narrowing) -> Self:
+        """The same model, with only the candidates that these rules leave, one after the other."""
+        model = copy.copy(self)
+        model.narrowings = (*self.narrowings, *rules)
+        return model
+
+    def allows(self, placements: Iterable[Placement]) -> bool:
+        """Whether legal placements keep to the rules that have narrowed the candidates."""
+        splits = cache(self.splits)
+
+        def left(placement: Placement) -> tuple[Split, ...]:
+            return splits()[self.job.table_index[placement.table]]
+
+        return not any(rule.rules_out(self.job, p, partial(left, p)) for p in placements for rule in self.narrowings)
 
     def offering_shards(self, placements: Iterable[Placement]) -> Self:
         """The same model, with more candidates where a table needs them to keep these shards, grown if it has grown."""
@@ -82,8 +128,9 @@ class CostModel(ABC):
         profile = self.job.profile_of(table.name)
         skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
         choices = self.job.constraints_of(table.name), self._more_splits.get(index)
+        rules = tuple(rule.key(self.job, table) for rule in self.narrowings)
         storage = table.rows, table.dim, table.dtype, self.job.optimizer_of(table)
-        return storage, table.module, table.compact, traffic, skew, choices
+        return storage, table.module, table.compact, traffic, skew, choices, rules
 
     @property
     def types_absorb(self) -> bool:
@@ -99,3 +146,13 @@ class CostModel(ABC):
     @cached_property
     def table_columns(self) -> TableColumns:
         return TableColumns.of(self.job)
+
+
+def _narrowed(job: Job, splits: list[tuple[Split, ...]], rule: Narrowing) -> list[tuple[Split, ...]]:
+    """Tables that shared one tuple still do, if the rule treats them alike."""
+    known: dict[Hashable, tuple[Split, ...]] = {}
+    keys = [(id(offered), rule.key(job, table)) for table, offered in zip(job.tables, splits, strict=True)]
+    for table, offered, key in zip(job.tables, splits, keys, strict=True):
+        if key not in known:
+            known[key] = rule.narrow(job, table, offered) if key[1] else offered
+    return [known[key] for key in keys]

@@ -12,21 +12,28 @@ from optplan.models.step.perf_models import ShardTimes
 
 
 def asking_times(batch: ShardBatch, tables: TableColumns) -> ShardTimes:
-    """The work is that of a lookup in a local table. Each shard bears its part of the table's area."""
+    """The work is that of a lookup in a local table. Each shard bears its part of the table's area.
+
+    A compact table's rows are handed over as they are.
+    """
     shards, tables = batch.shards, tables.take(batch.shards.table)
     whole = replace(shards, first_row=0 * shards.rows, rows=tables.rows, width=tables.dim)
     local = ShardBatch(
         batch.job, batch.module, ShardingType.DATA_PARALLEL, ComputeKernel.FUSED, Exchange.OUTPUTS, whole, tables
     )
     ms = 1000 * (shards.rows / tables.rows) * (shards.width / tables.dim)
+    expanding = ms * ~tables.compact
     return batch.times(
         None,
         input_dist=ms * tables.ids * hardware.SORT_PER_ID / batch.job.topology.fast_bandwidth,
-        fwd_compute=ms * hardware.lookup_seconds(local),
-        bwd_compute=ms * hardware.gradient_seconds(local) * (not batch.job.inference),
+        fwd_compute=expanding * hardware.lookup_seconds(local),
+        bwd_compute=expanding * hardware.gradient_seconds(local) * (not batch.job.inference),
     )
 
 
 def asking_setup(batch: ShardBatch) -> ShardTimes:
+    """Finding the distinct ids takes a sort of its own."""
     backward = hardware.TBE_BACKWARD_US * (not batch.job.inference)
-    return batch.times(1, fwd_compute=hardware.TBE_FORWARD_US / 1000, bwd_compute=backward / 1000)
+    return batch.times(
+        1, input_dist=hardware.SORT_US / 1000, fwd_compute=hardware.TBE_FORWARD_US / 1000, bwd_compute=backward / 1000
+    )

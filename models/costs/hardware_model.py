@@ -14,65 +14,74 @@ from optplan.models.costs.cache import expected_distinct_rows, has_miss_curve, m
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.memory import fetched_bytes_per_row, optimizer_bytes_per_row, weight_bytes_per_row
 from optplan.models.costs.prefetch import fetch_seconds
+from optplan.models.costs.runtimes import runtime_of
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.costs.torchrec_model import DENSE_OPTIMIZER_PASSES, GRADIENT_COPY_PASSES
+from optplan.models.inputs.job import Job
 from optplan.models.step.perf_models import ShardTimes
 
 TBE_FORWARD_US, TBE_BACKWARD_US = 14.0, 106.0
+SORT_US = 70.0  # of the latter
 
 # Each of these is the bytes that fast memory could move, at its peak, in the time of one unit of work.
-CHECK_PER_BAG, CHECK_PER_ID = 516.0, 17.0
-LOOKUP_PER_COLUMN, LOOKUP_PER_WARP, LOOKUP_PER_OUTPUT_BYTE = 1.45, 146.0, 1.58
-SORT_PER_ID = 255.0
-GRADIENT_PER_WARP, WEIGHT_GRADIENT_PER_COLUMN = 728.0, 6.6
-UPDATE_PER_BYTE = 2.0  # a row and its state are read and written
+CHECK_PER_BAG, CHECK_PER_ID = 517.0, 17.0
+LOOKUP_PER_COLUMN, LOOKUP_PER_WARP, LOOKUP_PER_OUTPUT_BYTE = 1.46, 146.0, 1.47
+SORT_PER_ID = 257.0
+GRADIENT_PER_WARP, WEIGHT_GRADIENT_PER_COLUMN = 733.0, 6.6
+UPDATE_PER_BYTE = 2.22
+_CROSSINGS = 2  # a row and its state are read and written
+CACHE_UPKEEP_PER_ID = 9630.0
 
 _NARROWEST_READ, _WARP_COLUMNS = 32, 128
-_ID_EXCHANGES = 2  # one for the sizes, and one for the ids
 
 
 class HardwareModel(CostModel):
     tries_distinct_rows = True
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._runtime = runtime_of(job)
+        self.merges_collectives = self._runtime.merges_collectives
+
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
+        topology = self.job.replica
         link_forward, link_backward = _host_link_seconds(batch)
         # Without a profile the misses are a guess. They are then paid in the step, so that no cache looks free.
         misses, is_prefetched = _miss_seconds(batch), has_miss_curve(batch)
+        caching = _upkeep_seconds(batch) + np.where(is_prefetched, 0.0, misses)
+        per_byte = sum(collective.per_byte for collective in self._collectives(batch).values())
+        sent = wire.output_bytes(batch)
+        pass_over_sums = sent * batch.sends_sums / topology.fast_bandwidth
         return self._times(
             batch,
             None,
-            input_dist=wire.input_bytes(batch) * collectives.all_to_all(self.job.replica).per_byte,
+            input_dist=self._runtime.input_bytes(batch) * collectives.all_to_all(topology).per_byte,
             prefetch=np.where(is_prefetched, misses, 0.0),
-            fwd_compute=lookup_seconds(batch) + link_forward + np.where(is_prefetched, 0.0, misses),
-            fwd_comms=wire.output_bytes(batch) * self._collective(batch).per_byte,
-            bwd_comms=self._backward_comms(batch),
+            fwd_compute=lookup_seconds(batch) + link_forward + caching,
+            fwd_comms=sent * per_byte + pass_over_sums * self._runtime.adds_sums_itself,
+            bwd_comms=(sent + wire.all_reduced_bytes(batch)) * per_byte + pass_over_sums * GRADIENT_COPY_PASSES,
             bwd_compute=gradient_seconds(batch) + _update_seconds(batch) + link_backward,
         )
 
     def fixed_times(self, batch: ShardBatch) -> Mapping[Setup, ShardTimes]:
-        latency, is_sharded = self._collective(batch).latency, batch.sharding_type is not ShardingType.DATA_PARALLEL
-        tbe = self._times(batch, 1, fwd_compute=TBE_FORWARD_US / 1e6, bwd_compute=TBE_BACKWARD_US / 1e6)
-        setups: dict[Setup, ShardTimes] = {
-            (*batch.collective, "sums" if batch.sends_sums else "vectors"): self._times(
-                batch, 1, fwd_comms=latency * is_sharded, bwd_comms=latency
-            ),
-            (*batch.collective, batch.kernel): tbe,
+        is_sharded = batch.sharding_type is not ShardingType.DATA_PARALLEL
+        setups = {
+            setup: self._times(batch, 1, fwd_comms=latency * is_sharded, bwd_comms=latency)
+            for setup, (latency, _) in self._collectives(batch).items()
         }
+        tbe = self._times(batch, 1, fwd_compute=TBE_FORWARD_US / 1e6, bwd_compute=TBE_BACKWARD_US / 1e6)
+        setups[self._runtime.lookup(batch)] = tbe
         if is_sharded:
-            ids = _ID_EXCHANGES * collectives.all_to_all(self.job.replica).latency
-            setups["ids",] = self._times(batch, 1, input_dist=ids)
+            ids, calls = self._runtime.id_exchanges(batch)
+            setups[ids] = self._times(batch, 1, input_dist=calls * collectives.all_to_all(self.job.replica).latency)
         return setups
 
-    def _collective(self, batch: ShardBatch) -> collectives.Seconds:
+    def _collectives(self, batch: ShardBatch) -> Mapping[Setup, collectives.Seconds]:
+        if batch.sharding_type is not ShardingType.DATA_PARALLEL:
+            return self._runtime.exchanges(batch)
         topology = self.job.replica
-        if batch.sharding_type is ShardingType.DATA_PARALLEL:
-            return collectives.all_reduce(topology, topology.world_size, topology.ranks_per_pod)
-        return collectives.reduce_scatter(topology) if batch.sends_sums else collectives.all_to_all(topology)
-
-    def _backward_comms(self, batch: ShardBatch) -> Floats:
-        sent = wire.output_bytes(batch) + wire.all_reduced_bytes(batch)
-        copied = wire.output_bytes(batch) * GRADIENT_COPY_PASSES * batch.sends_sums
-        return sent * self._collective(batch).per_byte + copied / self.job.replica.fast_bandwidth
+        all_reduce = collectives.all_reduce(topology, topology.world_size, topology.ranks_per_pod)
+        return {(*self._runtime.scope(batch), "all-reduce"): all_reduce}
 
     def _times(self, batch: ShardBatch, shape: int | None, **seconds: Floats | float) -> ShardTimes:
         if self.job.inference:
@@ -88,7 +97,7 @@ def lookup_seconds(batch: ShardBatch) -> Floats:
         columns = np.maximum(width * batch.tables.element_bytes / 4, _NARROWEST_READ)
     per_id = CHECK_PER_ID + LOOKUP_PER_COLUMN * columns + LOOKUP_PER_WARP * np.maximum(columns / _WARP_COLUMNS, 1)
     outputs = LOOKUP_PER_OUTPUT_BYTE * batch.vectors * width * wire.FP32_BYTES
-    checks = CHECK_PER_BAG * batch.tables.bags * batch.senders
+    checks = CHECK_PER_BAG * batch.tables.bags * batch.senders * batch.tables.pooled
     return (batch.ids * per_id + outputs + checks) / batch.job.replica.fast_bandwidth
 
 
@@ -116,8 +125,13 @@ def _host_link_seconds(batch: ShardBatch) -> tuple[Floats | float, Floats | floa
         return 0.0, 0.0
     link, cached = batch.job.replica.host_link_bandwidth, weight_bytes_per_row(batch) * batch.kernel.is_cached
     read = batch.ids * (weight_bytes_per_row(batch) - cached)
-    updated = UPDATE_PER_BYTE * expected_distinct_rows(batch) * (fetched_bytes_per_row(batch) - cached)
+    updated = _CROSSINGS * expected_distinct_rows(batch) * (fetched_bytes_per_row(batch) - cached)
     return read / link, updated / link
+
+
+def _upkeep_seconds(batch: ShardBatch) -> Floats:
+    """A cache sorts the ids, and finds and ages their slots. That takes the device's time, even if it is prefetched."""
+    return CACHE_UPKEEP_PER_ID * batch.ids * batch.kernel.is_cached / batch.job.replica.fast_bandwidth
 
 
 def _miss_seconds(batch: ShardBatch) -> Floats | float:

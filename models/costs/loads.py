@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints
-from optplan.models.common.enums import Exchange
+from optplan.models.common.enums import Exchange, ShardingType
 from optplan.models.costs import replicas
 from optplan.models.costs.cost_model import CostModel, Setup
 from optplan.models.costs.distinct_rows import asking_setup, asking_times
 from optplan.models.costs.memory import ShardMemory
+from optplan.models.costs.runtimes import runtime_of
 from optplan.models.costs.shard_batch import ShardBatch, ShardColumns, batches
 from optplan.models.inputs.job import Job
 from optplan.models.step.perf_models import CriticalPath, ShardTimes, phase_times
@@ -39,21 +41,30 @@ class BatchLoads(NamedTuple):
 
 
 def batch_loads(model: CostModel, shards: ShardColumns) -> Iterator[BatchLoads]:
-    job = model.job
+    job, phases = model.job, partial(_phases, model)
+
+    def of_setup(times: ShardTimes) -> PhaseTimes:
+        """A setup that all modules and types share must have one time, even if a user's perf model tells them apart."""
+        if model.merges_collectives:
+            is_sharded = times.sharding_type is not ShardingType.DATA_PARALLEL
+            kind = ShardingType.TABLE_WISE if is_sharded else ShardingType.DATA_PARALLEL
+            times = replace(times, module=job.tables[0].module, sharding_type=kind)
+        return phases(times)
+
     for index, batch in batches(model.job, shards, model.table_columns):
-        held = _phases(job, model.shard_times(batch))
+        held = phases(model.shard_times(batch))
         shared = [times] if (times := model.shared_times(batch)) else []
-        fixed = {setup: _phases(job, times) for setup, times in model.fixed_times(batch).items()}
+        fixed = {setup: of_setup(times) for setup, times in model.fixed_times(batch).items()}
         # Neither TorchRec's formulas nor a calibration cover these two, so every model has the same for them.
         if batch.exchange is Exchange.DISTINCT_ROWS:
             shared.append(asking_times(batch, model.table_columns))
-            fixed[batch.module, batch.exchange] = _phases(job, asking_setup(batch))
+            fixed[*runtime_of(job).scope(batch), batch.exchange] = of_setup(asking_setup(batch))
         if job.replica_count > 1:
-            fixed["replicas",] = _phases(job, batch.times(1, input_dist=replicas.agreement_ms(job)))
+            fixed["replicas",] = phases(batch.times(1, input_dist=replicas.agreement_ms(job)))
         if replicas.averages(job):
             held[PhaseKey(Stage.REPLICA_SYNC)] = replicas.sync_ms(batch)
             fixed[Stage.REPLICA_SYNC,] = {PhaseKey(Stage.REPLICA_SYNC): np.array([replicas.sync_latency_ms(job)])}
-        shared_phases = sum_by_phase([{}, *(_phases(job, times) for times in shared)])
+        shared_phases = sum_by_phase([{}, *(phases(times) for times in shared)])
         yield BatchLoads(index, batch, held, shared_phases, fixed, model.memory(batch))
 
 
@@ -68,7 +79,14 @@ def is_overlapped(job: Job, phase: PhaseKey) -> bool:
     return job.pipelined and phase.stage in OVERLAPPED
 
 
-def _phases(job: Job, times: ShardTimes) -> PhaseTimes:
+def _phases(model: CostModel, times: ShardTimes) -> PhaseTimes:
+    phases = _by_perf_model(model.job, times)
+    if not model.merges_collectives:
+        return phases
+    return sum_by_phase([{}, *({key.merged(): ms} for key, ms in phases.items())])
+
+
+def _by_perf_model(job: Job, times: ShardTimes) -> PhaseTimes:
     """Applies the job's perf model. What a pipelined job overlaps keeps phases of its own, under any perf model."""
     if not job.pipelined:
         return phase_times(job.perf_model, times)

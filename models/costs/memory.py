@@ -7,7 +7,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Floats
 from optplan.models.common.enums import ComputeKernel, Device, Memory, Optimizer
 from optplan.models.costs.cache import cache_slots, has_miss_curve, scratch_rows
-from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
+from optplan.models.costs.shard_batch import ShardBatch
 
 CACHE_TAG_BYTES = 16
 
@@ -24,27 +24,26 @@ _FILE_OVERHEAD_BYTES = 2**14  # a shard's headers, and the rounding of its files
 
 
 class ShardMemory(NamedTuple):
-    """Each shard's bytes: all that it needs of each memory, and the part that is weights and optimizer state."""
+    """Each shard's bytes: all that it needs of each memory, and the part that is weights and optimizer state.
+
+    `shared` is what it needs of the fast memory of every rank, wherever it is.
+    """
 
     used: dict[Memory, Floats]
     state: Floats
+    shared: Floats | float = 0.0
 
 
-def shard_memory(batch: ShardBatch, output_bytes: Floats) -> ShardMemory:
-    """`output_bytes` is the size of the vectors that each shard writes in a step."""
-    fast = batch.job.replica.fast_memory
+def shard_memory(batch: ShardBatch, buffers: Floats) -> ShardMemory:
+    """`buffers` is what a step needs for each shard in fast memory."""
+    fast, rows = batch.job.replica.fast_memory, batch.shards.rows.astype(np.float64)
+    buffers = np.ceil(buffers) * (rows > 0)
     if batch.kernel is ComputeKernel.QUANT:
         # Only integer rows have a scale and a bias, but TorchRec counts them for all.
         state = _quantised_bytes(batch, has_scale=batch.tables.element_bytes <= 1)
-        return ShardMemory({fast: _quantised_bytes(batch, has_scale=True)}, state)
-    rows = batch.shards.rows.astype(np.float64)
+        return ShardMemory({fast: _quantised_bytes(batch, has_scale=True) + buffers}, state)
     state = rows * (weight_bytes_per_row(batch) + optimizer_bytes_per_row(batch))
-    buffers = (np.ceil(batch.ids * ID_BYTES) + np.ceil(output_bytes)) * (rows > 0)
     match batch.kernel:
-        case ComputeKernel.DENSE:
-            copies = np.where(batch.tables.element_bytes < 4, 2, 1)  # FP16 rows are looked up through an FP32 copy
-            gradient = np.minimum(rows * batch.padded_width * STATE_BYTES * copies, DENSE_GRADIENT_BYTES)
-            used = {fast: state + gradient + buffers}
         case ComputeKernel.FUSED_UVM | ComputeKernel.FUSED_UVM_CACHING:
             # FBGEMM keeps row-wise state on the GPU. TorchRec counts it on the host, so it is counted in both.
             on_gpu = rows * _row_state_bytes(batch) + (_managed_cache_bytes(batch) if batch.kernel.is_cached else 0)
@@ -54,6 +53,12 @@ def shard_memory(batch: ShardBatch, output_bytes: Floats) -> ShardMemory:
         case _:
             used = {fast: state + buffers}
     return ShardMemory(used, state)
+
+
+def dense_gradient_bytes(batch: ShardBatch) -> Floats:
+    """A data-parallel table's whole gradient. FP16 rows are looked up through an FP32 copy."""
+    copies = np.where(batch.tables.element_bytes < 4, 2, 1) * (batch.kernel is ComputeKernel.DENSE)
+    return batch.shards.rows * batch.padded_width * STATE_BYTES * copies
 
 
 def weight_bytes_per_row(batch: ShardBatch) -> Floats:

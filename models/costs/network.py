@@ -8,6 +8,7 @@ import numpy as np
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import ShardingType
 from optplan.models.costs import replicas, wire
+from optplan.models.costs.runtimes import runtime_of
 from optplan.models.costs.shard_batch import ShardBatch, batches, shard_columns
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
@@ -46,11 +47,16 @@ def _exchanged(batch: ShardBatch, holders: Ints) -> Floats:
     world_size, near = batch.job.replica.world_size, batch.job.replica.ranks_per_pod
     pods, filled = world_size // near, batch.shards.rows > 0
     holders, pod = holders[filled], holders[filled] // near
-    inputs, outputs = (amounts(batch)[filled] / world_size for amounts in (wire.input_bytes, wire.output_bytes))
+    runtime, backward = runtime_of(batch.job), not batch.job.inference
+    inputs, outputs = (amounts(batch)[filled] / world_size for amounts in (runtime.input_bytes, wire.output_bytes))
+    if runtime.rings(batch):  # all of a table's sums but a rank's own leave each pod, and so do their gradients
+        ring = outputs[batch.shards.first_row[filled] == 0].sum() * (world_size - 1) / near * (pods > 1)
+        to_pod = np.bincount(pod, inputs, pods)
+        return ring * (1 + backward) + (to_pod.sum() - to_pod).repeat(near)
     if batch.sends_sums:  # one sum leaves each pod for each block of columns, and all of the pod's ranks share that
         outputs *= (batch.shards.first_row[filled] == 0) | (np.diff(pod, prepend=-1) != 0)
         forward = np.bincount(pod, outputs, pods).repeat(near) * (pods - 1)
     else:
         forward = np.bincount(holders, outputs, world_size) * (world_size - near)
-    to_pod = np.bincount(pod, inputs + outputs * (not batch.job.inference), pods)
+    to_pod = np.bincount(pod, inputs + outputs * backward, pods)
     return forward + (to_pod.sum() - to_pod).repeat(near)

@@ -9,8 +9,9 @@ import numpy as np
 from optplan.models.common.arrays import Columns, Flags, Floats, Ints
 from optplan.models.common.enums import ComputeKernel, Exchange, Optimizer, ShardingType
 from optplan.models.inputs.job import Job, table_ids
+from optplan.models.sharding.exchanges import is_compact, may_ask_any_holder
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import is_uneven, span_of
+from optplan.models.sharding.splits import is_uneven, pod_shards, span_of
 from optplan.models.step.perf_models import COMPONENTS, ShardTimes
 
 SHARDING_TYPES = tuple(ShardingType)
@@ -22,7 +23,7 @@ ID_BYTES = 8
 
 @dataclass(frozen=True)
 class TableColumns(Columns):
-    """What the formulas need of each table. `ids` and `outputs` count what one rank's batch asks for in a step."""
+    """What the formulas need of each table. `ids`, `outputs`, `bags` and `distinct` count one rank's batch."""
 
     module: Ints
     rows: Ints
@@ -37,19 +38,22 @@ class TableColumns(Columns):
     features: Ints
     optimizer: Ints  # indexes `OPTIMIZERS`
     compact: Flags
+    distinct: Floats
+    may_ask_any_holder: Flags
 
     @classmethod
     def of(cls, job: Job) -> "TableColumns":
         module_index = {module: index for index, module in enumerate(sorted({table.module for table in job.tables}))}
         rows = []
-        for table in job.tables:
+        for table, distinct in zip(job.tables, job.distinct_ids.tolist(), strict=True):
             sizes = table.feature_batch_sizes(job.batch_size)
             features = list(zip(table.pooling_factors, table.num_poolings, sizes, strict=True))
             ids = table_ids(table, job.batch_size)
             filled_bags = sum(min(1.0, length) * bags * size for length, bags, size in features)
             shape = table.rows, table.dim, table.dtype.bits / 8, table.dtype.width_multiple
             traffic = ids, ids if table.is_sequence else filled_bags, sum(bags * size for _, bags, size in features)
-            rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), table.compact
+            asking = is_compact(job, table), distinct, may_ask_any_holder(job, table)
+            rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), *asking
             rows.append((module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, *rest))
         return cls(*map(np.array, zip(*rows, strict=True)))
 
@@ -67,6 +71,7 @@ class ShardColumns(Columns):
     cache_load_factor: Floats
     uneven: Flags  # part of a row split other than TorchRec's
     exchange: Ints  # indexes `EXCHANGES`
+    pod_shards: Ints  # of a row split: the fewest shards that it has in any pod where it has some
 
 
 @dataclass(frozen=True)
@@ -149,8 +154,10 @@ class ShardBatch:
 
 
 def batches(job: Job, shards: ShardColumns, tables: TableColumns | None = None) -> Iterator[tuple[Ints, ShardBatch]]:
-    """Splits shards into batches, each with the positions that its shards had."""
+    """Splits shards into batches, each with the positions that its shards had. A compact table asks for rows."""
     tables = tables or TableColumns.of(job)
+    asks = tables.compact[shards.table] & (shards.sharding_type != SHARDING_TYPES.index(ShardingType.DATA_PARALLEL))
+    shards = replace(shards, exchange=np.where(asks, EXCHANGES.index(Exchange.DISTINCT_ROWS), shards.exchange))
     key = (tables.module[shards.table] * len(SHARDING_TYPES) + shards.sharding_type) * len(KERNELS) + shards.kernel
     key = (2 * key + tables.pooled[shards.table]) * len(EXCHANGES) + shards.exchange
     key = key * len(OPTIMIZERS) + tables.optimizer[shards.table]
@@ -191,5 +198,6 @@ def shard_runs(job: Job, placements: Sequence[Placement], apart: Flags) -> tuple
         cache_load_factor=np.array([p.cache_load_factor or 0.0 for p in placements])[owner],
         uneven=np.array([is_uneven(job, p) for p in placements])[owner],
         exchange=np.array([EXCHANGES.index(p.exchange) for p in placements])[owner],
+        pod_shards=np.array([pod_shards(job.replica, p.sharding_type, p.shards.ranks) for p in placements])[owner],
     )
     return ranks[first], np.diff(first, append=len(ranks)), shards

@@ -7,7 +7,7 @@ from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.costs import wire
 from optplan.models.costs.cache import has_miss_curve
 from optplan.models.costs.cost_model import CostModel
-from optplan.models.costs.memory import ShardMemory, shard_memory
+from optplan.models.costs.memory import DENSE_GRADIENT_BYTES, ShardMemory, dense_gradient_bytes, shard_memory
 from optplan.models.costs.prefetch import prefetch_seconds
 from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
 from optplan.models.step.perf_models import ShardTimes
@@ -21,6 +21,10 @@ _NARROWEST_READ = 32
 
 
 class TorchRecModel(CostModel):
+    """It keeps TorchRec's own figures of time and memory, for comparison, whichever runtime the job has."""
+
+    is_torchrecs = True
+
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
         forward = _forward_bytes(batch) / _kernel_bandwidth(batch)
         forward_comms, backward_comms = _comms_seconds(batch)
@@ -31,7 +35,9 @@ class TorchRecModel(CostModel):
         return batch.times(None, **{component: 1000 * each for component, each in seconds.items()})
 
     def memory(self, batch: ShardBatch) -> ShardMemory:
-        return shard_memory(batch, _column_bytes(batch) * batch.padded_width)
+        buffers = np.ceil(batch.ids * ID_BYTES) + np.ceil(_column_bytes(batch) * batch.padded_width)
+        gradient = np.minimum(dense_gradient_bytes(batch), DENSE_GRADIENT_BYTES)
+        return shard_memory(batch, (buffers + gradient) * (batch.kernel is not ComputeKernel.QUANT))
 
 
 def _kernel_bandwidth(batch: ShardBatch) -> float | Floats:

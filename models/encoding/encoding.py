@@ -15,9 +15,9 @@ from optplan.models.encoding.groups import allowed_ranks, items_of, mixes
 from optplan.models.encoding.split_loads import SplitLoads, memory_order, split_loads, uneven_split
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment, Candidates, Problem, slots_for, tidy_loads
-from optplan.models.sharding.candidates import ABSORBED_BY, Split
+from optplan.models.sharding.candidates import ABSORBED_BY
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import make_shards, row_shards, span_of
+from optplan.models.sharding.splits import Split, make_shards, row_shards, span_of
 from optplan.models.step.phases import PhaseKey
 
 
@@ -79,7 +79,7 @@ def encode(model: CostModel, *, merge_identical: bool = True) -> Encoding:
         own + np.array([first_split[t] for t in example], np.int64)
         for own, example in zip(picks, examples, strict=True)
     ]
-    problem = _assemble(job, item_kind, leader, examples, parts, priced)
+    problem = _assemble(model, item_kind, leader, examples, parts, priced)
     return Encoding(model, problem, priced.phases, [setup for setup, _ in priced.setup_cost], items, splits, picks)
 
 
@@ -94,9 +94,10 @@ def place_split(job: Job, index: int, split: Split, first_ranks: Sequence[int] |
 
 
 def _assemble(
-    job: Job, item_kind: Ints, leader: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads
+    model: CostModel, item_kind: Ints, leader: Ints, examples: list[list[int]], parts: list[Ints], priced: SplitLoads
 ) -> Problem:
     """Adds up the splits' loads into candidates. `parts[kind][n]` lists the splits of a kind's nth candidate."""
+    job = model.job
     kind = expand(np.array([len(each) for each in parts]))[0]
     sizes = np.array([len(example) for example in examples])[kind]
     part_candidate, part_position = expand(sizes)
@@ -122,7 +123,7 @@ def _assemble(
     return Problem(
         ranks_per_host=job.replica.local_world_size,
         weight=np.ones(len(priced.phases)),
-        capacity=np.array([job.replica.capacity(memory) for memory in memory_order(job)], dtype=np.float64),
+        capacity=np.array([model.room(memory) for memory in memory_order(job)], dtype=np.float64),
         item_kind=item_kind,
         leader=leader,
         module=np.unique([job.tables[example[0]].module for example in examples], return_inverse=True)[1][item_kind],

@@ -9,7 +9,8 @@ from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.shard_batch import EXCHANGES, KERNELS, SHARDING_TYPES, ShardColumns, batches
 from optplan.models.encoding.split_loads import memory_order
-from optplan.models.sharding.candidates import Split, home_memory
+from optplan.models.sharding.candidates import home_memory
+from optplan.models.sharding.splits import Split
 
 _ROUNDED_UP = 2  # bytes, in the buffers of a shard
 _LINEAR_KERNELS = (ComputeKernel.FUSED, ComputeKernel.FUSED_UVM, ComputeKernel.DENSE)
@@ -44,9 +45,11 @@ def holdings_of(model: CostModel, splits: list[tuple[Split, ...]]) -> list[list[
     codes = [(KERNELS.index(split.kernel), EXCHANGES.index(split.exchange)) for _, split in pairs]
     (kernel, exchange), cached = np.array(codes).T, np.array([split.cache_load_factor for _, split in pairs])
 
+    whole_pod = np.full(len(pairs), job.replica.ranks_per_pod)
+
     def priced(height: np.ndarray, uneven: np.ndarray) -> tuple[Floats, Floats]:
         used, state = np.zeros((len(pairs), len(memories))), np.zeros(len(pairs))
-        shards = ShardColumns(table, kind, kernel, 0 * rows, height, dim, cached, uneven, exchange)
+        shards = ShardColumns(table, kind, kernel, 0 * rows, height, dim, cached, uneven, exchange, whole_pod)
         for index, batch in batches(job, shards, model.table_columns):
             memory = model.memory(batch)
             state[index] = memory.state

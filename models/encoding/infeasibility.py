@@ -58,6 +58,11 @@ def too_large_for_any_split(encoding: Encoding, holdings: list[list[Holding]]) -
     return _short_in_total(encoding, least_of)
 
 
+def is_too_large(encoding: Encoding) -> bool:
+    """Whether the candidates' sizes alone show that none of their plans fits."""
+    return bool(_too_large_alone(encoding) or _too_large_together(encoding))
+
+
 def how_close(encoding: Encoding, closest: Assignment | None) -> str:
     """A clause about the packing that overflows least, if there is one."""
     if closest is None:
@@ -165,7 +170,7 @@ def _advice(job: Job) -> str:
     ways = ["add ranks or memory"]
     if job.constraints:
         ways.append("loosen the constraints")
-    if job.replica.device is Device.CUDA and job.replica.reserved_fraction:
+    if job.replica.reserved_fraction:
         ways.append("lower reserved_fraction")
     if not job.inference:
         ways.append(

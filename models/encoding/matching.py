@@ -8,10 +8,10 @@ from optplan.models.common.enums import ShardingType
 from optplan.models.encoding.encoding import Encoding
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment
-from optplan.models.sharding.candidates import ABSORBED_BY, Split
+from optplan.models.sharding.candidates import ABSORBED_BY
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.present import rows_in_place
-from optplan.models.sharding.splits import even_rows
+from optplan.models.sharding.splits import Split, even_rows
 
 _NO_MATCH = 1e6
 

@@ -14,9 +14,8 @@ from optplan.models.encoding.encoding import Encoding
 from optplan.models.encoding.split_loads import uneven_split
 from optplan.models.inputs.job import Job
 from optplan.models.problem.moves import Moves, Stays
-from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import span_of
+from optplan.models.sharding.splits import Split, span_of
 
 
 class _Pieces(NamedTuple):

@@ -12,9 +12,9 @@ from optplan.models.encoding.encoding import Encoding, place_split
 from optplan.models.encoding.holdings import Holding
 from optplan.models.encoding.split_loads import memory_order, split_loads
 from optplan.models.problem.room import Filling, Pieces, Pool, Room, RowShards
-from optplan.models.sharding.candidates import Split, home_memory
+from optplan.models.sharding.candidates import home_memory
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import proportional_rows, span_of
+from optplan.models.sharding.splits import Split, proportional_rows, span_of
 
 Choice = TypeVar("Choice")
 

@@ -13,8 +13,7 @@ from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped
 from optplan.models.costs.shard_batch import EXCHANGES, KERNELS, SHARDING_TYPES, ShardColumns
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Loads
-from optplan.models.sharding.candidates import Split
-from optplan.models.sharding.splits import even_rows, proportional_rows, span_of
+from optplan.models.sharding.splits import Split, even_rows, pod_shards, proportional_rows, span_of
 from optplan.models.step.phases import PhaseKey
 
 
@@ -79,9 +78,12 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
         _even_runs(np.flatnonzero(even & ~skewed), rows, span),
         _single_runs(np.flatnonzero(even & skewed), rows, span),
     ]
+    in_pod = np.full(len(table), job.replica.ranks_per_pod)
     for split in np.flatnonzero(has_row_weights).tolist():
         weights = splits[owner[split]][position[split]].row_weights
-        parts.append(_uneven_runs(job, split, *uneven_split(job, table[split], weights), skewed[split]))
+        ranks, heights = uneven_split(job, table[split], weights)
+        in_pod[split] = pod_shards(job.replica, ShardingType.ROW_WISE, ranks)
+        parts.append(_uneven_runs(job, split, ranks, heights, skewed[split]))
     runs = _Runs(*map(np.concatenate, zip(*parts, strict=True)))
     of = runs.split
     shards = ShardColumns(
@@ -94,6 +96,7 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
         cached[of],
         runs.uneven,
         exchange[of],
+        in_pod[of],
     )
     loads, phases, cost, setups, setup_cost = _price_runs(model, runs, shards, len(table))
     one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
@@ -157,9 +160,11 @@ def _price_runs(
     cost, setups = np.zeros((2, splits)), np.full((splits, 1), -1)
     timed: list[tuple[Ints, int, Floats]] = []
     stored: list[tuple[Ints, int, Floats]] = []
+    everywhere = np.zeros(splits)
     for index, _, held, shared, fixed, memory in batch_loads(model, shards):
         timed += [(index, phases.setdefault(key, len(phases)), times) for key, times in held.items()]
         stored += [(index, memory_order(model.job).index(kind), amounts) for kind, amounts in memory.used.items()]
+        everywhere += np.bincount(runs.split[index], memory.shared * (runs.stop - runs.start)[index], splits)
         for key, times in shared.items():
             on_every_rank = np.bincount(runs.split[index], times * (runs.stop - runs.start)[index], splits)
             cost[int(is_overlapped(model.job, key))] += on_every_rank
@@ -173,7 +178,18 @@ def _price_runs(
     resource = np.repeat([resource for _, resource, _ in parts], [len(index) for index, _, _ in parts])
     amount = np.concatenate([amounts for _, _, amounts in parts])
     loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
+    loads = loads.joined(_on_every_rank(runs, everywhere, len(phases), model.job.replica.world_size))
     return loads, list(phases), cost, setups, setup_cost
+
+
+def _on_every_rank(runs: _Runs, amounts: Floats, resource: int, world_size: int) -> Loads:
+    """Each split's amount on all ranks, which it must span. The loads part where its runs do, so that they add up."""
+    some = amounts[runs.split] > 0
+    split, start, stop = runs.split[some], runs.start[some], runs.stop[some]
+    edges = np.unique(split * (world_size + 1) + np.stack([0 * start, start, stop, 0 * stop + world_size]))
+    split, rank = np.divmod(edges, world_size + 1)
+    first = np.flatnonzero(rank < world_size)
+    return Loads(split[first], np.full(len(first), resource), rank[first], rank[first + 1], amounts[split[first]])
 
 
 def _setup_costs(job: Job, fixed: dict[Setup, PhaseTimes]) -> dict[tuple[Setup, bool], float]:

@@ -28,7 +28,12 @@ class Constraints(Checked):
         cache_load_factor: The part of the rows that a cached kernel keeps in fast memory. Default 0.2.
         ranks: The ranks that may hold a shard.
         group: Tables with the same group sit whole on one rank.
-        exchanges: Of "outputs" and "distinct_rows". By default the latter is tried only where a profile sizes it.
+        exchanges: Of "outputs" and "distinct_rows". By default the latter is tried on optplan's runtime, where a
+            profile sizes it or a bag has about one id.
+        prefer_whole_columns: Whether `exact_training` applies. By default it does under row-wise Adagrad, unless
+            `sharding_types` names a type that splits columns, or there is a `min_partition`.
+        prefer_fast_memory: Whether the table is offloaded only where the job does not otherwise fit. By default it
+            is, unless `compute_kernels` names a kernel that offloads.
     """
 
     sharding_types: Annotated[tuple[ShardingType, ...], one_or_many] | None
@@ -39,6 +44,8 @@ class Constraints(Checked):
     ranks: Annotated[tuple[Rank, ...], one_or_many] | None
     group: str | None
     exchanges: Annotated[tuple[Exchange, ...], one_or_many] | None
+    prefer_whole_columns: bool | None
+    prefer_fast_memory: bool | None
 
     def __init__(
         self,
@@ -51,6 +58,8 @@ class Constraints(Checked):
         ranks: Iterable[int] | int | None = None,
         group: str | None = None,
         exchanges: Iterable[Exchange | str] | str | None = None,
+        prefer_whole_columns: bool | None = None,
+        prefer_fast_memory: bool | None = None,
     ) -> None:
         self._set(locals())
         freeze(self, **{field: _in_order(value) for field, value in vars(self).items() if isinstance(value, tuple)})
@@ -63,6 +72,14 @@ class Constraints(Checked):
     def widest(self) -> int:
         """The widest shard that both these constraints and FBGEMM allow."""
         return min(self.max_partition or MAX_SHARD_WIDTH, MAX_SHARD_WIDTH)
+
+    @property
+    def asks_for_column_splits(self) -> bool:
+        return bool(self.min_partition) or any(kind.splits_columns for kind in self.sharding_types or ())
+
+    @property
+    def asks_for_offloading(self) -> bool:
+        return any(kernel.is_offloaded for kernel in self.compute_kernels or ())
 
     def overridden_by(self, other: "Constraints") -> "Constraints":
         return Constraints(**vars(self) | {key: value for key, value in vars(other).items() if value is not None})

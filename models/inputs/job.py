@@ -11,11 +11,15 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
+
+from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.checked import Checked
-from optplan.models.common.enums import Optimizer, Wire
+from optplan.models.common.enums import Memory, Optimizer, Runtime, Wire
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_RANKS, MAX_TABLES
 from optplan.models.common.text_files import FilePath
+from optplan.models.common.units import Amount, parse_bytes
 from optplan.models.common.validation import freeze, instance, listed, mapping, number, suggestion, whole_number
 from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.profile import Profile, TableProfile
@@ -57,6 +61,9 @@ class Job(Checked):
     replicas: Annotated[Any, _replicas]
     sync_every: Annotated[int, whole_number, 1, 10**9]
     balance_memory: bool
+    runtime: Runtime
+    exact_training: bool
+    dense_bytes: Annotated[int, parse_bytes]
     gap_limit: Annotated[float, number, 0, 1000]
 
     def __init__(
@@ -77,6 +84,9 @@ class Job(Checked):
         replicas: int | str = 1,
         sync_every: int = 1,
         balance_memory: bool = False,
+        runtime: Runtime | str = Runtime.OPTPLAN,
+        exact_training: bool = True,
+        dense_bytes: Amount = 0,
         gap_limit: float = DEFAULT_GAP_LIMIT,
     ) -> None:
         if isinstance(profile, str | os.PathLike):
@@ -116,6 +126,26 @@ class Job(Checked):
                 self.topology.replica(count)
                 counts.append(count)
         return counts
+
+    def capacity(self, memory: Memory) -> Ints:
+        """The bytes that the tables and their buffers may take on each rank of the cluster."""
+        dense_bytes = self.dense_bytes if memory is self.topology.fast_memory else 0
+        return np.maximum(self.topology.capacity(memory) - dense_bytes, 0)
+
+    def replica_capacity(self, memory: Memory) -> Ints:
+        """The same for each rank of a replica, which has the least that its copies have."""
+        return self.capacity(memory).reshape(self.replica_count, -1).min(axis=0)
+
+    @cached_property
+    def distinct_ids(self) -> Floats:
+        """Of each table, in one rank's batch: as profiled, or else as if ids were uniform, which gives the most."""
+        ids, rows = np.array([(table_ids(table, self.batch_size), table.rows) for table in self.tables]).T
+        uniform: Floats = -rows * np.expm1(-ids / rows)
+        if (traffic := self.traffic_of(1)) is None:
+            return uniform
+        every = np.arange(len(rows))
+        profiled = traffic.distinct_rows(every, 0 * every, rows.astype(np.int64))
+        return np.where(traffic.has_curves, np.minimum(profiled, ids), uniform)
 
     @property
     def traffic(self) -> Traffic | None:
@@ -214,6 +244,13 @@ def table_ids(table: Table, batch_size: int) -> float:
     """Counts the ids that one rank's batch has for a table."""
     features = zip(table.pooling_factors, table.num_poolings, table.feature_batch_sizes(batch_size), strict=True)
     return sum(length * bags * size for length, bags, size in features)
+
+
+def table_bags(table: Table, batch_size: int) -> float:
+    """Counts the bags that one rank's batch has for a table."""
+    return sum(
+        bags * size for bags, size in zip(table.num_poolings, table.feature_batch_sizes(batch_size), strict=True)
+    )
 
 
 def sorted_tables(given: Iterable[Table]) -> tuple[Table, ...]:

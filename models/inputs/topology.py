@@ -35,9 +35,9 @@ class Topology(Checked):
         local_world_size: Ranks per host. By default the most, up to the preset's, that divides `world_size`.
         pod_size: Hosts in one NVLink domain.
         device: "cuda", or "cpu", where tables live in `ddr`.
-        reserved_fraction: The part of `hbm` that is kept for the rest of the model.
+        reserved_fraction: The part of `hbm`, or on a CPU of `ddr`, that is kept for all but the tables.
         host_link_bandwidth: Between a GPU and its host's memory.
-            calibration: Costs that `optplan calibrate` measured, which replace the default cost model.
+        calibration: Costs that `optplan calibrate` measured, which replace the default cost model.
         warn: Whether to warn of a bandwidth that no hardware has, and of a doubtful guess at a host's or a pod's size.
     """
 
@@ -147,12 +147,11 @@ class Topology(Checked):
         return replica
 
     def capacity(self, memory: Memory) -> Ints:
-        """Returns the bytes that tables may take on each rank."""
+        """Returns the bytes of each rank that are not reserved."""
         amounts = np.broadcast_to(np.array(getattr(self, memory), dtype=np.int64), self.world_size)
-        if memory is not Memory.HBM:
-            return amounts
-        usable = 1 - self.reserved_fraction if self.device is Device.CUDA else 0
-        return (usable * amounts).astype(np.int64)
+        if memory is self.fast_memory:
+            return ((1 - self.reserved_fraction) * amounts).astype(np.int64)
+        return 0 * amounts if memory is Memory.HBM else amounts
 
     def _implausible_bandwidths(self) -> Iterator[str]:
         ranges = dict(PLAUSIBLE_BANDWIDTHS)

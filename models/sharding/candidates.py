@@ -2,21 +2,23 @@
 
 from collections import defaultdict
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.common.enums import ComputeKernel, Device, Exchange, Memory, ShardingType
+from optplan.models.common.enums import ComputeKernel, Device, Exchange, Memory, Runtime, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_CUDA_SHARD_WIDTH
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, DEFAULT_MIN_PARTITION, Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
-from optplan.models.sharding.splits import span_of
+from optplan.models.sharding.exchanges import exchanges_of, is_compact
+from optplan.models.sharding.splits import Split, span_of
+from optplan.models.sharding.torchrec_candidates import safe_splits
 
 CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75)
 
 _FEWEST_PIECES_TRIED = 8
+_BY_EXCHANGE = (ShardingType.TABLE_WISE, ShardingType.ROW_WISE)  # the other sharded types exchange as the first does
 _WHOLE_ON_ONE_RANK = (ShardingType.TABLE_WISE, ShardingType.COLUMN_WISE, ShardingType.TABLE_COLUMN_WISE)
 
 # Each table of the first type can have the same shards as the second, and sharing a collective never costs more.
@@ -27,36 +29,25 @@ ABSORBED_BY = {
 }
 
 
-class Split(NamedTuple):
-    """One candidate of a table. An uneven row-wise split has `row_weights`: the share of each rank that it may use."""
+def splits_of_tables(
+    job: Job, drop_absorbed_types: bool, tries_distinct_rows: bool = False, any_shape: bool = False
+) -> list[tuple[Split, ...]]:
+    """The splits worth trying for each table. Tables with the same choices share one tuple.
 
-    sharding_type: ShardingType
-    kernel: ComputeKernel
-    width: int
-    cache_load_factor: float = 0.0
-    row_weights: tuple[int, ...] | None = None
-    exchange: Exchange = Exchange.OUTPUTS
-
-
-def splits_of_tables(job: Job, drop_absorbed_types: bool, tries_distinct_rows: bool = False) -> list[tuple[Split, ...]]:
-    """The splits worth trying for each table. Tables with the same choices share one tuple."""
+    With `any_shape`, the caller sees to it that the job's runtime runs them correctly.
+    """
     known: dict[object, tuple[Split, ...]] = {}
-    keys = []
+    splits = []
     for table in job.tables:
         constraints = job.constraints_of(table.name)
-        profiled = _load_factors(job, table, constraints), _exchanges(job, table, constraints, tries_distinct_rows)
-        key = table.module, table.dim, table.is_sequence, constraints, profiled
+        exchanges = tuple(exchanges_of(job, table, constraints, kind, tries_distinct_rows) for kind in _BY_EXCHANGE)
+        key = table.module, table.dim, table.is_sequence, constraints, _load_factors(job, table, constraints), exchanges
         if key not in known:
             known[key] = splits_of(job, table, constraints, tries_distinct_rows)
-        keys.append(key)
-    by_module = defaultdict(list)
-    for key in dict.fromkeys(keys):
-        by_module[key[0]].append(key)
-    for module_keys in by_module.values() if drop_absorbed_types else ():
-        redundant = _redundant_types(job, [{split.sharding_type for split in known[key]} for key in module_keys])
-        for key in module_keys:
-            known[key] = tuple(split for split in known[key] if split.sharding_type not in redundant)
-    return [known[key] for key in keys]
+        splits.append(known[key])
+    if job.runtime is Runtime.TORCHREC and not any_shape:
+        splits = safe_splits(job, splits)
+    return _without_absorbed_types(job, splits) if drop_absorbed_types else splits
 
 
 def splits_of(job: Job, table: Table, constraints: Constraints, tries_distinct_rows: bool = False) -> tuple[Split, ...]:
@@ -67,9 +58,7 @@ def splits_of(job: Job, table: Table, constraints: Constraints, tries_distinct_r
         try:
             _check_type(job, table, constraints, sharding_type)
             widths = _widths(job, table, constraints, sharding_type)
-            exchanges = _exchanges(job, table, constraints, tries_distinct_rows)
-            if sharding_type is ShardingType.DATA_PARALLEL:
-                exchanges = (Exchange.OUTPUTS,)
+            exchanges = exchanges_of(job, table, constraints, sharding_type, tries_distinct_rows)
             for kernel in _kernels(job, constraints, sharding_type):
                 cached = _load_factors(job, table, constraints) if kernel.is_cached else (0.0,)
                 weightings = (
@@ -90,16 +79,30 @@ def home_memory(job: Job, kernel: ComputeKernel) -> Memory:
     return Memory.DDR if kernel.is_managed else Memory.SSD if kernel.is_cached else job.replica.fast_memory
 
 
-def _redundant_types(job: Job, offers: list[set[ShardingType]]) -> set[ShardingType]:
-    """The types that cannot improve a plan, given the types on offer to each table of one module."""
+def _without_absorbed_types(job: Job, splits: list[tuple[Split, ...]]) -> list[tuple[Split, ...]]:
+    by_module: dict[str, dict[int, tuple[Split, ...]]] = defaultdict(dict)
+    for table, offered in zip(job.tables, splits, strict=True):
+        by_module[table.module][id(offered)] = offered
+    kept = {}
+    for module, offers in by_module.items():
+        redundant = _redundant_types(job, [{(s.sharding_type, s.width) for s in each} for each in offers.values()])
+        for key, offered in offers.items():
+            kept[module, key] = tuple(split for split in offered if split.sharding_type not in redundant)
+    return [kept[table.module, id(offered)] for table, offered in zip(job.tables, splits, strict=True)]
 
-    def replaceable(old: set[ShardingType], new: ShardingType) -> bool:
-        return all(new in offer for offer in offers if offer & old)
 
-    redundant = {old for old, new in ABSORBED_BY.items() if replaceable({old}, new)}
+def _redundant_types(job: Job, offers: list[set[tuple[ShardingType, int]]]) -> set[ShardingType]:
+    """The types that cannot improve a plan, given the types and widths on offer to each table of one module."""
+    redundant = {
+        old
+        for old, new in ABSORBED_BY.items()
+        if all((new, width) in offer for offer in offers for kind, width in offer if kind is old)
+    }
     # On one host table-row-wise is row-wise, and a grid is row-wise with the ids read several times.
     by_host = {ShardingType.TABLE_ROW_WISE, ShardingType.GRID_SHARD}
-    if job.replica.ranks_per_pod == job.replica.world_size and replaceable(by_host, ShardingType.ROW_WISE):
+    types = [{kind for kind, _ in offer} for offer in offers]
+    is_one_host = job.replica.ranks_per_pod == job.replica.world_size
+    if is_one_host and all(ShardingType.ROW_WISE in each for each in types if each & by_host):
         redundant |= by_host
     return redundant
 
@@ -111,6 +114,8 @@ def _default_types(job: Job) -> list[ShardingType]:
 def _check_type(job: Job, table: Table, constraints: Constraints, sharding_type: ShardingType) -> None:
     if table.is_sequence and (sharding_type.fills_host or sharding_type is ShardingType.TABLE_COLUMN_WISE):
         raise InvalidInput("a sequence table must be table-wise, column-wise, row-wise or data-parallel")
+    if is_compact(job, table) and constraints.exchanges == (Exchange.OUTPUTS,):
+        raise InvalidInput("a compact table exchanges distinct rows")
     if sharding_type is ShardingType.DATA_PARALLEL and constraints.exchanges == (Exchange.DISTINCT_ROWS,):
         raise InvalidInput("a data-parallel table has no rows to ask for")
     if constraints.group and sharding_type not in _WHOLE_ON_ONE_RANK:
@@ -171,17 +176,10 @@ def _load_factors(job: Job, table: Table, constraints: Constraints) -> tuple[flo
     return CACHE_LOAD_FACTORS if may_be_fused else (*CACHE_LOAD_FACTORS, 1.0)
 
 
-def _exchanges(job: Job, table: Table, constraints: Constraints, tries_distinct_rows: bool) -> tuple[Exchange, ...]:
-    """Only a miss-rate curve says how many of a batch's ids are distinct."""
-    profile = job.profile_of(table.name)
-    is_known = tries_distinct_rows and profile is not None and profile.miss_curves
-    return constraints.exchanges or (tuple(Exchange) if is_known else (Exchange.OUTPUTS,))
-
-
 def _row_weights(job: Job, constraints: Constraints, kernel: ComputeKernel) -> list[tuple[int, ...] | None]:
     """The row splits to try: equal shares, and shares that match the ranks' memories where those differ."""
     topology = job.replica
     ranks = list(constraints.ranks or range(topology.world_size))
-    capacity = topology.capacity(home_memory(job, kernel))[ranks]
+    capacity = job.replica_capacity(home_memory(job, kernel))[ranks]
     equal = None if len(ranks) == topology.world_size else (1,) * len(ranks)
     return [equal, tuple(capacity.tolist())] if np.ptp(capacity) else [equal]

@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from optplan.models.common.enums import ComputeKernel, Device, Exchange, ShardingType
+from optplan.models.common.enums import ComputeKernel, Device, Exchange, Runtime, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.torchrec_shapes import torchrec_fault
 
 
 def check_legal(job: Job, placements: Sequence[Placement], other_kernels: bool = False) -> None:
     """Raises `InvalidInput` unless each table is placed once, in a shape that runs and that its constraints allow.
 
-    With `other_kernels`, the constraints alone say which kernels a table may have.
+    With `other_kernels`, the constraints alone say which kernels a table may have, and the caller knows better
+    than the job what TorchRec runs.
     """
     times_placed = Counter(placement.table for placement in placements)
     for table in job.tables:
@@ -38,6 +40,8 @@ def check_legal(job: Job, placements: Sequence[Placement], other_kernels: bool =
     for group, ranks in group_ranks.items():
         if len(ranks) > 1:
             raise InvalidInput(f"group {group!r} must sit on one rank, but is on ranks {sorted(ranks)}")
+    if job.runtime is Runtime.TORCHREC and not other_kernels and (reason := torchrec_fault(job, placements)):
+        raise InvalidInput(reason)
 
 
 def _tiling_faults(table: Table, placement: Placement, topology: Topology) -> Iterator[str]:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.enums import ShardingType
+from optplan.models.common.enums import Runtime, ShardingType
 from optplan.models.inputs.job import Job
-from optplan.models.sharding.candidates import ABSORBED_BY, Split
+from optplan.models.sharding.candidates import ABSORBED_BY
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import even_rows, proportional_rows
+from optplan.models.sharding.splits import Split, even_rows, proportional_rows
 
 
 def present_splits(
@@ -40,7 +40,7 @@ def _same_rows(job: Job, offered: tuple[Split, ...], placement: Placement) -> li
     """A table that has grown, or has other ranks, would move nearly every row to be split evenly again."""
     table, old = job.table(placement.table), placement.shards
     by_rows = [split for split in offered if split.sharding_type is ShardingType.ROW_WISE]
-    if not (by_rows and placement.sharding_type.splits_rows) or old.array[-1, 2]:
+    if job.runtime is Runtime.TORCHREC or not (by_rows and placement.sharding_type.splits_rows) or old.array[-1, 2]:
         return []
     grown = table.rows - int(old.rows.sum())
     if placement.sharding_type.fills_host and not grown and len(old) == job.replica.ranks_per_pod:

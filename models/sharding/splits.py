@@ -1,16 +1,28 @@
 """The geometry of each sharding type."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.enums import ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement, Shards
+
+
+class Split(NamedTuple):
+    """One candidate of a table. An uneven row-wise split has `row_weights`: the share of each rank that it may use."""
+
+    sharding_type: ShardingType
+    kernel: ComputeKernel
+    width: int
+    cache_load_factor: float = 0.0
+    row_weights: tuple[int, ...] | None = None
+    exchange: Exchange = Exchange.OUTPUTS
 
 
 def span_of(sharding_type: ShardingType, topology: Topology) -> int:
@@ -18,6 +30,13 @@ def span_of(sharding_type: ShardingType, topology: Topology) -> int:
     if sharding_type.fills_world:
         return topology.world_size
     return topology.ranks_per_pod if sharding_type.fills_host else 1
+
+
+def pod_shards(topology: Topology, sharding_type: ShardingType, ranks: Ints) -> int:
+    """The fewest shards that a row split on these ranks has in any pod where it has some."""
+    if sharding_type is not ShardingType.ROW_WISE or len(ranks) == topology.world_size:
+        return topology.ranks_per_pod
+    return int(np.unique(ranks // topology.ranks_per_pod, return_counts=True)[1].min())
 
 
 def even_rows(rows: int, parts: int) -> Ints:

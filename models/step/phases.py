@@ -55,6 +55,10 @@ class PhaseKey(str):
         """Sorts phases by their stage, with those that have none last."""
         return [*Stage, None].index(self.stage)
 
+    def merged(self) -> "PhaseKey":
+        """The phase that this is part of, where all modules and sharding types share their collectives."""
+        return self if self.sharding_type is None else PhaseKey(self.partition(" (")[0])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PhaseKey.of, (str(self),)
 

@@ -7,7 +7,7 @@ from optplan.audit.hardware import fitted_topology, sized_topology, with_virtual
 from optplan.audit.planner_log import PlannerLog, read_planner_log
 from optplan.audit.precision import optimizer_and_types
 from optplan.audit.tables import default_constraints, rebuild_placement, rebuild_tables, with_features_of
-from optplan.models.common.enums import ComputeKernel, Memory, Optimizer
+from optplan.models.common.enums import ComputeKernel, Memory, Optimizer, Runtime
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import format_bytes
@@ -46,8 +46,7 @@ class LoggedPlan:
     @property
     def overflow(self) -> str | None:
         """Describes the worst shortage of memory on any rank, or is `None` if the plan fits."""
-        topology = self.plan.job.topology
-        shortages = ((self.plan.price.used[memory] - topology.capacity(memory), memory) for memory in Memory)
+        shortages = ((self.plan.price.used[memory] - self.plan.job.capacity(memory), memory) for memory in Memory)
         short, memory = max(shortages, key=lambda shortage: shortage[0].max())
         return f"rank {short.argmax()} is {format_bytes(short.max())} short of {memory}" if short.max() > 0 else None
 
@@ -86,12 +85,13 @@ def _rebuild(
         batch_size=log.batch_size,
         optimizer=optimizer,
         cost_model="torchrec",
-        constraints={table.name: default_constraints(logged, topology.device) for logged, table in pairs},
+        constraints={table.name: default_constraints(logged, topology.device, optimizer) for logged, table in pairs},
         inference=any(logged.kernel is ComputeKernel.QUANT for logged in log.tables),
     )
     in_log_order = [rebuild_placement(logged, table, topology) for logged, table in pairs]
     placements = tuple(sorted(in_log_order, key=lambda each: job.table_index[each.table]))
     check_legal(job, placements)
+    job = job.but(runtime=Runtime.TORCHREC)  # only now, as TorchRec's planner may choose what its runtime gets wrong
     if not given:  # the printed times are for the log's traffic, so the fit comes before the profile
         job = replace(job, topology=fitted_topology(job, log, in_log_order, notes))
     if profile:

@@ -9,7 +9,7 @@ import numpy as np
 
 from optplan.audit.logged_table import LoggedTable
 from optplan.audit.planner_log import PlannerLog
-from optplan.models.common.enums import ComputeKernel, DataType, Device, Pooling, ShardingType
+from optplan.models.common.enums import ComputeKernel, DataType, Device, Optimizer, Pooling, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.limits import MAX_ROWS
 from optplan.models.inputs.constraints import Constraints
@@ -62,7 +62,7 @@ def rebuild_placement(logged: LoggedTable, table: Table, topology: Topology) -> 
     return Placement(table.name, logged.sharding_type, logged.kernel, shards, _cache_load_factor(logged))
 
 
-def default_constraints(logged: LoggedTable, device: Device) -> Constraints:
+def default_constraints(logged: LoggedTable, device: Device, optimizer: Optimizer) -> Constraints:
     """Allows the sharding types and kernels that TorchRec offers such a table by default, and those it has now."""
     if logged.is_virtual:
         return Constraints(
@@ -83,6 +83,8 @@ def default_constraints(logged: LoggedTable, device: Device) -> Constraints:
         sharding_types=types | {logged.sharding_type},
         compute_kernels=kernels | {logged.kernel},
         cache_load_factor=logged.cache_load_factor,
+        prefer_whole_columns=optimizer is Optimizer.ROWWISE_ADAGRAD,
+        prefer_fast_memory=True,
     )
 
 

@@ -15,6 +15,7 @@ from optplan.models.common.enums import Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.torchrec_shapes import torchrec_fault
 from optplan.plan import Plan
 from optplan.solvers.control.settings import Settings
 
@@ -50,7 +51,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.json:
         print(as_text(logged_blocks(logged)), end="\n\n", flush=True)
     with live_progress() as show:
-        ours = _solve(logged, Settings(**settings, gap_limit=logged.job.gap_limit, progress=partial(show, args.solver)))
+        ours = _solve(
+            logged, Settings(**settings, gap_limit=logged.plan.job.gap_limit, progress=partial(show, args.solver))
+        )
     print(json.dumps(audit_figures(logged, ours), indent=2) if args.json else as_text(saving_blocks(logged, ours)))
     if args.output is not None:
         ours.save(args.output)
@@ -63,5 +66,5 @@ def _solve(logged: LoggedPlan, settings: Settings) -> Plan:
     from optplan.planning.plan_job import plan_job  # the solvers take a while to import
 
     model = cost_model_of(logged.plan.job)
-    model.tries_distinct_rows = False  # TorchRec cannot choose an exchange for each table
-    return plan_job(model, settings, start=None if logged.overflow else logged.plan)
+    is_usable = not (logged.overflow or torchrec_fault(model.job, logged.plan.placements))
+    return plan_job(model, settings, start=logged.plan if is_usable else None)

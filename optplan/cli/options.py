@@ -17,11 +17,13 @@ from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.settings import Settings, Solver
 
 
-def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+def add_job_arguments(parser: argparse.ArgumentParser, choose_runtime: bool = True) -> None:
     parser.add_argument("job", nargs="?", metavar="JOB.toml", help="a job file")
     parser.add_argument("--example", metavar="NAME", help=f"in place of a job file: {', '.join(examples.NAMES)}")
     parser.add_argument("--profile", metavar="FILE", help="measured traffic, from `optplan profile`")
     add_model_arguments(parser)
+    if choose_runtime:
+        parser.add_argument("--runtime", metavar="NAME", help="what runs the plan: optplan (the default) or torchrec")
     parser.add_argument("--wire", metavar="TYPE", help="fp32 (the default), bf16 or fp16, for outputs and gradients")
     parser.add_argument("--replicas", type=_number_or_word, metavar="N", help="whole copies of the tables, or auto")
     parser.add_argument("--sync-every", type=int, metavar="STEPS", help="between two averagings of the replicas")
@@ -36,6 +38,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--pipelined", action=argparse.BooleanOptionalAction, help="ids and cache misses travel during the step before"
     )
     parser.add_argument("--dense-ms", type=float, metavar="MS", help="what the rest of the model takes in a step")
+    parser.add_argument("--dense-bytes", metavar="AMOUNT", help="its memory on each rank, such as 12GiB")
+    parser.add_argument(
+        "--exact-training",
+        action=argparse.BooleanOptionalAction,
+        help="keep columns whole under row-wise Adagrad, unless nothing else fits (the default)",
+    )
 
 
 def _number_or_word(text: str) -> int | str:

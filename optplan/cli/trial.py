@@ -13,7 +13,7 @@ from optplan.cli import options
 from optplan.cli.progress import progress_line
 from optplan.cli.report import check_page, write_page
 from optplan.display.text import printable
-from optplan.models.common.enums import Device
+from optplan.models.common.enums import Device, Runtime
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.validation import number, whole_number
 from optplan.models.inputs.job import Job
@@ -27,13 +27,18 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_job_arguments(parser)
+    options.add_job_arguments(parser, choose_runtime=False)
     options.add_solver_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="PLAN.json", help="save the fastest plan")
     add("--report", metavar="PAGE.html", help="write it as a page, with the times and beside TorchRec's plan")
     add("--json", action="store_true", help="print JSON")
-    add("--runtime", choices=["torchrec", "optplan", "both"], help="default: torchrec, if it can run the job")
+    add(
+        "--runtime",
+        dest="runs_on",
+        choices=[*map(str, Runtime), "both"],
+        help="default: torchrec, if it can run the job",
+    )
     add("--plans", type=int, default=3, metavar="N", help="how many of ours to time, at most (default: %(default)s)")
     add("--against", action="append", default=[], metavar="PLAN.json", help="also time this plan; may be repeated")
     add("--rounds", type=int, default=5, metavar="N", help="turns for each plan (default: %(default)s)")
@@ -67,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         )
         device = chosen_device(args.device or (Device.CPU if job.topology.device is Device.CPU else None))
         rules = Rules(device, args.rounds, args.steps, args.warm_up, args.timeout, args.storage_dir)
-        choices = {"plans": args.plans, "given": given, "runtime": args.runtime}
+        choices = {"plans": args.plans, "given": given, "runtime": args.runs_on}
         with progress_line("Planning", BarColumn(), TimeElapsedColumn()) as update:
             trial = run_trial(job, partial(_solve, args), rules, **choices, launched=launched, progress=progress)
         _finish(trial, args)  # before the other ranks leave, which some launchers take for the end

@@ -8,6 +8,7 @@ from typing import Any
 
 from optplan.display.summary import describe_model, format_ms, peak_bytes
 from optplan.display.text import Grid
+from optplan.models.common.enums import Runtime
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.units import format_bytes
 from optplan.models.costs.pricing import price
@@ -71,7 +72,7 @@ def priced_like(plan: AnyPlan, other: PricedPlan) -> AnyPlan | None:
     They keep their number of replicas. The result is `None` if they are of other tables or ranks, or if the model that
     priced `other` is not at hand.
     """
-    if plan.fingerprint == other.fingerprint:
+    if (plan.fingerprint, plan.price.runtime) == (other.fingerprint, other.price.runtime):
         return plan
     try:
         model = stored_cost_model(other.job)
@@ -80,7 +81,7 @@ def priced_like(plan: AnyPlan, other: PricedPlan) -> AnyPlan | None:
         if other.job.replicas != "auto":
             model = stored_cost_model(other.job.but(replicas=plan.replicas))
         model = model.with_replicas(plan.replicas)
-        check_legal(model.job.but(constraints={}), plan.placements)
+        check_legal(model.job.but(constraints={}, runtime=Runtime.OPTPLAN), plan.placements)
     except InvalidInput:
         return None
     return type(plan)(model.job, plan.placements, price(model, plan.placements))

@@ -5,11 +5,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from optplan.display.text import Block, Grid, counted, rank_ranges
-from optplan.models.common.enums import Exchange, Memory
+from optplan.display.text import Block, Grid, counted, rank_ranges, some_tables
+from optplan.models.common.enums import Exchange, Memory, Runtime
 from optplan.models.common.units import format_bytes
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
+from optplan.models.sharding.last_resorts import LastResort
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import CriticalPath
 from optplan.result.priced_plan import PricedPlan
@@ -17,6 +18,11 @@ from optplan.solvers.control.result import Termination
 
 _MOST_RANKS = 16
 _MOST_TABLES = 30
+_RUNTIMES = {
+    Runtime.OPTPLAN: "on the optplan runtime",
+    Runtime.TORCHREC: "on the torchrec runtime",
+    None: "as an earlier optplan priced it",
+}
 _ENDINGS: dict[str, str] = {
     Termination.PROOF: "until it had a proof",
     Termination.TIME_LIMIT: "until the time limit",
@@ -68,7 +74,7 @@ def summary_lines(plan: PricedPlan) -> list[str]:
     scope = f"with {format_ms(dense_ms)} ms of dense layers" if dense_ms else "for the embeddings alone"
     bound = f"lower bound {format_ms(plan.lower_bound_ms)} ms, gap {format_gap(plan.gap)} ({plan.status})"
     lines = [
-        f"Plan for {describe_job(plan.job)}",
+        f"Plan for {describe_job(plan.job)}, {_RUNTIMES[plan.price.runtime]}",
         f"Critical path {format_ms(plan.critical_path_ms)} ms (modelled), "
         + (bound if math.isfinite(plan.gap) else "no lower bound"),
         f"By the {plan.cost_model} model, {plan.samples_per_second:,.0f} samples a second {scope}",
@@ -82,7 +88,20 @@ def summary_lines(plan: PricedPlan) -> list[str]:
     if report:
         ending = _ENDINGS.get(report.termination)
         lines.append(f"Solver {report.solver} ran for {report.seconds:.1f} s{f', {ending}' if ending else ''}")
-    return lines + layout_cost_lines(plan) + ["Replayed from the store, without solving"] * plan.replayed
+    lines += [*last_resort_lines(plan), *layout_cost_lines(plan)]
+    return [*lines, "Replayed from the store, without solving"] if plan.replayed else lines
+
+
+def last_resort_lines(plan: PricedPlan) -> list[str]:
+    """Says where a search has split columns although the job asks for exact training."""
+    report = plan.report
+    if report is None or report.solver == "torchrec" or plan.price.runtime is None:
+        return []
+    cut = [each.table for each in plan.placements if LastResort.COLUMN_SPLITS.is_taken_by(plan.job, each)]
+    if not cut:
+        return []
+    cause = "keep_layout keeps them" if report.any_layout_ms else "nothing else was found to fit"
+    return [f"The columns of {some_tables(cut)} are split, as {cause}. Under row-wise Adagrad that changes training."]
 
 
 def layout_cost_lines(plan: PricedPlan) -> list[str]:
@@ -116,7 +135,7 @@ def memory_grid(plan: PricedPlan, full: bool) -> Grid:
     topology = plan.job.topology
     memories = [memory for memory in Memory if memory is topology.fast_memory or any(plan.price.used[memory])]
     used = np.array([plan.price.used[memory] for memory in memories])
-    capacity = np.array([topology.capacity(memory) for memory in memories])
+    capacity = np.array([plan.job.capacity(memory) for memory in memories])
     fill = used / np.maximum(capacity, 1)
     ranks = np.concatenate([placement.shards.ranks for placement in plan.placements])
     shards = np.tile(np.bincount(ranks, minlength=plan.job.replica.world_size), plan.replicas)

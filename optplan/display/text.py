@@ -67,6 +67,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def some_tables(names: Sequence[str]) -> str:
+    shown = ", ".join([*map(repr, names[:5]), *(["..."] if len(names) > 5 else [])])
+    return f"{counted(len(names), 'table')} ({shown})"
+
+
 def rank_ranges(ranks: Iterable[int], most: int = 6) -> str:
     """Writes ranks as runs, such as "0-3, 8, 12-15", and cuts the list short after `most` of them."""
     ordered = sorted(set(ranks))

@@ -26,7 +26,7 @@ ALL_SOLVERS = tuple(solver.value for solver in sorted(Solver, key=lambda solver:
 class Comparison(Printable, Mapping[str, Plan]):
     """Each solver's plan, by its name. `failures` has the reason for each solver that found none.
 
-    A plan that another model priced than the first plan's is priced again by that one.
+    A plan that was priced by another model than the first plan, or for another runtime, is priced again like that one.
     """
 
     plans: dict[str, Plan]
@@ -36,7 +36,7 @@ class Comparison(Printable, Mapping[str, Plan]):
         plans = dict(self.plans)
         for name, plan in plans.items():
             first = next(iter(plans.values()))
-            if describe_model(plan.job) != describe_model(first.job):
+            if (describe_model(plan.job), plan.price.runtime) != (describe_model(first.job), first.price.runtime):
                 if (alike := priced_like(plan, first)) is None:
                     raise InvalidInput(f"the plan of {name} cannot be priced by {describe_model(first.job)}")
                 plans[name] = alike

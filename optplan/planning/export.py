@@ -13,9 +13,11 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import Encoding, encode
+from optplan.models.encoding.infeasibility import is_too_large
 from optplan.models.encoding.split_loads import memory_order
 from optplan.models.inputs.job import Job
-from optplan.models.sharding.candidates import Split
+from optplan.models.sharding.splits import Split
+from optplan.planning.last_resorts import attempts
 from optplan.solvers.program.literal import LiteralProgram, Names
 
 MOST_COEFFICIENTS = 2_000_000
@@ -40,10 +42,19 @@ def literal_program(job: Job) -> LiteralProgram:
     if job.replicas == "auto":
         raise InvalidInput("each number of replicas has a program of its own; name one to export")
     _require_small(len(job.tables) * job.replica.world_size)
-    encoding = encode(cost_model_of(job), merge_identical=False)
+    encoding = _first_that_may_fit(job)
     problem, loads = encoding.problem, encoding.problem.loads
     _require_small(int((loads.stop - loads.start) @ (problem.ranks // problem.candidates.span[loads.candidate])))
     return LiteralProgram(problem, _names(encoding))
+
+
+def _first_that_may_fit(job: Job) -> Encoding:
+    """Leaves out the last resorts, as `optimize` does, unless the sizes of the tables alone show that it needs them."""
+    for model, _ in attempts(cost_model_of(job)):
+        encoding = encode(model, merge_identical=False)
+        if not is_too_large(encoding):
+            break
+    return encoding
 
 
 def _require_small(coefficients: int) -> None:

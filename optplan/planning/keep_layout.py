@@ -8,22 +8,22 @@ there are of any state that a shard keeps for each of its rows or for itself.
 import copy
 import time
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from optplan.display.text import counted
-from optplan.models.common.enums import ComputeKernel, Device, Optimizer, ShardingType
+from optplan.models.common.enums import ComputeKernel, Device, Optimizer, Pooling, Runtime, ShardingType
 from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound
 from optplan.models.common.validation import flag
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
-from optplan.models.sharding.candidates import Split
+from optplan.models.sharding.last_resorts import LastResort
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import span_of
+from optplan.models.sharding.splits import Split, span_of
 from optplan.plan import Plan, Status
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings
@@ -85,13 +85,11 @@ def plan_keeping_layout(
     started, job = time.perf_counter(), model.job
     states = states or {table.name: _shard_state(job, table) for table in job.tables}
     layouts = _layouts(job, previous, states)
-    if start and any(Layout.of(start[name], states[name]) != layout for name, layout in layouts.items()):
-        start = None
     first = settings.part(_KEPT_SHARE)
     if show := settings.progress:
         first = replace(first, progress=lambda progress: show(progress._replace(lower_bound_ms=0.0)))
     try:
-        kept = search(_narrowed(model, layouts), first, start=start, previous=previous, **options)
+        kept = search(model.narrowed(_Keeping(layouts, states)), first, start=start, previous=previous, **options)
     except (Infeasible, NoPlanFound) as error:
         raise type(error)(f"with keep_layout, {error}") from None
     assert kept.report is not None
@@ -99,7 +97,7 @@ def plan_keeping_layout(
     if report.termination != Termination.INTERRUPTED:
         second = replace(settings.part(1 - _KEPT_SHARE), progress=None)
         with suppress(Infeasible, NoPlanFound):  # the kept widths need not be among the usual candidates
-            free = search(model, second, start=kept, previous=previous, **options)
+            free = search(_covering(model, kept), second, start=kept, previous=previous, **options)
     if free:
         kept = replace(kept, lower_bound_ms=min(free.lower_bound_ms, kept.critical_path_ms))
     is_unproved = report.termination == Termination.PROOF and kept.status is not Status.OPTIMAL
@@ -133,24 +131,36 @@ def _layouts(job: Job, previous: Plan, states: Mapping[str, ShardState]) -> dict
     return {new.name: Layout.of(previous[new.name], states[new.name]) for old, new in pairs if old.dim == new.dim}
 
 
-def _narrowed(model: CostModel, layouts: Mapping[str, Layout]) -> CostModel:
-    """The same model, with only those candidates that keep each table's layout."""
+@dataclass(frozen=True)
+class _Keeping:
+    """Narrows the candidates to those that keep each table's layout."""
 
-    class Narrowed(type(model)):  # type: ignore[misc]
-        def splits(self) -> list[tuple[Split, ...]]:
-            splits, known = super().splits(), {}
-            for table, offered in zip(self.job.tables, splits, strict=True):
-                key = id(offered), layouts.get(table.name)  # tables with the same choices share one tuple
-                if key not in known:
-                    known[key] = offered if key[1] is None else _splits_keeping(self.job, table, offered, key[1])
-            return [known[id(offered), layouts.get(t.name)] for t, offered in zip(self.job.tables, splits, strict=True)]
+    layouts: Mapping[str, Layout]
+    states: Mapping[str, ShardState]
 
-        def table_key(self, index: int) -> Hashable:
-            return super().table_key(index), layouts.get(self.job.tables[index].name)
+    def key(self, job: Job, table: Table) -> Layout | None:
+        return self.layouts.get(table.name)
 
-    narrowed = copy.copy(model)
-    narrowed.__class__ = Narrowed
-    return narrowed
+    def narrow(self, job: Job, table: Table, splits: tuple[Split, ...]) -> tuple[Split, ...]:
+        return _splits_keeping(job, table, splits, self.layouts[table.name])
+
+    def rules_out(self, job: Job, placement: Placement, left: Callable[[], tuple[Split, ...]]) -> bool:
+        name = placement.table
+        return name in self.layouts and Layout.of(placement, self.states[name]) != self.layouts[name]
+
+
+def _covering(model: CostModel, kept: Plan) -> CostModel:
+    """The model in which the last resorts of `kept` are choices like any other, so that its bound covers that plan."""
+    job, constraints = model.job, dict(model.job.constraints)
+    offloads = any(LastResort.OFFLOADING.is_taken_by(job, placement) for placement in kept.placements)
+    for placement in kept.placements:
+        lifted: dict[str, Any] = {"prefer_fast_memory": False} if offloads else {}
+        lifted |= {"prefer_whole_columns": False} if LastResort.COLUMN_SPLITS.is_taken_by(job, placement) else {}
+        if lifted:
+            constraints[placement.table] = replace(job.constraints_of(placement.table), **lifted)
+    covering = copy.copy(model)
+    covering.job = job.but(constraints=constraints)
+    return covering
 
 
 def _splits_keeping(job: Job, table: Table, offered: tuple[Split, ...], layout: Layout) -> tuple[Split, ...]:
@@ -174,7 +184,8 @@ def _of_width(job: Job, table: Table, splits: list[Split], width: int) -> list[S
         return kept
     others = [] if kept else [s for s in splits if s.sharding_type.splits_columns and s.width > width]
     is_one_host = topology.ranks_per_pod == topology.world_size
-    if is_one_host and not table.is_sequence and grid in (allowed.sharding_types or [grid]):
+    is_safe = job.runtime is Runtime.OPTPLAN or table.pooling is Pooling.SUM  # TorchRec's grid gets means wrong
+    if is_one_host and is_safe and not table.is_sequence and grid in (allowed.sharding_types or [grid]):
         by_rows = (s for s in splits if s.sharding_type is ShardingType.ROW_WISE and s.row_weights is None)
         others += [split._replace(sharding_type=grid) for split in by_rows]  # row-wise has stood in for it
     # TorchRec's key_value kernel must not get two of a table's column shards on one rank.

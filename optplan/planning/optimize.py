@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from optplan.models.common.enums import Optimizer
+from optplan.models.common.enums import Optimizer, Runtime
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
 from optplan.models.inputs.constraints import Constraints
@@ -40,6 +40,9 @@ def optimize(
     replicas: int | str | None = None,
     sync_every: int | None = None,
     balance_memory: bool | None = None,
+    runtime: Runtime | str | None = None,
+    exact_training: bool | None = None,
+    dense_bytes: Amount | None = None,
     solver: str = "auto",
     time_limit: float = 10.0,
     seed: int = 0,
@@ -54,6 +57,7 @@ def optimize(
 ) -> Plan:
     """Finds the plan with the shortest critical path, and a lower bound on every plan's.
 
+    A table leaves the fast memory only if its constraints ask for that, or if the job does not otherwise fit.
     Ctrl-C returns the best plan so far.
 
     Args:
@@ -71,6 +75,11 @@ def optimize(
         replicas: How many runs of consecutive ranks each hold a whole copy of the tables, or "auto". Default 1.
         sync_every: The steps between two averagings of the replicas. Default 1.
         balance_memory: The result has the lowest peak memory found within `tolerance` of the best plan.
+        runtime: What will run the plan, which decides its costs and its legal shapes: "optplan" (the default), for
+            `shard` and `ShardedEmbeddings`, or "torchrec", for `to_sharding_plan`.
+        exact_training: By default, columns are split under row-wise Adagrad, which changes training, only where a
+            table's constraints ask for it or nothing else fits. With `False` they are split wherever that is faster.
+        dense_bytes: What the rest of the model takes of each rank's fast memory, such as "12 GiB". Default 0.
         solver: "auto", "greedy", "lp" or "cpsat".
         time_limit: Seconds.
         work_limit: Replaces the clock with a fixed amount of work, so that the plan does not depend on the machine's
@@ -103,7 +112,7 @@ def optimize(
         from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
 
         search: Callable[..., Plan] = partial(plan_keeping_layout, plan_job) if keep_layout else plan_job
-        return search(model, settings, start=start, previous=previous, max_moved=budget, uneven_rows=True)
+        return search(model, settings, start=start, previous=previous, max_moved=budget)
 
     if store is None:
         return solve(None)

@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 from optplan.display.summary import peak_bytes
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.errors import Infeasible, InvalidInput
+from optplan.models.common.units import format_bytes
 from optplan.models.costs.cost_model import CostModel
 from optplan.plan import Plan, SolveReport, Status
 from optplan.planning.fastest import Fastest, fastest_plan
+from optplan.planning.last_resorts import plan_with_fewest_resorts
 from optplan.planning.replanning import plan_near, preparing_seconds
 from optplan.planning.replicas import plan_with_best_replicas
 from optplan.planning.run import Rating, Run
@@ -30,35 +32,40 @@ def plan_job(
     previous: Plan | None = None,
     max_moved: int | None = None,
     rating: Rating | None = None,
-    uneven_rows: bool = False,
 ) -> Plan:
     """Plans the cost model's job. `start` is a plan for the same job, which the result is no worse than.
 
-    The greedy solver can take a `rating` of whole plans in place of their critical path. Lower is better. With
-    `uneven_rows`, row shards may fit the room that is left, or stay as they are, which TorchRec cannot run.
+    That does not hold for a `start` with a last resort that the job can do without. The greedy solver can take a
+    `rating` of whole plans in place of their critical path. Lower is better.
     """
     if model.job.balance_memory and max_moved is not None:
         raise InvalidInput("max_moved asks for the fastest plan within it, so it cannot go with balance_memory")
     warm_up(settings.solver)
-    plan_fixed = partial(_plan, uneven_rows=uneven_rows)
     balances = model.job.balance_memory and not rating  # under a rating, the greedy solver lowers the peak itself
     options: dict[str, Any] = {"previous": previous, "max_moved": max_moved, "rating": rating, "balances": balances}
-    if model.job.replicas == "auto":
-        return plan_with_best_replicas(plan_fixed, model, settings, start, **options)
-    return plan_fixed(model, settings, start, **options)
+
+    def attempt(narrowed: CostModel, part: Settings, patience: float) -> Plan:
+        plan_fixed = partial(_plan, patience=patience)
+        known = start if start and narrowed.with_replicas(start.replicas).allows(start.placements) else None
+        if model.job.replicas == "auto":
+            return plan_with_best_replicas(plan_fixed, narrowed, part, known, **options)
+        return plan_fixed(narrowed, part, known, **options)
+
+    return plan_with_fewest_resorts(attempt, model, settings, may_move=max_moved is None)
 
 
 def _plan(
     model: CostModel,
     settings: Settings,
     start: Plan | None,
-    uneven_rows: bool,
+    patience: float,
     previous: Plan | None = None,
     max_moved: int | None = None,
     rating: Rating | None = None,
     balances: bool = False,
 ) -> Plan:
-    run = Run(model, settings, rating, uneven_rows)
+    _require_room(model)
+    run = Run(model, settings, rating, patience)
     stages = balances + (previous is not None)
     begin = _FASTEST_SHARE if stages else 1.0
     if previous and (seconds := preparing_seconds(run.job, previous)) < _MOST_SET_ASIDE * settings.time_limit:
@@ -86,6 +93,17 @@ def _plan(
     history = best.result.history
     report = SolveReport(str(settings.solver), settings.time_limit, settings.seed, run.seconds, str(ended), history)
     return replace(plan, report=report)
+
+
+def _require_room(model: CostModel) -> None:
+    job, memory = model.job, model.job.replica.fast_memory
+    if (room := model.room(memory)).min() < 0:
+        dense = f", after {format_bytes(job.dense_bytes)} of dense_bytes" if job.dense_bytes else ""
+        raise Infeasible(
+            f"no plan exists: every rank needs {format_bytes(model.common_bytes())} of {memory} for its outputs "
+            f"and their gradients, and rank {room.argmin()} has {format_bytes(job.replica_capacity(memory).min())}"
+            f"{dense}. Use a smaller batch, more memory, or compact sequence tables."
+        )
 
 
 def _balanced(run: Run, begin: float, end: float, best: Fastest, ceiling: float, start: Plan | None) -> Fastest:

@@ -74,7 +74,9 @@ def plan_near(
         return fresh, ended
     if ended is Termination.INTERRUPTED:
         budget.stop.set()
-    found, replanned = replan(capped(problem, most_bytes), moves, anchor, start, ceiling, budget, run.settings.seed)
+    found, replanned = replan(
+        capped(problem, most_bytes - model.common_bytes()), moves, anchor, start, ceiling, budget, run.settings.seed
+    )
     plans = [fresh if found is start else run.checked(encoded, found)] if found else []
     plans += [unchanged] if unchanged and max_moved is not None else []
     if not plans and max_moved is not None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from optplan.models.common.enums import Runtime
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
@@ -27,14 +28,16 @@ class Run:
     """A stage of a run goes from `begin` to `end`, which are fractions of it, and starts sooner if it can.
 
     Attributes:
+        patience: The part of its time after which a solve that has found no plan gives up.
         uneven_rows: Whether the plan may split rows in ways that TorchRec cannot run.
         checking: The seconds that it takes to decode and check a plan.
         set_aside: The seconds that later stages need before they can search.
     """
 
-    def __init__(self, model: CostModel, settings: Settings, rating: Rating | None, uneven_rows: bool) -> None:
-        self.model, self.settings, self.rating, self.uneven_rows = model, settings, rating, uneven_rows
+    def __init__(self, model: CostModel, settings: Settings, rating: Rating | None, patience: float = 1.0) -> None:
+        self.model, self.settings, self.rating, self.patience = model, settings, rating, patience
         self.job = job = model.job
+        self.uneven_rows = job.runtime is Runtime.OPTPLAN
         self.work = settings.work_limit or settings.time_limit
         self.started, self.set_aside = time.perf_counter(), 0.0
         self.checking = len(job.tables) * (_SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.replica.world_size)
@@ -51,7 +54,7 @@ class Run:
             settings = replace(settings, rating=lambda found: rate(self._placements(encoded, found)))
         part = settings.part(end - begin)
         spent = part.time_limit - (self._last_second(end) - self.seconds)
-        return solve(encoded.problem, part, start=start, spent=spent, patience=patience)
+        return solve(encoded.problem, part, start=start, spent=spent, patience=patience * self.patience)
 
     def budget(self, begin: float, end: float) -> Budget:
         deadline = math.inf if self.settings.work_limit else self.started + self._last_second(end)
@@ -80,9 +83,10 @@ class Run:
             return None
         placements = tuple(previous[table.name] for table in self.job.tables if table.name in previous)
         try:
-            return Plan(self.job, placements, check(self.model, placements))
+            plan = Plan(self.job, placements, check(self.model, placements))
         except InvalidInput:
             return None
+        return plan if self.model.allows(placements) else None
 
     def _last_second(self, end: float) -> float:
         return end * (self.settings.time_limit - self.set_aside) - self.checking

@@ -16,19 +16,38 @@ from optplan.result.serialization import decode
 from optplan.solvers.control.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
+from optplan.store.released import as_released, holds_today, is_released, released_plan, runs_on
 
 
 def cost_model_for(store: PlanStore | None, job: Job) -> CostModel:
     """A job that names no cost model keeps the one of version 0.1 if the store has a plan that it got from there."""
     model = cost_model_of(job)
-    if store and model.job is not job and store.has_unnamed_plan(fingerprint(job)):
+    if store and model.job is not job and store.has_unnamed_plan(fingerprint(as_released(job))):
         return stored_cost_model(job)
     return model
 
 
+def look_up(store: PlanStore, model: CostModel, request: Request) -> tuple[Entry | None, bool]:
+    """Like `PlanStore.lookup`, but it also finds the plan that an earlier release stored for the job."""
+    entry, searched = store.lookup(fingerprint(model.job), request)
+    if entry:
+        return entry, searched
+    entry, searched = store.lookup(fingerprint(as_released(model.job)), request)
+    return (entry, searched) if entry and is_released(entry) and runs_on(model, entry) else (None, False)
+
+
 def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:
     """`solve` takes the plan to start from, if there is one."""
-    entry, searched = store.lookup(fingerprint(model.job), request)
+    entry, searched = look_up(store, model, request)
+    if entry and is_released(entry):
+        released = released_plan(store, model, entry)
+        if searched or (_is_close_enough(released, model.job) and not request.move):
+            return replace(released, replayed=True)
+        if not holds_today(model, released):
+            warnings.warn(
+                f"{store.path}: the plan of an earlier optplan is replaced, as you asked for a new search", stacklevel=3
+            )
+            return _keep(store, model, solve(None), request, force=True)
     stored = checked_plan(store, model, entry) if entry else None
     is_stale = bool(entry and stored and not _same_price(entry, stored))
     if is_stale:

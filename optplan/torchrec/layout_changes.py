@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torchrec.distributed.planner.constants import MIN_CW_DIM
 
 from optplan.display.summary import layout_cost_lines
-from optplan.display.text import counted
+from optplan.display.text import some_tables
 from optplan.models.common.enums import ShardingType
 from optplan.plan import Plan
 from optplan.planning.keep_layout import Layout, ShardState
@@ -79,8 +79,3 @@ def _possible_changes(plan: Plan, tables: Mapping[str, ModelTable]) -> str | Non
 def _torchrec_may_cut(table: ModelTable) -> bool:
     may_split = any(ShardingType(option.sharding_type).splits_columns for option in table.options)
     return may_split and table.table.dim >= 2 * (table.constraints.min_partition or MIN_CW_DIM)
-
-
-def some_tables(names: list[str]) -> str:
-    shown = ", ".join(map(repr, names[:5]))
-    return f"{counted(len(names), 'table')} ({shown}{', ...' * (len(names) > 5)})"

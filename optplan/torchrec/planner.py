@@ -80,7 +80,8 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
         keep_layout: With `previous`: each table keeps its checkpoint's keys and shapes. It prints what that costs.
         profile: Measured traffic, or the path of its file. It replaces the constraints' pooling factors.
-        gap_limit, cost_model, pipelined, dense_ms, sync_every, balance_memory: As for `optplan.optimize`.
+        gap_limit, cost_model, pipelined, dense_ms, sync_every, balance_memory, exact_training: As for `optimize`.
+        dense_bytes: Is kept free on each rank, on top of what the storage reservation keeps.
         replicas: With more than one, `topology` is the whole cluster's, and the plan is for `DMPCollection`.
     """
 
@@ -116,6 +117,8 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         replicas: int = 1,
         sync_every: int = 1,
         balance_memory: bool = False,
+        exact_training: bool = True,
+        dense_bytes: Amount = 0,
     ) -> None:
         with as_planner_errors():
             self._cluster = Cluster(topology, storage_reservation, replicas)
@@ -163,6 +166,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         self._job_options: dict[str, Any] = {"cost_model": cost_model, "pipelined": pipelined, "dense_ms": dense_ms}
         self._job_options |= {"perf_model": objective, "replicas": replicas, "sync_every": sync_every}
         self._job_options |= {"balance_memory": balance_memory, "gap_limit": gap_limit}
+        self._job_options |= {"exact_training": exact_training, "dense_bytes": dense_bytes}
         self._has_own_enumerator = enumerator is not None
         self._guessed_batch_size = None if batch_size or self._has_own_enumerator else self._batch_size
         self.last_plan: Plan | None = None

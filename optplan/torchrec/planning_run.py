@@ -21,11 +21,10 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.legality import check_legal
 from optplan.plan import Plan, SolveReport
 from optplan.planning.keep_layout import plan_keeping_layout
-from optplan.result.fingerprint import fingerprint
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings
 from optplan.store import PlanStore, Request
-from optplan.store.replay import replay_or_solve
+from optplan.store.replay import look_up, replay_or_solve
 from optplan.torchrec.convert.placements import as_planned, placement_of_option
 from optplan.torchrec.convert.topologies import from_torchrec_topology
 from optplan.torchrec.costs.costing import Costing, Inputs
@@ -139,7 +138,7 @@ class PlanningRun:
         return _outcome(*released, "The plan is the store's") if released else None
 
     def _is_stored(self) -> bool:
-        return bool(self.store and self.store.lookup(fingerprint(self.costing.model.job), self.request)[0])
+        return bool(self.store and look_up(self.store, self.costing.model, self.request)[0])
 
     def _unchanged(self) -> Outcome | None:
         """The previous plan, if it still suits the job."""

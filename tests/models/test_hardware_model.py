@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from optplan import InvalidInput, Placement, Plan, PlanStore, ShardingType, Table, Topology, optimize, read_job
+from optplan.models.costs.hardware_model import CACHE_UPKEEP_PER_ID
 from optplan.models.inputs.profile import MissCurve, Profile, TableProfile
 from optplan.models.sharding.splits import make_shards
 from tests.models.calibrations import random_calibration
@@ -119,7 +120,8 @@ def test_a_cache_never_holds_the_state_of_adam():
 
 def test_the_outputs_of_an_fp16_table_take_fp32_buffers():
     half = replace(TABLE, dtype="fp16")
-    assert plan_of(table=half).hbm_bytes[0] - plan_of(table=half, cost_model="torchrec").hbm_bytes[0] == 800 * 256
+    narrow, wide = plan_of(table=half), plan_of()
+    assert narrow.hbm_bytes[0] - narrow.state_bytes[0] == wide.hbm_bytes[0] - wide.state_bytes[0]
 
 
 @pytest.mark.parametrize("perf_model", [None, "busiest_rank"])
@@ -138,7 +140,9 @@ def test_only_the_misses_that_a_profile_gives_are_overlapped():
     profile = Profile([TableProfile("t", TABLE.rows, miss_curves=[MissCurve([0], [1])])])
     job = {"pipelined": True, "dense_ms": 100}
     fused = plan_of(**job).critical_path_ms
-    assert plan_of(kernel="fused_uvm_caching", profile=profile, **job).critical_path_ms == pytest.approx(fused)
+    upkeep = 8000 * CACHE_UPKEEP_PER_ID / TWO_HOSTS.hbm_bandwidth * 1000
+    cached = plan_of(kernel="fused_uvm_caching", profile=profile, **job)
+    assert cached.critical_path_ms == pytest.approx(fused + upkeep)
     assert plan_of(kernel="fused_uvm_caching", **job).critical_path_ms > fused + 0.2
 
 

@@ -155,7 +155,7 @@ def test_inference_is_quantised_and_has_no_backward_phases():
     plan = optimize(Topology(1, device="cpu"), tables, inference=True, work_limit=0.1)
     assert {placement.compute_kernel for placement in plan.placements} == {"quant"}
     assert not [phase for phase in plan.phases if "backward" in phase.name]
-    assert plan.ddr_bytes == (1024 * (132 + 68 + 36),)
+    assert plan.state_bytes == (1024 * (128 + 68 + 36),)
 
 
 def test_a_plan_of_too_many_shards_is_refused_before_it_is_built():

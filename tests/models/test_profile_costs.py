@@ -88,6 +88,7 @@ def test_every_candidate_is_encoded_at_its_price(topology):
             assignment = Assignment(np.array([candidate]), np.zeros(problem.first_slot[-1], np.int64))
             cost, load = price(cost_model_of(job), encoding.decode(assignment)), problem.load_of(assignment)
             assert problem.objective(assignment) == pytest.approx(cost.critical_path_ms, rel=1e-9)
+            load[problem.phases] += encoding.model.common_bytes()
             assert load[problem.phases :].tolist() == [list(cost.used[memory]) for memory in memory_order(job)]
 
 
@@ -123,7 +124,7 @@ def test_ssd_capacity_decides_which_table_is_offloaded():
     tables = [Table("crowded", ROWS, 16), EVEN]
 
     def plan_with(ssd):
-        return optimize(Topology(1, device="cpu", ddr="290 MB", ssd=ssd), tables, profile=PROFILE, time_limit=5)
+        return optimize(Topology(1, device="cpu", ddr="342 MB", ssd=ssd), tables, profile=PROFILE, time_limit=5)
 
     roomy, tight = plan_with("1 GB"), plan_with("100 MB")
 

@@ -57,6 +57,9 @@ def test_every_input_matters_and_is_named_when_it_differs():
         "replicas": [2, "auto"],
         "sync_every": [4],
         "balance_memory": [True],
+        "runtime": ["torchrec"],
+        "exact_training": [False],
+        "dense_bytes": ["1 GiB"],
     }
     assert changes.keys() == {field.name for field in fields(Job)} - set(SEARCH_OPTIONS)
     base = Job(TOPOLOGY, TABLES)

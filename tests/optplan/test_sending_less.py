@@ -84,7 +84,7 @@ def test_replicas_send_only_their_averages_between_hosts():
     placement = Placement("t", "table_wise", "fused", [(1, (0, 0), (1000, 64))])
     plan = Plan.from_placements(SLOW, [table], [placement], replicas=2, sync_every=10, optimizer="adagrad")
     assert plan.network_bytes == (0, 51_200, 0, 0) * 2
-    assert plan.hbm_bytes[1] == plan.hbm_bytes[5] > 0 == plan.hbm_bytes[0]
+    assert plan.hbm_bytes[1] == plan.hbm_bytes[5] > plan.hbm_bytes[0] == plan.hbm_bytes[7]
     assert plan.phases[-1].name == "replica sync" and len(plan.phases[-1].rank_ms) == 8
     sparse = Plan.from_placements(
         SLOW, [replace(table, pooling_factors=0.001)], [placement], replicas=2, optimizer="sgd"

@@ -60,4 +60,5 @@ def test_a_released_pickle_loads_whole(name, tmp_path):
     assert Plan.load(tmp_path / "plan.json") == plan == pickle.loads(pickle.dumps(plan))
     if name != "own_perf_model":
         assert plan.explain("plain").current.critical_path_ms == pytest.approx(ms)
-        assert optimize(plan.job, cost_model=plan.cost_model, work_limit=1).critical_path_ms <= ms * 1.01
+        again = optimize(plan.job, cost_model=plan.cost_model, exact_training=False, work_limit=1)
+        assert again.critical_path_ms <= ms * 1.01

@@ -31,6 +31,7 @@ def grouped_job(seed):
     need = sum(table.rows * 33 * 4 + 3e5 for table in tables)
     hbm = [int(need * rng.choice([0.3, 0.5, 0.7, 2])) for _ in range(3)]
     topology = Topology(3, hbm=hbm, ddr=rng.choice([0, 2 * MIB, 6 * MIB]), reserved_fraction=0)
+    constraints["*"] = Constraints(prefer_fast_memory=False)
     return Job(topology, tables, batch_size=64, constraints=constraints, pipelined=seed % 2 == 1)
 
 

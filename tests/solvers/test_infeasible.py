@@ -28,7 +28,7 @@ def test_row_shards_go_round_a_pinned_table(solver):
 
 
 def test_without_uneven_rows_the_proof_names_its_limit():
-    model = cost_model_of(Job(FOUR_RANKS, PINNED_AND_HUGE, constraints=PIN, optimizer="sgd"))
+    model = cost_model_of(Job(FOUR_RANKS, PINNED_AND_HUGE, constraints=PIN, optimizer="sgd", runtime="torchrec"))
     with pytest.raises(Infeasible, match=r"^no plan made of the candidates fits: .*not cover other splits of rows"):
         plan_job(model, Settings(work_limit=1))
 
@@ -85,7 +85,9 @@ def tight_job(seed):
     constraints = {t.name: Constraints(compute_kernels=["fused"], **rng.choice(limits)) for t in tables}
     mean = sum(shard_bytes(world, table.rows, table.dim, 1) for table in tables) / world * rng.uniform(1, 1.4)
     hbm = [int(mean * rng.uniform(0.7, 1.3)) if seed % 2 else int(mean) for _ in range(world)]
-    return Job(cluster(world, hbm), tables, batch_size=1, optimizer="sgd", constraints=constraints)
+    return Job(
+        cluster(world, hbm), tables, batch_size=1, optimizer="sgd", constraints=constraints, cost_model="torchrec"
+    )
 
 
 def shard_bytes(world, rows, width, share_of_ids):
@@ -137,18 +139,14 @@ def has_plan(job, with_columns):
 
 def outcome(job, solver):
     try:
-        optimize(job, solver=solver, work_limit=0.5)
+        plan = optimize(job, solver=solver, work_limit=0.5)
     except Infeasible as error:
         assert not has_plan(job, with_columns=str(error).startswith("no plan exists"))
         return str(error).split(":")[0]
     except NoPlanFound:
         return "unknown"
     assert has_plan(job, with_columns=False)
-    try:
-        plan_job(cost_model_of(job), Settings(solver, work_limit=0.1))
-    except (Infeasible, NoPlanFound):
-        return "fitted"
-    return "usual"
+    return "fitted" if any(is_uneven(job, placement) for placement in plan.placements) else "usual"
 
 
 def test_infeasible_agrees_with_brute_force():

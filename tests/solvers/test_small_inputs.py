@@ -175,7 +175,7 @@ def test_each_feature_is_costed_by_its_own_batch_size(sharding_type):
 
 
 def test_a_phase_that_an_engine_makes_slightly_negative(exact_solver):
-    memory = {"device": "cpu", "ddr": (2793019424, 5159868954), "ssd": (0, 683462162)}
+    memory = {"device": "cpu", "ddr": (12 * 10**9, 15 * 10**9), "ssd": (0, 683462162)}
     tables = [
         Table("t0", 32, 64, pooling_factors=[1, 5], pooling="none", module="a"),
         Table("t1", 881638, 64, pooling_factors=200, pooling="none", module="b"),

@@ -156,11 +156,11 @@ def test_an_engine_s_answer_places_the_pieces_that_fill_every_rank(subsolver_for
 
 def test_whole_column_wise_tables_join_a_table_wise_collective():
     tables = [Table(name, 1000, 32) for name in "ab"]
-    job = Job(Topology(2), tables, constraints={"a": Constraints(sharding_types=["table_wise"])})
+    job = Job(Topology(2), tables, constraints={"a": Constraints(sharding_types=["table_wise"])}, runtime="torchrec")
     encoded = encode(cost_model_of(job))
     candidates = range(*encoded.problem.first_candidate[1:3])
     by_columns = next(c for c in candidates if encoded.splits_for(1, c)[0][1].sharding_type == "column_wise")
     assignment = Assignment(np.array([0, by_columns]), np.array([0, 1]))
-    plan = Run(encoded.model, Settings(), None, False).checked(encoded, assignment)
+    plan = Run(encoded.model, Settings(), None).checked(encoded, assignment)
     assert {placement.sharding_type for placement in plan.placements} == {"table_wise"}
     assert plan.critical_path_ms < encoded.problem.objective(assignment)

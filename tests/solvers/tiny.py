@@ -61,7 +61,8 @@ def tiny_job(seed):
         inter_host_bandwidth=rng.choice(["25 GB/s", "200 GB/s"]),
     )
     perf_model = rng.choice([None, None, "busiest_rank", Overlapped()])
-    job = Job(topology, tables, batch_size=64, constraints=constraints, perf_model=perf_model)
+    constraints["*"] = Constraints(prefer_fast_memory=False)  # so that the optimum is over all candidates
+    job = Job(topology, tables, batch_size=64, constraints=constraints, perf_model=perf_model, exact_training=False)
     if seed % 3 == 0:
         return replace(job, cost_model="torchrec")
     # Slower memory and links, or the hardware model's fixed costs would decide everything.
@@ -76,7 +77,7 @@ def placements_of(job, table):
     """Every split of a table, even those that the planner drops as redundant, on every choice of ranks."""
     index, topology = job.table_index[table.name], job.replica
     alone = Job(topology, [table], constraints={table.name: job.constraints_of(table.name)})
-    for split in splits_of(job, table, job.constraints_of(table.name)):
+    for split in splits_of(job, table, job.constraints_of(table.name), cost_model_of(job).tries_distinct_rows):
         places = range(0, topology.world_size, span_of(split.sharding_type, topology))
         for starts in itertools.product(places, repeat=table.dim // split.width):
             if split.row_weights:
@@ -100,7 +101,7 @@ def every_plan(job, moved=lambda placement: 0):
     loads = [[rank_loads(model, [placement]) for placement in placements] for placements in options]
     setups = {setup: times for row in loads for each in row for setup, times in each.setups.items()}
     names = sorted({name for row in loads for each in row for name in each.with_setups()})
-    capacity = np.array([job.replica.capacity(memory) for memory in Memory])
+    capacity = np.array([model.room(memory) for memory in Memory])
     times, used = np.zeros((1, len(names), world)), np.zeros((1, len(Memory), world))
     paid, total_moved, group_rank = np.zeros((1, len(setups)), bool), np.zeros(1), np.full(1, -1)
     for table, placements, row in zip(job.tables, options, loads, strict=True):
@@ -121,7 +122,7 @@ def every_plan(job, moved=lambda placement: 0):
     return (
         np.maximum(lengths @ ~is_ahead, lengths @ is_ahead - job.dense_ms),
         total_moved,
-        used[:, list(Memory).index(Memory.HBM)].max(axis=1),
+        used[:, list(Memory).index(Memory.HBM)].max(axis=1) + model.common_bytes(),
     )
 
 

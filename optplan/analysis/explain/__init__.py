@@ -10,7 +10,7 @@ from optplan.analysis.explain.explanation import Explanation
 from optplan.display.summary import describe_model, format_ms
 from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.models.costs.registry import stored_cost_model
-from optplan.models.sharding.candidates import splits_of
+from optplan.models.sharding.candidates import splits_of_tables
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import BUILT_IN, OF_TORCHREC, PerfModel, as_perf_model
 from optplan.result.priced_plan import PricedPlan
@@ -22,6 +22,7 @@ _NEAREST = (
     "The plan's {} ms rest on figures from TorchRec's enumerator, which are not saved with it. These are optplan's "
     "own for the nearest job, so TorchRec may not offer every choice. The planner's last_plan gives the exact ones."
 )
+_EARLIER = "An earlier optplan gave the plan {} ms. These are today's figures."
 
 
 def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None) -> Explanation:
@@ -35,7 +36,9 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     model.job, is_nearest = job, bool(is_listed) and plan.costs is None
     rest = RestOfPlan(model, plan.placements, table, plan.price.used if is_nearest else None)
     current = replace(rest.priced_with(plan[table]), best_ranks=True)
-    if not (is_nearest or math.isclose(current.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING)):
+    is_earlier = plan.price.runtime is None and type(job.perf_model) in BUILT_IN.values()
+    is_same = math.isclose(current.critical_path_ms, plan.critical_path_ms, rel_tol=_ROUNDING)
+    if not (is_nearest or is_earlier or is_same):
         raise PlanMismatch(
             f"this plan's {plan.critical_path_ms:.6g} ms came from another cost model than this one, which gives "
             f"{current.critical_path_ms:.6g} ms; price it afresh with Plan.from_placements, and explain that plan"
@@ -44,7 +47,7 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     splits = model.splits()[job.table_index[table]] if plan.costs else ()
     if not plan.costs:
         with suppress(InvalidInput):  # TorchRec's planner may have placed a table for which we have no split
-            splits = splits_of(job, job.table(table), constraints, model.tries_distinct_rows)
+            splits = splits_of_tables(job, False, model.tries_distinct_rows)[job.table_index[table]]
     alternatives = [
         each
         for each in map(rest.best_for, splits)
@@ -52,7 +55,7 @@ def explain(plan: PricedPlan, table: str, *, perf_model: PerfModel | None = None
     ]
     # Rounded, so that ties keep the order of the sharding types.
     alternatives.sort(key=lambda each: (not each.fits, float(f"{each.critical_path_ms:.10g}")))
-    caveat = _NEAREST.format(format_ms(plan.critical_path_ms)) if is_nearest else ""
+    caveat = (_NEAREST if is_nearest else "" if is_same else _EARLIER).format(format_ms(plan.critical_path_ms))
     return Explanation(job.table(table), constraints, current, tuple(alternatives), describe_model(job), caveat)
 
 

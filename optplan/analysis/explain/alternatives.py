@@ -12,11 +12,10 @@ from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.enums import Memory, ShardingType
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.loads import is_overlapped
-from optplan.models.costs.pricing import RankLoads, rank_loads
+from optplan.models.costs.pricing import RankLoads, price, rank_loads
 from optplan.models.encoding.encoding import place_split
-from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import span_of
+from optplan.models.sharding.splits import Split, span_of
 from optplan.models.step.phases import PhaseKey
 from optplan.models.step.step_time import step_ms
 
@@ -54,7 +53,8 @@ class Alternative:
 class RestOfPlan:
     """A plan with one table taken out, beside which that table's placements can be priced.
 
-    `used` is the memory that the whole plan is known to take, if that is not what this model says.
+    `used` is the memory that the whole plan is known to take, if that is not what this model says. `rest` is the
+    other tables' loads, if they are at hand.
     """
 
     def __init__(
@@ -63,15 +63,16 @@ class RestOfPlan:
         placements: Sequence[Placement],
         name: str,
         used: Mapping[Memory, Sequence[int]] | None = None,
+        rest: RankLoads | None = None,
     ) -> None:
         self._model, job = model, model.job
         self._job, self._table, constraints = job, job.table(name), job.constraints_of(name)
         others = [placement for placement in placements if placement.table != name]
-        self._rest = rank_loads(model, others)
-        self._capacity = np.array([job.replica.capacity(memory) for memory in Memory], dtype=np.float64)
+        self._rest = rest or rank_loads(model, others)
+        self._capacity = np.array([model.room(memory) for memory in Memory], dtype=np.float64)
         if used:
-            known = np.array([used[memory][: job.replica.world_size] for memory in Memory])
-            self._capacity += rank_loads(model, placements).used - known
+            modelled = price(model, placements).used
+            self._capacity += [np.subtract(modelled[m], used[m])[: job.replica.world_size] for m in Memory]
 
         ranks = np.arange(job.replica.world_size)
         mates = [p for p in others if constraints.group and job.constraints_of(p.table).group == constraints.group]
@@ -82,7 +83,7 @@ class RestOfPlan:
         loads = self._rest + rank_loads(self._model, [placement])
         over = loads.used - self._capacity
         worst = [Shortfall(m, int(row.argmax()), int(row.max())) for m, row in zip(Memory, over, strict=True)]
-        phase_ms = {phase.name: phase.ms for phase in loads.price(self._job).phases}
+        phase_ms = {phase.name: phase.ms for phase in loads.price(self._model).phases}
         if any(is_overlapped(self._job, PhaseKey.of(name)) for name in phase_ms):  # the search for ranks ignores these
             best_ranks = placement.sharding_type.fills_world
         return Alternative(placement, phase_ms, tuple(each for each in worst if each.bytes > 0), best_ranks)

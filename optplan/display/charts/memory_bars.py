@@ -19,7 +19,7 @@ _LEAST_FILL_BESIDE_CAPACITY = 0.1  # below this, a line at the capacity would fl
 
 
 def draw_memory(target: Target, plan: PricedPlan, memory: Memory) -> Axes:
-    used, capacity = np.array(plan.price.used[memory]), plan.job.topology.capacity(memory)
+    used, capacity = np.array(plan.price.used[memory]), plan.job.capacity(memory)
     shows_capacity = used.max() >= _LEAST_FILL_BESIDE_CAPACITY * capacity.max()
     top = max(used.max(), capacity.max() * shows_capacity, 1)
     unit, size = byte_unit(top)
@@ -53,13 +53,16 @@ def _parts(plan: PricedPlan, memory: Memory) -> list[tuple[str, str, Floats]]:
     """Returns each layer's label, colour and bytes on each rank. The most even layer comes first, at the bottom."""
     used = np.array(plan.price.used[memory], dtype=np.float64)
     by_type: dict[ShardingType, Floats] = defaultdict(lambda: np.zeros(len(used)))
-    ranks, shards = shard_columns(plan.job, plan.placements)
+    model, (ranks, shards) = stored_cost_model(plan.job), shard_columns(plan.job, plan.placements)
+    is_fast = memory is plan.job.topology.fast_memory
     for index, batch in batches(plan.job, shards):
-        if (amounts := stored_cost_model(plan.job).memory(batch).used.get(memory)) is not None:
-            by_type[batch.sharding_type] += np.tile(
-                np.bincount(ranks[index], amounts, plan.job.replica.world_size), plan.replicas
-            )
-    if not np.allclose(sum(by_type.values()), used, rtol=1e-9, atol=1):  # priced by TorchRec, or by another release
+        needed = model.memory(batch)
+        if memory in needed.used:
+            held = np.bincount(ranks[index], needed.used[memory], plan.job.replica.world_size)
+            by_type[batch.sharding_type] += np.tile(held, plan.replicas) + np.sum(needed.shared) * is_fast
+    common = np.full(len(used), model.common_bytes() * is_fast, np.float64)
+    if not np.allclose(sum(by_type.values()) + common, used, rtol=1e-9, atol=1):  # another model priced it
         return [("used", MUTED, used)]
     kinds = sorted(ShardingType, key=lambda kind: (kind.fills_world, kind.fills_host))[::-1]
-    return [(kind.value, TYPE_COLOURS[kind], by_type[kind]) for kind in kinds if by_type[kind].any()]
+    layers = [("own outputs", MUTED, common), *((kind.value, TYPE_COLOURS[kind], by_type[kind]) for kind in kinds)]
+    return [layer for layer in layers if layer[2].any()]

@@ -113,7 +113,7 @@ def _inputs(plan: PricedPlan) -> str:
     if topology.pod_size > 1:
         rows.append(("pod_size", counted(topology.pod_size, "host")))
     for memory in Memory:
-        if (capacity := topology.capacity(memory)).any():
+        if (capacity := plan.job.capacity(memory)).any():
             amounts = dict.fromkeys(map(format_bytes, (capacity.min(), capacity.max())))
             rows.append((f"usable {memory} per rank", " to ".join(amounts)))
     rows += [(key, f"{value / 1e9:,.4g} GB/s") for key, value in vars(topology).items() if key.endswith("_bandwidth")]

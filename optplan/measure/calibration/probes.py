@@ -12,9 +12,9 @@ from optplan.models.inputs.constraints import UNCONSTRAINED
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
-from optplan.models.sharding.candidates import Split, splits_of
+from optplan.models.sharding.candidates import splits_of
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import make_shards, span_of
+from optplan.models.sharding.splits import Split, make_shards, span_of
 from optplan.plan import Plan, priced_plan
 
 _OTHER_JOBS: tuple[dict[str, Any], ...] = (

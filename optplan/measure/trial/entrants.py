@@ -1,17 +1,17 @@
 """The plans that a trial times: TorchRec's, the best by the model, and good ones that are unlike it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from optplan.display.saving import priced_like
-from optplan.models.common.enums import Exchange, Memory, Pooling, ShardingType
+from optplan.models.common.enums import Memory, Runtime, ShardingType
 from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound
 from optplan.models.inputs.job import Job, table_ids
-from optplan.models.inputs.table import Table
 from optplan.models.sharding.candidates import splits_of_tables
+from optplan.models.sharding.last_resorts import LastResort
 from optplan.plan import Plan
 
 STOCK = "TorchRec's"
@@ -38,38 +38,41 @@ class Entrant(NamedTuple):
     absence: str = ""
 
 
-def choose_entrants(job: Job, count: int, solve: Solve, given: Mapping[str, Plan], for_torchrec: bool) -> list[Entrant]:
+def choose_entrants(
+    job: Job, count: int, solve: Solve, given: Mapping[str, Plan], runtimes: Collection[Runtime]
+) -> list[Entrant]:
     """Returns up to `count` plans of ours, then TorchRec's, and then those given.
 
-    With `for_torchrec` ours suit its runtime. If the best by the model does not, it comes first and is not counted.
+    Ours are planned for TorchRec's runtime if that is among `runtimes`. If optplan's is too, the best plan for that
+    comes first and is not counted.
     """
+    own = job.but(runtime=Runtime.OPTPLAN)
+    for_torchrec = replace(job, runtime=Runtime.TORCHREC, replicas=job.replica_count)
+    job = for_torchrec if Runtime.TORCHREC in runtimes else own
     best = solve(job, 1.0)
     others = [_stock(job, best)]
     for name, plan in given.items():
         alike = priced_like(plan, best)
         others.append(Entrant(name, alike, "" if alike else "it is a plan for other tables or ranks"))
-    chosen, unsuited = {BEST: best}, []
-    if for_torchrec:
-        job = _for_torchrec(job)
-        if not _suits_torchrec(best):
-            unsuited = [Entrant(BEST, best)]
-            chosen = dict(_solved({"best for TorchRec's runtime": job}, solve, 1.0, best))
+    chosen, extra = {BEST: best}, []
+    if len(runtimes) > 1 and (plan := solve(own, 1.0)).placements != best.placements:
+        extra = [Entrant("best for optplan's runtime", plan)]
     if len(chosen) < count:
         other_model = "hardware" if best.cost_model == "torchrec" else "torchrec"
         variants = {f"best by the {other_model} model": job.naming(other_model)}
-        variants |= {name: _without(job, [kinds] * len(job.tables)) for name, kinds in _BANNED.items()}
-        slowest = _SLOWEST * next(iter(chosen.values()), best).critical_path_ms
+        variants |= {name: _without(job, kinds) for name, kinds in _BANNED.items()}
+        slowest = _SLOWEST * best.critical_path_ms
         pool = {
             name: plan
             for name, plan in _solved(variants, solve, _SHARE_FOR_VARIANT, best)
-            if plan.critical_path_ms <= slowest and (not for_torchrec or _suits_torchrec(plan))
+            if plan.critical_path_ms <= slowest
         }
         chosen |= most_unlike([*chosen.values(), *(plan for _, plan, _ in others if plan)], pool, count - len(chosen))
-    return [*unsuited, *(Entrant(*each) for each in chosen.items()), *others]
+    return [*extra, *(Entrant(*each) for each in chosen.items()), *others]
 
 
 def fits(plan: Plan) -> bool:
-    return all((plan.price.used[memory] <= plan.job.topology.capacity(memory)).all() for memory in Memory)
+    return all((plan.price.used[memory] <= plan.job.capacity(memory)).all() for memory in Memory)
 
 
 def most_unlike(taken: list[Plan], pool: dict[str, Plan], count: int) -> dict[str, Plan]:
@@ -124,43 +127,14 @@ def _solved(jobs: dict[str, Job], solve: Solve, share: float, best: Plan) -> Ite
             yield name, replace(plan, lower_bound_ms=min(best.lower_bound_ms, plan.critical_path_ms))
 
 
-def _without(job: Job, banned: list[set[ShardingType]]) -> Job:
-    """Takes some sharding types from each table that has others."""
+def _without(job: Job, banned: set[ShardingType]) -> Job:
+    """Takes some sharding types from each table that has others. Naming the rest does not ask for column splits."""
     constraints = dict(job.constraints)
-    for table, splits, kinds in zip(job.tables, splits_of_tables(job, drop_absorbed_types=False), banned, strict=True):
-        if left := {split.sharding_type for split in splits} - kinds:
-            constraints[table.name] = replace(job.constraints_of(table.name), sharding_types=tuple(left))
+    for table, splits in zip(job.tables, splits_of_tables(job, drop_absorbed_types=False), strict=True):
+        if left := {split.sharding_type for split in splits} - banned:
+            constraints[table.name] = replace(
+                job.constraints_of(table.name),
+                sharding_types=tuple(left),
+                prefer_whole_columns=LastResort.COLUMN_SPLITS.applies_to(job, table),
+            )
     return replace(job, constraints=constraints)
-
-
-def _for_torchrec(job: Job) -> Job:
-    """Rules out what TorchRec's runtime lacks or gets wrong, as far as constraints can say it."""
-    from optplan.torchrec.reading.shapes import DIVIDED_LATER, Collection
-
-    collection = Collection(job.tables, job.batch_size, job.topology)
-    sequences = sum(table.is_sequence for table in job.tables)  # which must agree on the width of their column shards
-
-    def faulty(table: Table) -> set[ShardingType]:
-        kinds = {kind for kind in ShardingType if collection.type_fault(table, kind)}
-        kinds |= set(DIVIDED_LATER if table.pooling is Pooling.MEAN else ())
-        return kinds | ({ShardingType.COLUMN_WISE} if table.is_sequence and sequences > 1 else set())
-
-    constraints = {
-        table.name: replace(job.constraints_of(table.name), exchanges=(Exchange.OUTPUTS,))
-        for table in job.tables
-        if not (table.is_sequence or job.constraints_of(table.name).exchanges == (Exchange.DISTINCT_ROWS,))
-    }
-    replicas = 1 if job.replicas == "auto" else job.replicas
-    narrowed = replace(job, constraints={**job.constraints, **constraints}, replicas=replicas)
-    return _without(narrowed, list(map(faulty, job.tables)))
-
-
-def _suits_torchrec(plan: Plan) -> bool:
-    from optplan.measure.torchrec_step import sharders_for, sharding_plan_for
-    from optplan.torchrec import JobModel
-
-    try:
-        sharding_plan_for(plan, JobModel(plan.job), sharders_for(plan.job, deduplicates=True))
-    except InvalidInput:
-        return False
-    return True

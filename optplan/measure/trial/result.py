@@ -14,10 +14,10 @@ from optplan.display.summary import describe_job, describe_model, format_ms
 from optplan.display.text import Block, Grid, Printable, counted
 from optplan.measure.steal import TOLERABLE_STEAL
 from optplan.measure.trial.entrants import STOCK, fits
-from optplan.measure.trial.turn import Rules, Runtime, Turn
+from optplan.measure.trial.turn import Rules, Turn
 from optplan.measure.workload import timed_dense_ms
 from optplan.models.common.arrays import Floats
-from optplan.models.common.enums import Device
+from optplan.models.common.enums import Device, Runtime
 from optplan.models.inputs.job import Job
 from optplan.plan import Plan
 

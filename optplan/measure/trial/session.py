@@ -16,11 +16,12 @@ from optplan.display.text import counted
 from optplan.measure.trial.entrants import Entrant, Solve, choose_entrants
 from optplan.measure.trial.launched import LaunchedRanks, describe_error
 from optplan.measure.trial.result import Entry, Trial
-from optplan.measure.trial.turn import Rules, Runtime, on_device, require_memory, take_turn
+from optplan.measure.trial.turn import Rules, on_device, require_memory, take_turn
 from optplan.measure.workload import DenseLayers
-from optplan.models.common.enums import Device, Exchange
+from optplan.models.common.enums import Device, Exchange, Runtime
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.inputs.job import Job
+from optplan.models.sharding.candidates import splits_of_tables
 from optplan.plan import Plan
 from optplan.runtime.launch import LocalRanks
 
@@ -46,7 +47,7 @@ def run_trial(
             _check_launch(job, launched.world_size)
         elif rules.device is Device.CPU and not job.topology.ssd:
             require_memory(sum(map(weight_bytes, job.tables)))
-        entrants = choose_entrants(job, plans, solve, given, for_torchrec=Runtime.TORCHREC in runtimes)
+        entrants = choose_entrants(job, plans, solve, given, runtimes)
         on_ranks: Callable[..., list[Any]] = partial(launched.run, device=rules.device) if launched else local.run
         return take_turns(partial(on_ranks, timeout=rules.timeout), entrants, runtimes, rules, progress)
 
@@ -84,10 +85,18 @@ def take_turns(
 def _runtimes(job: Job, given: str | None) -> list[Runtime]:
     has_torchrec = find_spec("torchrec") is not None
     if given is None:
-        return [Runtime.TORCHREC if has_torchrec and not job.inference and job.replica_count == 1 else Runtime.OPTPLAN]
+        return [Runtime.TORCHREC if has_torchrec and _suits_torchrec(job) else Runtime.OPTPLAN]
     if given != Runtime.OPTPLAN and not has_torchrec:
         raise InvalidInput(f"--runtime {given} needs TorchRec, which is not installed")
-    return list(Runtime) if given == "both" else [Runtime(given)]
+    return [Runtime.TORCHREC, Runtime.OPTPLAN] if given == "both" else [Runtime(given)]
+
+
+def _suits_torchrec(job: Job) -> bool:
+    try:
+        splits_of_tables(job.but(runtime=Runtime.TORCHREC), drop_absorbed_types=False)
+    except InvalidInput:
+        return False
+    return not job.inference and job.replica_count == 1
 
 
 def _check_launch(job: Job, size: int) -> None:

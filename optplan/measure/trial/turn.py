@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ from optplan.measure.clock import Task, time_once
 from optplan.measure.steal import StealMeter
 from optplan.measure.timing import embeddings_to_time
 from optplan.measure.workload import DenseLayers, Workload, fresh_batches
-from optplan.models.common.enums import Device
+from optplan.models.common.enums import Device, Runtime
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.units import format_bytes
 from optplan.models.inputs.job import Job
@@ -30,11 +29,6 @@ from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.inputs.batch import Batch
 
 RUNS = 3
-
-
-class Runtime(StrEnum):
-    TORCHREC = "torchrec"
-    OPTPLAN = "optplan"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """An optplan job as TorchRec's objects: its model, and what its planner is told."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,12 +12,14 @@ from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.types import CacheParams, ShardingPlan
 
-from optplan.models.common.enums import Optimizer
+from optplan.models.common.enums import Device, Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
+from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.torchrec_shapes import collections_of
 from optplan.torchrec.convert.placements import placement_of_sharding
 from optplan.torchrec.convert.topologies import to_torchrec_topology
 
@@ -43,12 +44,10 @@ class JobModel(nn.Module):
             raise InvalidInput("only a training job can be built as a TorchRec model; this one has inference=True")
         self._job = job
         self._names = torchrec_names(job)
-        groups: dict[tuple[str, bool, int], list[Table]] = defaultdict(list)
-        for table in job.tables:
-            groups[table.module, table.weighted, table.dim if table.is_sequence else 0].append(table)
-        keys = _attribute_names(module for module, _, _ in groups)
-        self.collections = nn.ModuleDict(dict(zip(keys, map(self._collection, groups.values()), strict=True)))
-        self._weighted = {key: weighted for key, (_, weighted, _) in zip(keys, groups, strict=True)}
+        groups = collections_of(job)
+        keys = _attribute_names(tables[0].module for tables in groups)
+        self.collections = nn.ModuleDict(dict(zip(keys, map(self._collection, groups), strict=True)))
+        self._weighted = {key: tables[0].weighted for key, tables in zip(keys, groups, strict=True)}
         weights = {path.split(".")[-2]: weight for path, weight in self.named_parameters()}
         for table in job.tables:  # what `apply_optimizer_in_backward` sets, less its hooks
             weight = weights[self._names[table.name]]
@@ -71,7 +70,7 @@ class JobModel(nn.Module):
         """The keywords that describe the job to `EmbeddingShardingPlanner` or `OptimalShardingPlanner`."""
         job = self._job
         return {
-            "topology": to_torchrec_topology(job.topology),
+            "topology": to_torchrec_topology(_less_dense_bytes(job)),
             "batch_size": job.batch_size,
             "storage_reservation": FixedPercentageStorageReservation(job.topology.reserved_fraction),
             "constraints": {
@@ -124,6 +123,16 @@ def _attribute_names(wanted: Iterable[str]) -> list[str]:
         reserved.add(name)
         names[index] = name
     return [names[index] for index in range(len(wanted))]
+
+
+def _less_dense_bytes(job: Job) -> Topology:
+    """The cluster of which `reserved_fraction` leaves what the job may use. TorchRec reserves nothing on a CPU."""
+    topology, fast = job.topology, job.topology.fast_memory
+    if topology.device is Device.CUDA and not job.dense_bytes:
+        return topology
+    usable = 1 - topology.reserved_fraction if topology.device is Device.CUDA else 1
+    amounts = [int(amount / usable) if amount else 0 for amount in job.capacity(fast).tolist()]
+    return Topology(**{**vars(topology), fast.value: amounts}, warn=False)
 
 
 def _parameter_constraints(table: Table, allowed: Constraints) -> ParameterConstraints:

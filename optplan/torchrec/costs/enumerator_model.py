@@ -16,11 +16,11 @@ from optplan.models.common.arrays import Flags, Floats
 from optplan.models.common.enums import ComputeKernel, Memory, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.costs.cost_model import CostModel, Setup
-from optplan.models.costs.memory import ShardMemory
+from optplan.models.costs.memory import ShardMemory, dense_gradient_bytes
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.inputs.job import Job
-from optplan.models.sharding.candidates import Split
 from optplan.models.sharding.placement import Placement, Shard
+from optplan.models.sharding.splits import Split
 from optplan.models.step.perf_models import OF_TORCHREC, CriticalPath, PerfModel, ShardTimes
 from optplan.torchrec.convert.placements import as_option
 from optplan.torchrec.costs.estimates import TIMES, estimate, has_stock_estimators, shard_costs
@@ -57,6 +57,7 @@ class EnumeratorModel(CostModel):
         super().__init__(job)
         self._tables, self._enumerator = tables, enumerator
         self._timer = timer(job.but(perf_model=CriticalPath())) if timer else None
+        self.is_torchrecs = timer is None
         ordered = [tables[table.name] for table in job.tables]
         self._absorbs = super().types_absorb and not rated_by and _are_types_alike(job, ordered, enumerator)
         self._sizes_decide = has_stock_estimators(enumerator)
@@ -83,9 +84,11 @@ class EnumeratorModel(CostModel):
 
     def memory(self, batch: ShardBatch) -> ShardMemory:
         used = dict(zip(Memory, self._figures(batch)[len(TIMES) :], strict=True))
+        if not self.is_torchrecs:  # its estimate leaves out a data-parallel table's gradient
+            used[self.job.replica.fast_memory] = used[self.job.replica.fast_memory] + dense_gradient_bytes(batch)
         return ShardMemory(used, super().memory(batch).state)
 
-    def splits(self) -> list[tuple[Split, ...]]:
+    def offered_splits(self) -> list[tuple[Split, ...]]:
         return [tuple(candidate.split for candidate in candidates) for candidates in self._candidates]
 
     def table_key(self, index: int) -> Hashable:

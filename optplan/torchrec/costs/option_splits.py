@@ -15,8 +15,8 @@ from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR
 from optplan.models.inputs.job import Job
-from optplan.models.sharding.candidates import Split, splits_of_tables
-from optplan.models.sharding.splits import even_rows, span_of
+from optplan.models.sharding.candidates import splits_of_tables
+from optplan.models.sharding.splits import Split, even_rows, span_of
 from optplan.torchrec.convert.placements import exchange_of
 from optplan.torchrec.costs.estimates import cost_key, estimate, has_stock_estimators, shard_costs
 from optplan.torchrec.reading.cache_statistics import load_factors
@@ -46,7 +46,7 @@ def costed_candidates(
     examples: dict[Hashable, int] = {key: index for index, key in enumerate(keys)}
     if is_standard(enumerator):
         any_kernel = {name: replace(allowed, compute_kernels=None) for name, allowed in job.constraints.items()}
-        splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None), types_absorb)
+        splits = splits_of_tables(replace(job, constraints=any_kernel, profile=None), types_absorb, any_shape=True)
         offers = {i: _sized(_widened(job, tables[i], splits[i], enumerator), sizes[i]) for i in examples.values()}
     else:
         offers = {i: _listed(job, tables[i]) for i in examples.values()}

@@ -4,16 +4,18 @@ from dataclasses import replace
 
 from optplan.models.costs.cost_model import CostModel
 from optplan.plan import Plan
-from optplan.result.fingerprint import fingerprint
 from optplan.solvers.control.result import Termination
 from optplan.store import PlanStore, Request
-from optplan.store.replay import checked_plan
+from optplan.store.released import is_released, released_plan
+from optplan.store.replay import checked_plan, look_up
 
 
 def stored_plan(store: PlanStore, model: CostModel) -> Plan | None:
     """Any plan of the job will do. Taking it does not count as a search for a job that does have this traffic."""
-    entry, _ = store.lookup(fingerprint(model.job), Request("torchrec", 0))
-    return replace(checked_plan(store, model, entry), replayed=True) if entry else None
+    entry, _ = look_up(store, model, Request("torchrec", 0))
+    if entry is None:
+        return None
+    return replace((released_plan if is_released(entry) else checked_plan)(store, model, entry), replayed=True)
 
 
 def without_bound(plan: Plan) -> Plan:

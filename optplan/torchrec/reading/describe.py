@@ -11,7 +11,7 @@ from torchrec.distributed.planner import constants
 from torchrec.distributed.planner.types import BasicCommsBandwidths
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
-from optplan.models.common.enums import Exchange, Memory
+from optplan.models.common.enums import Exchange, Memory, Runtime, ShardingType
 from optplan.models.inputs.constraints import Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.profile import Profile, TableProfile
@@ -40,6 +40,7 @@ def describe_job(
         constraints={t.name: _constraints(t, t.name in with_curves, (ranks or {}).get(t.name)) for t in tables},
         inference=any(table.is_quantised for table in tables),
         profile=profile,
+        runtime=Runtime.TORCHREC,
         **job_options,
     )
 
@@ -69,7 +70,10 @@ def own_formulas(topology: TorchRecTopology) -> str | None:
 
 
 def _constraints(table: ModelTable, has_miss_curve: bool, ranks: range | None) -> Constraints:
-    """TorchRec cannot choose an exchange for each table, which the solver would do for one with a miss curve."""
+    """They list all that the sharder offers, so only the user's own constraints say what was asked for."""
+    given = table.constraints
+    cuts = bool(given.min_partition) or any(ShardingType(kind).splits_columns for kind in given.sharding_types or ())
+    offloads = any(nearest_kernel(kernel).is_offloaded for kernel in given.compute_kernels or ())
     exchanges = tuple(Exchange) if deduplicates(table) else Exchange.OUTPUTS if has_miss_curve else None
     return Constraints(
         sharding_types={option.sharding_type for option in table.options},
@@ -78,6 +82,8 @@ def _constraints(table: ModelTable, has_miss_curve: bool, ranks: range | None) -
         cache_load_factor=None if table.cache_statistics else table.cache_load_factor,
         ranks=ranks,
         exchanges=exchanges,
+        prefer_whole_columns=bool(table.optimizer.per_row) and not cuts,
+        prefer_fast_memory=not offloads,
     )
 
 

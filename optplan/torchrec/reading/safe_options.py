@@ -12,8 +12,8 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.torchrec_shapes import DIVIDED_LATER, ROW_WISE_MEAN, Collection, quantised_fault
 from optplan.torchrec.reading.model_tables import ModelTable, by_collection, nearest_kernel
-from optplan.torchrec.reading.shapes import DIVIDED_LATER, ROW_WISE_MEAN, Collection
 from optplan.torchrec.reading.sharders import keeps_scales_apart
 
 _TYPES_OF_A_PLAIN_BAG = (ShardingType.COLUMN_WISE, ShardingType.DATA_PARALLEL, *DIVIDED_LATER)
@@ -70,15 +70,9 @@ def _module_fault(table: ModelTable, kind: ShardingType, topology: Topology) -> 
         return "TorchRec saves and loads only row-wise virtual tables"
     if not table.is_quantised or kind is ShardingType.TABLE_WISE:
         return None
-    if kind not in (ShardingType.ROW_WISE, ShardingType.COLUMN_WISE):
-        return "a quantised table must be table-wise, row-wise or column-wise; plan with just those sharding_types"
-    if not keeps_scales_apart(table):
+    if kind in (ShardingType.ROW_WISE, ShardingType.COLUMN_WISE) and not keeps_scales_apart(table):
         return "a quantised table is split only by a sharder with quant_state_dict_split_scale_bias in its fused_params"
-    if kind is ShardingType.ROW_WISE and table.table.pooling is Pooling.MEAN:
-        return "TorchRec adds up the means of a quantised table's row shards, instead of taking one mean"
-    if kind is ShardingType.COLUMN_WISE and table.table.is_sequence and on_cpu:
-        return "on a CPU, TorchRec does not split a quantised sequence table by columns"
-    return None
+    return quantised_fault(table.table, kind, topology)
 
 
 def _narrowed_collection(tables: list[ModelTable], topology: Topology) -> list[ModelTable]:

@@ -115,7 +115,7 @@ def test_a_choice_that_does_not_fit_says_by_how_much():
         if (each.placement.sharding_type, each.placement.compute_kernel) == ("table_wise", "fused")
     )
     [(memory, rank, size)] = whole.shortfalls
-    assert (memory, rank, size) == ("hbm", 0, pytest.approx(2 * GIB, rel=1e-3))
+    assert (memory, rank, size) == ("hbm", 0, pytest.approx(2 * GIB, rel=1e-2))
     with pytest.raises(InvalidInput, match=f"rank 0 .* {size:,} bytes short"):
         Plan.from_placements(topology, tables, swapped(plan, whole.placement), optimizer="sgd")
     assert "2.00 GiB of hbm on rank 0" in explanation.describe(full=True)

@@ -117,7 +117,7 @@ def test_memory_bars_add_up_to_the_plans_figures():
     left, low, right, high = boxes(ax).T
     unit = {"KiB": 2**10, "MiB": 2**20}[ax.get_ylabel()]
     assert np.bincount(np.rint((left + right) / 2).astype(int), high - low) * unit == pytest.approx(plan.hbm_bytes)
-    assert legend(ax) == ["column_wise", "row_wise", "data_parallel"]
+    assert legend(ax) == ["column_wise", "row_wise", "data_parallel", "own outputs"]
     assert plots.memory(plan, kind="ddr").get_title("left").startswith("DDR by rank: 0 B")
 
 

@@ -8,13 +8,12 @@ import pytest
 
 from optplan import Constraints, InvalidInput, OptplanError, Placement, Plan, Table, Topology, optimize, read_job
 from optplan.cli.main import main
-from optplan.measure.trial import entrants
 from optplan.measure.trial.entrants import BEST, STOCK, Entrant, choose_entrants, distance, most_unlike
 from optplan.measure.trial.launched import LaunchedRanks
 from optplan.measure.trial.result import resolution
 from optplan.measure.trial.session import take_turns
-from optplan.measure.trial.turn import Rules, Runtime, Turn, take_turn
-from optplan.models.common.enums import Device
+from optplan.measure.trial.turn import Rules, Turn, take_turn
+from optplan.models.common.enums import Device, Runtime
 from optplan.models.inputs.job import Job
 from tests.optplan.runtime.plans import four_types
 from tests.optplan.sample_plans import mixed_plan, place, plan_of
@@ -92,14 +91,23 @@ def test_the_most_unlike_plans_are_picked_and_other_ranks_are_no_difference():
 @pytest.mark.parametrize("options", [{"wire": "fp16", "pipelined": True, "dense_ms": 1}, {"replicas": "auto"}])
 def test_every_entrant_is_a_plan_for_the_job_itself(options):
     pytest.importorskip("torchrec")
+    from optplan.measure.torchrec_step import sharding_plan_for
+    from optplan.torchrec import JobModel
+
     tables = [Table(f"t{index}", 10**6, 128, pooling_factors=4**index, pooling="mean") for index in range(4)]
-    job = Job(Topology(4), tables, constraints={"t0": Constraints(sharding_types="table_wise")}, **options)
-    found = choose_entrants(job, 3, solve, {"other": plan_of()}, for_torchrec=True)
+    job = Job(
+        Topology(4),
+        tables,
+        constraints={"t0": Constraints(sharding_types="table_wise")},
+        exact_training=False,
+        **options,
+    )
+    found = choose_entrants(job, 3, solve, {"other": plan_of()}, [Runtime.TORCHREC])
     *ours, stock, other = found
     assert (ours[0].name, stock.name, other.plan) == (BEST, STOCK, None)
     assert {each.plan.fingerprint for each in (*ours, stock)} == {ours[0].plan.fingerprint}
-    suited = [plan for _, plan, _ in ours if entrants._suits_torchrec(plan)]
-    assert len(suited) >= max(len(ours) - 1, 2)
+    suited = [plan for _, plan, _ in ours]
+    assert len(suited) >= 2 and all(sharding_plan_for(plan, JobModel(job), JobModel.sharders()) for plan in suited)
     assert all(distance(plan, other) for index, plan in enumerate(suited) for other in suited[:index])
 
 

@@ -16,9 +16,9 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torchrec.distributed import model_parallel  # noqa: E402
 
+from optplan.models.sharding.torchrec_shapes import DIVIDED_LATER, Collection  # noqa: E402
 from optplan.runtime.launch import LocalRanks  # noqa: E402
 from optplan.torchrec import JobModel, dmp_collection_arguments, to_sharding_plan  # noqa: E402
-from optplan.torchrec.reading.shapes import DIVIDED_LATER, Collection  # noqa: E402
 from tests.optplan.torchrec.training import largest_difference, random_features, shard_like, train  # noqa: E402
 
 TOPOLOGY = Topology(4, local_world_size=2, device="cpu", ssd="1 GiB")

@@ -1,9 +1,9 @@
-"""The placements that TorchRec 1.8 accepts and then gets wrong. None of them is ever handed to it."""
+"""The placements that TorchRec 1.8 lacks, or accepts and then gets wrong. None of them is ever handed to it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 
-from optplan.models.common.enums import ComputeKernel, Device, Pooling, ShardingType
+from optplan.models.common.enums import ComputeKernel, Device, Exchange, Pooling, ShardingType
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
@@ -17,6 +17,49 @@ ROW_WISE_MEAN = (
     "beside a mean table that is split by rows, TorchRec gives wrong numbers for every table of the collection that "
     "is neither row-wise nor table-row-wise, and for sum tables that share a feature"
 )
+UNEVEN_ROWS = "TorchRec gives wrong numbers for uneven row-wise shards, and crashes if some ranks have none"
+KEY_VALUE_ON_CPU = "on a CPU the key_value kernel is optplan's own row cache, which TorchRec does not have"
+KEY_VALUE_COLUMNS = "TorchRec's key_value kernel takes only one of a table's column shards on a rank"
+
+
+def collections_of(job: Job) -> list[list[Table]]:
+    """A module is several collections where TorchRec cannot hold its tables in one.
+
+    It keeps weighted and unweighted tables apart, and sequence tables of each width.
+    """
+    groups = defaultdict(list)
+    for table in job.tables:
+        groups[table.module, table.weighted, table.dim if table.is_sequence else 0].append(table)
+    return list(groups.values())
+
+
+def torchrec_fault(job: Job, placements: Sequence[Placement]) -> str | None:
+    """Why TorchRec cannot run a job's placements as they are, if it cannot."""
+    by_name = {placement.table: placement for placement in placements}
+    for tables in collections_of(job):
+        own = [by_name[table.name] for table in tables]
+        if fault := Collection(tables, job.batch_size, job.replica).first_fault(job, own):
+            return fault
+        for table, placement in zip(tables, own, strict=True):
+            if fault := exchange_fault(table, placement.exchange):
+                return f"table {table.name!r} cannot go to TorchRec: {fault}"
+    return None
+
+
+def exchange_fault(table: Table, exchange: Exchange) -> str | None:
+    if exchange is Exchange.DISTINCT_ROWS and not table.is_sequence:
+        return "TorchRec exchanges no distinct rows for a pooled table"
+    return None
+
+
+def quantised_fault(table: Table, kind: ShardingType, topology: Topology) -> str | None:
+    if kind not in (ShardingType.TABLE_WISE, ShardingType.ROW_WISE, ShardingType.COLUMN_WISE):
+        return "a quantised table must be table-wise, row-wise or column-wise; plan with just those sharding_types"
+    if kind is ShardingType.ROW_WISE and table.pooling is Pooling.MEAN:
+        return "TorchRec adds up the means of a quantised table's row shards, instead of taking one mean"
+    if kind is ShardingType.COLUMN_WISE and table.is_sequence and topology.device is Device.CPU:
+        return "on a CPU, TorchRec does not split a quantised sequence table by columns"
+    return None
 
 
 class Collection:
@@ -68,12 +111,12 @@ class Collection:
 
     def _placement_fault(self, job: Job, placement: Placement, has_buckets: bool) -> str | None:
         if is_uneven(job, placement) and not has_buckets:
-            return "TorchRec gives wrong numbers for uneven row-wise shards, and crashes if some ranks have none"
+            return UNEVEN_ROWS
         if placement.compute_kernel is not ComputeKernel.KEY_VALUE:
             return None
         if self._on_cpu:
-            return "on a CPU the key_value kernel is optplan's own row cache, which TorchRec does not have"
+            return KEY_VALUE_ON_CPU
         ranks = placement.shards.ranks.tolist()
         if placement.sharding_type is ShardingType.COLUMN_WISE and len(set(ranks)) < len(ranks):
-            return "TorchRec's key_value kernel takes only one of a table's column shards on a rank"
+            return KEY_VALUE_COLUMNS
         return None
