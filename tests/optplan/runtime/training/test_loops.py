@@ -1,12 +1,15 @@
 """A loop that was written for the unsharded model gives the unsharded numbers, or an error that says what to change."""
 
 import math
+import random
 from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms import Join
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -15,10 +18,10 @@ from optplan.runtime import Batch, RowwiseAdagrad, ShardedEmbeddings, TableSetti
 from optplan.runtime.lookups.fused import CpuLookup
 from optplan.runtime.training.trainer import Trainer
 from tests.optplan.runtime.lookups.cache.twins import cached_plan, in_memory
-from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of
+from tests.optplan.runtime.plans import assorted_tables, batch_of, plan_of, random_weights
 from tests.optplan.runtime.pretend_device import pretend_device, pretending
 from tests.optplan.runtime.reference import all_state, loss_of, this_rank
-from tests.optplan.runtime.training.loops import compare_loops
+from tests.optplan.runtime.training.loops import Model, Plain, batch_of_all_rows, compare_loops
 
 TABLES = [Table("t", 3, 4), Table("u", 3, 4)]
 BATCH = Batch.from_bags({"t": [[1]], "u": [[1]]})
@@ -37,6 +40,26 @@ def row(embeddings, table="t"):
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 def test_random_loops(on_ranks, world_size):
     on_ranks(world_size, compare_loops, world_size, range(100 * world_size, 100 * world_size + 24 // world_size))
+
+
+def clip_beside_fsdp():
+    plan, results = plan_of(2, TABLES, "row_wise", optimizer="adagrad"), []
+    weights = random_weights(TABLES)
+    for sparse in (Plain(TABLES, weights), ShardedEmbeddings(plan, weights=weights)):
+        model = fully_shard(Model(sparse, TABLES), mesh=init_device_mesh("cpu", (2,)))
+        optimizer, data = torch.optim.Adagrad(model.parameters(), lr=0.1, eps=1e-3), random.Random(this_rank())
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(batch_of_all_rows(TABLES, data)).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5).full_tensor()
+            optimizer.step()
+        results.append((norm, sparse.full_weight("t")))
+    (norm, weight), found = results
+    assert_close(found, (norm, weight.full_tensor()))
+
+
+def test_the_norm_covers_a_dense_part_under_fsdp2(on_ranks):
+    on_ranks(2, clip_beside_fsdp)
 
 
 @pytest.mark.parametrize("sharding_type", ["table_wise", "data_parallel"])
