@@ -28,7 +28,7 @@ class RowwiseAdagrad(Optimizer):
         super().__init__(params, {"lr": checked_learning_rate(lr), "eps": checked_eps(eps), "weight_decay": decay})
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
@@ -94,5 +94,5 @@ class FusedOptimizer(Optimizer):
     def _shared_groups(self, module: str | None) -> list[dict[str, Any]]:
         return [group for group in self.param_groups if group["own_rate"] is None and module in (None, group["module"])]
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return None if closure is None else closure()

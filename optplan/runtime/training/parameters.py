@@ -11,7 +11,7 @@ from optplan.runtime.training.gradients import Keeper, TableGradient
 from optplan.runtime.training.stand_ins import StandIn
 
 
-class TableParameter(StandIn, nn.Parameter):  # type: ignore[misc]
+class TableParameter(StandIn, nn.Parameter):
     """Has the shape `[1, 1]`, so that neither an optimizer nor `DistributedDataParallel` makes anything of its size.
 
     An optimizer that holds it steps the table, and its `requires_grad` says whether the table trains. It keeps neither

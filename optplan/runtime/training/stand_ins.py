@@ -52,7 +52,7 @@ class StandIn(Tensor):
             "state_dict() to read them, load_state_dict() to set them, and weight decay to penalise them"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{type(self).__name__} of the sharded table {self.table_name!r}>"
 
     def __format__(self, _: str) -> str:
