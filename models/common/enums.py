@@ -83,6 +83,13 @@ class Optimizer(StrEnum):
     ADAM = "adam"
 
 
+class Ids(StrEnum):
+    """What a table's ids are: the numbers of its rows, or any 64-bit numbers, which are given rows as they come."""
+
+    ROWS = "rows"
+    RAW = "raw"
+
+
 class Pooling(StrEnum):
     SUM = "sum"
     MEAN = "mean"

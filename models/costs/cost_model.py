@@ -129,7 +129,7 @@ class CostModel(ABC):
         skew = profile and (profile.miss_curves, profile.row_edges, profile.id_shares)
         choices = self.job.constraints_of(table.name), self._more_splits.get(index)
         rules = tuple(rule.key(self.job, table) for rule in self.narrowings)
-        storage = table.rows, table.dim, table.dtype, self.job.optimizer_of(table)
+        storage = table.rows, table.dim, table.dtype, table.ids, self.job.optimizer_of(table)
         return storage, table.module, table.compact, traffic, skew, choices, rules
 
     @property

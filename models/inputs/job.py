@@ -211,7 +211,8 @@ class Job(Checked):
         freeze(self, **{name: state[name] for name in kept if name in state})
 
     def _apply(self, profile: Profile) -> None:
-        measured = {name: table for name, table in profile.by_name.items() if name in self.table_index}
+        known = [table for table in self.tables if table.name in profile.by_name]
+        measured = {table.name: profile.by_name[table.name].at_capacity_of(table) for table in known}
         if not measured:
             raise InvalidInput(f"the profile is of other tables than these: {list(profile.by_name)[:8]}")
         tables = [measured[table.name].applied_to(table) if table.name in measured else table for table in self.tables]

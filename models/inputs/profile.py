@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any
 
+import numpy as np
+
 from optplan.models.common import limits
 from optplan.models.common.checked import Checked
 from optplan.models.common.errors import InvalidInput, about
@@ -15,6 +17,7 @@ from optplan.models.common.validation import format_version, freeze, listed, map
 from optplan.models.inputs.table import PoolingFactor, Rows, Table
 
 FORMAT_VERSION = 1
+RAW_ROWS = limits.MAX_ROWS  # the rows in a profile of raw ids, which so holds for a table of any capacity
 
 _MOST_POINTS = 4096
 _MOST_CURVES = 256
@@ -85,10 +88,23 @@ class TableProfile(Checked):
         """The first row of each miss curve, and the end of the last."""
         return [*(curve.first_row for curve in self.miss_curves), self.rows]
 
+    def at_capacity_of(self, table: Table) -> "TableProfile":
+        """Returns a profile of raw ids as that of a table of this capacity, and any other profile as it is."""
+        if table.is_raw and self.row_edges:
+            raise InvalidInput(f"table {table.name!r} has raw ids, but its profile is of row numbers; profile it again")
+        if not table.is_raw or self.rows != RAW_ROWS:
+            return self
+        curves = []
+        for curve in self.miss_curves:
+            sizes = [*(size for size in curve.cache_rows if size < table.rows - 1), table.rows - 1]
+            curves.append(MissCurve(sizes, np.minimum.accumulate(np.interp(sizes, curve.cache_rows, curve.miss_rates))))
+        return replace(self, rows=table.rows, miss_curves=tuple(curves))
+
     def applied_to(self, table: Table) -> Table:
         """Returns the table with the measured pooling factors in place of its own."""
         if table.rows != self.rows:
-            raise InvalidInput(f"table {table.name!r} has {table.rows:,} rows, but its profile is of {self.rows:,}")
+            theirs = "raw ids" if self.rows == RAW_ROWS else f"{self.rows:,}"
+            raise InvalidInput(f"table {table.name!r} has {table.rows:,} rows, but its profile is of {theirs}")
         measured = self.pooling_factors
         for feature in sorted(measured.keys() - set(table.feature_names)):
             raise InvalidInput(f"table {table.name!r} has no feature {feature!r}, which its profile has")
@@ -130,7 +146,7 @@ class Profile(Checked):
         return {table.name: table for table in self.tables}
 
     def __repr__(self) -> str:
-        return f"<Profile of {len(self.tables):,} table{'s' * (len(self.tables) != 1)}>"
+        return f"<Profile of {len(self.tables):,} {'table' if len(self.tables) == 1 else 'tables'}>"
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the content of a profile file."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from optplan.models.common import limits
 from optplan.models.common.checked import Checked
-from optplan.models.common.enums import DataType, Optimizer, Pooling
+from optplan.models.common.enums import DataType, Ids, Optimizer, Pooling
 from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.validation import is_list, number, one_or_many, whole_number
 
@@ -35,6 +35,7 @@ class Table(Checked):
         module: Tables of one module and sharding type share a collective.
         optimizer: The table's own, where that is not the job's.
         compact: For a sequence table: its features come as their distinct rows and an index into those.
+        ids: "rows" if ids count the rows from 0. With "raw" an id is any int64, and `rows` is the table's capacity.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Table(Checked):
     module: str
     optimizer: Optimizer | None
     compact: bool
+    ids: Ids
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Table(Checked):
         module: str = DEFAULT_MODULE,
         optimizer: Optimizer | str | None = None,
         compact: bool = False,
+        ids: Ids | str = Ids.ROWS,
     ) -> None:
         with about(f"table {name!r}"):
             features = _for_each_feature(
@@ -87,6 +90,15 @@ class Table(Checked):
     @property
     def is_sequence(self) -> bool:
         return self.pooling is Pooling.NONE
+
+    @property
+    def is_raw(self) -> bool:
+        return self.ids is Ids.RAW
+
+    @property
+    def id_range(self) -> range:
+        """The ids that the table takes."""
+        return range(-(2**63), 2**63) if self.is_raw else range(self.rows)
 
     def feature_batch_sizes(self, batch_size: int) -> tuple[int, ...]:
         """Returns each feature's samples per rank, in a job with this batch size."""

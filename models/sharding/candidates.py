@@ -12,6 +12,7 @@ from optplan.models.inputs.constraints import DEFAULT_CACHE_LOAD_FACTOR, DEFAULT
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.exchanges import exchanges_of, is_compact
+from optplan.models.sharding.raw_ids import raw_id_fault
 from optplan.models.sharding.splits import Split, span_of
 from optplan.models.sharding.torchrec_candidates import safe_splits
 
@@ -41,7 +42,15 @@ def splits_of_tables(
     for table in job.tables:
         constraints = job.constraints_of(table.name)
         exchanges = tuple(exchanges_of(job, table, constraints, kind, tries_distinct_rows) for kind in _BY_EXCHANGE)
-        key = table.module, table.dim, table.is_sequence, constraints, _load_factors(job, table, constraints), exchanges
+        key = (
+            table.module,
+            table.dim,
+            table.is_sequence,
+            table.ids,
+            constraints,
+            _load_factors(job, table, constraints),
+            exchanges,
+        )
         if key not in known:
             known[key] = splits_of(job, table, constraints, tries_distinct_rows)
         splits.append(known[key])
@@ -60,6 +69,9 @@ def splits_of(job: Job, table: Table, constraints: Constraints, tries_distinct_r
             widths = _widths(job, table, constraints, sharding_type)
             exchanges = exchanges_of(job, table, constraints, sharding_type, tries_distinct_rows)
             for kernel in _kernels(job, constraints, sharding_type):
+                if fault := raw_id_fault(job, table, sharding_type, kernel):
+                    reasons[fault] = None
+                    continue
                 cached = _load_factors(job, table, constraints) if kernel.is_cached else (0.0,)
                 weightings = (
                     _row_weights(job, constraints, kernel) if sharding_type is ShardingType.ROW_WISE else [None]

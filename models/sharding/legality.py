@@ -11,6 +11,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
+from optplan.models.sharding.raw_ids import raw_id_fault
 from optplan.models.sharding.torchrec_shapes import torchrec_fault
 
 
@@ -111,6 +112,8 @@ def _kernel_faults(placement: Placement, job: Job) -> Iterator[str]:
         yield f"the {kernel} kernel needs device cuda"
     if placement.cache_load_factor == 0:
         yield "cache_load_factor must be above 0"
+    if fault := raw_id_fault(job, job.table(placement.table), placement.sharding_type, kernel):
+        yield fault
 
 
 def _constraint_faults(placement: Placement, job: Job) -> Iterator[str]:

@@ -43,13 +43,15 @@ def run(args: argparse.Namespace) -> None:
     check_output(args.output, args.job, *args.samples)
     if Path(args.output).suffix.lower() in (".parquet", ".pq", ".npy", ".npz", ".gz"):
         raise InvalidInput(f"{args.output}: looks like a sample file; choose a name such as profile.json")
-    profiler = Profiler(_tables(args.job), modulo=args.modulo)
+    tables = tables_of(args.job)
+    profiler = Profiler(tables, modulo=args.modulo)
     profiler.read(
         *args.samples, format=args.format, columns=args.columns, hex=args.hex, bag_separator=args.bag_separator
     )
     profile = profiler.profile()
     save_profile(profile, args.output)
-    print(_describe(profile, args.output))
+    measured = [profile.by_name[each.name].at_capacity_of(each) for each in tables if each.name in profile.by_name]
+    print(_describe(Profile(measured), args.output))
 
 
 def _unescaped(text: str) -> str:
@@ -58,7 +60,7 @@ def _unescaped(text: str) -> str:
     return re.sub(escapes, lambda escape: escape[0].encode().decode("unicode_escape"), text)
 
 
-def _tables(path: str) -> list[Table]:
+def tables_of(path: str) -> list[Table]:
     if Path(path).suffix.lower() in (".csv", ".tsv"):
         return read_tables(path)
     return list(read_job(path, profile=None).tables)  # its profile may be the one to be written
@@ -69,7 +71,7 @@ def _describe(profile: Profile, output: str) -> str:
     sizes = [f"{factor:.0%} cache" for factor in _SHOWN_LOAD_FACTORS]
     titles = ["table", "rows", "pooling factors", *sizes, f"busiest 1/{_SHOWN_SHARDS}"]
     rows = [_summary(table) for table in largest]
-    shown = f" These are the {len(largest)} largest." * (len(largest) < len(profile.tables))
+    shown = f" These are the {len(largest)} largest." if len(largest) < len(profile.tables) else ""
     return as_text(
         [
             f"Wrote the profile of {counted(len(profile.tables), 'table')} to {output}.{shown}",
@@ -84,5 +86,6 @@ def _summary(table: TableProfile) -> list[str]:
     cells = [table.name, f"{table.rows:,}", "|".join(factors[:4] + ["..."] * (len(factors) > 4))]
     if not table.miss_curves:
         return cells + ["-"] * (len(_SHOWN_LOAD_FACTORS) + 1)
-    below = np.interp(np.linspace(0, table.rows, _SHOWN_SHARDS + 1), table.row_edges, table.id_shares)
+    shares = (table.row_edges, table.id_shares) if table.row_edges else ((0, table.rows), (0, 1))
+    below = np.interp(np.linspace(0, table.rows, _SHOWN_SHARDS + 1), *shares)
     return cells + [f"{share:.1%}" for share in (*miss_rates(table, _SHOWN_LOAD_FACTORS), np.diff(below).max())]

@@ -23,7 +23,7 @@ def id_shares(counter: ReuseCounter) -> tuple[list[int], list[float]]:
     return counter.share_edges[kept].tolist(), shares[kept].round(6).tolist()
 
 
-def miss_curves(counter: ReuseCounter) -> list[MissCurve]:
+def miss_curves(counter: ReuseCounter, most: int = _MOST_CURVES) -> list[MissCurve]:
     """Returns a miss-rate curve for each range of rows whose ids are reused differently from its neighbours'."""
     windows = WINDOWS[np.less_equal(WINDOWS, counter.ids * _LONGEST_WINDOW)]
     rates = counter.longer_reuse_times()[:, : len(windows)] / (counter.ids - windows)
@@ -31,7 +31,7 @@ def miss_curves(counter: ReuseCounter) -> list[MissCurve]:
     rates_below = np.cumsum(np.insert(rates, 0, 0, axis=0), axis=0)
     held_below = _footprint(windows, rates_below)
     tolerance = 0.01 * held_below[-1] + 3 * np.sqrt(held_below[-1] + 1)
-    edges = _simplified(counter.block_edges, held_below, tolerance, _MOST_CURVES + 1)
+    edges = _simplified(counter.block_edges, held_below, tolerance, most + 1)
     return [
         _curve(windows, rates_below[stop] - rates_below[start], *counter.block_edges[[start, stop]].tolist())
         for start, stop in pairwise(edges)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from optplan.files.atomic import atomic_writer
 from optplan.models.common.arrays import Floats, Ints
@@ -15,7 +15,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.validation import is_list
 from optplan.models.inputs.job import sorted_tables
-from optplan.models.inputs.profile import Profile, TableProfile
+from optplan.models.inputs.profile import RAW_ROWS, Profile, TableProfile
 from optplan.models.inputs.table import Table
 from optplan.profiling.batches import Bags, KeyedJagged, bags_of
 from optplan.profiling.curves import id_shares, miss_curves
@@ -33,7 +33,7 @@ class Profiler:
 
     Args:
         modulo: Whether to take each id modulo its table's rows, as a model with hashed ids does, or the names of the
-            tables for which to do so.
+            tables for which to do so. Raw ids are always taken as they are.
     """
 
     def __init__(self, tables: Iterable[Table], *, modulo: bool | Collection[str] = False) -> None:
@@ -95,7 +95,7 @@ class Profiler:
             self._bags[feature] += len(lengths)
         for table, ids in zip(tables, streams, strict=True):
             if table.name not in self._counters:
-                self._counters[table.name] = ReuseCounter(table.rows, self._most_tracked)
+                self._counters[table.name] = ReuseCounter(RAW_ROWS if table.is_raw else table.rows, self._most_tracked)
             self._counters[table.name].add(ids)
 
     def _profile_of(self, table: Table) -> TableProfile:
@@ -103,7 +103,9 @@ class Profiler:
         counter = self._counters[table.name]
         counter.count_pending()
         if counter.ids < _FEWEST_IDS:
-            return TableProfile(table.name, table.rows, pooling_factors=factors)
+            return TableProfile(table.name, counter.rows, pooling_factors=factors)
+        if table.is_raw:  # a hash spreads its ids over the row shards
+            return TableProfile(table.name, RAW_ROWS, pooling_factors=factors, miss_curves=miss_curves(counter, most=1))
         edges, shares = id_shares(counter)
         curves = miss_curves(counter)
         return TableProfile(
@@ -143,14 +145,24 @@ def _stream(table: Table, bags: Mapping[str, Bags], modulo: bool) -> Ints:
 
 def _rows(table: Table, feature: str, ids: Any, modulo: bool) -> Ints:
     wide = ids.astype(np.uint64 if ids.dtype.kind == "u" else np.int64)
+    if table.is_raw:
+        return _hashed(wide.view(np.uint64))
     if modulo:
         return (wide % table.rows).astype(np.int64)
     if len(ids) and not 0 <= wide.min() <= wide.max() < table.rows:
         raise InvalidInput(
             f"feature {feature!r} has the id {wide[(wide < 0) | (wide >= table.rows)][0]}, but table "
-            f"{table.name!r} has {table.rows:,} rows; if the model wraps ids around, pass modulo=True (--modulo)"
+            f"{table.name!r} has {table.rows:,} rows; if the model wraps ids around, pass modulo=True (--modulo), "
+            'and if it maps them to rows, give the table ids="raw"'
         )
     return wide.astype(np.int64, copy=False)
+
+
+def _hashed(ids: NDArray[np.uint64]) -> Ints:
+    """Folds raw ids into `RAW_ROWS`, by SplitMix64's finaliser. Among a billion, one in a thousand meets another."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        ids = (ids ^ ids >> np.uint64(shift)) * np.uint64(multiplier)
+    return ((ids ^ ids >> np.uint64(31)) % np.uint64(RAW_ROWS)).astype(np.int64)
 
 
 def _positions(lengths: Ints) -> Floats:
