@@ -1,40 +1,80 @@
 """Reuses the large buffers of a step. On CPU, the page faults of a new one cost more than filling it."""
 
 import math
+import mmap
+import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from optplan.runtime.comm.tensors import empty
-
-_SMALLEST = 2**16  # values; malloc keeps smaller buffers itself
+_SMALLEST = 2**18  # bytes; malloc keeps smaller buffers itself
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, so that batches which vary a little share buffers
+_SMALL_STEP = 2**26  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
+_NOTHING = torch.empty(0)
 
 
 class Buffers:
-    """Hands out tensors. A buffer comes back when its last view is gone, so callers may keep what they get."""
+    """Hands out tensors. A buffer comes back when its last view is gone, so callers may keep what they get.
+
+    Before a large step takes new memory, it frees as much that is idle. So reuse does not raise its peak.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._returned: dict[int, list[Tensor]] = {}
-        self._idle: dict[int, list[Tensor]] = {}
+        self._device, self._bytes = device, 0
+        self._returned: list[mmap.mmap] = []  # any thread may add to it
+        self._idle: list[mmap.mmap] = []
 
     def take(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        size = -(-math.prod(shape) * dtype.itemsize // 4)
+        size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST or self._device.type != "cpu":  # torch caches GPU memory already
             return torch.empty(shape, dtype=dtype, device=self._device)
         capacity = size + -size % (1 << size.bit_length() - _SIZE_BITS)
-        free = self._idle.get(capacity) or self._returned.get(capacity)
-        buffer = free.pop() if free else empty([capacity], self._device)
-        lease = buffer.numpy()[:size]
+        buffer = self._reuse(capacity)
+        if buffer is None:
+            self.make_room(capacity)
+            buffer, self._bytes = _mapped(capacity), self._bytes + capacity
+        lease = np.frombuffer(buffer, np.uint8, size)
         weakref.finalize(lease, self._give_back, buffer)
-        return torch.from_numpy(lease).view(dtype)[: math.prod(shape)].view(shape)
+        flat = torch.frombuffer(lease, dtype=dtype)
+        return flat if len(shape) == 1 else flat.view(shape)
+
+    def make_room(self, size: int) -> None:
+        """Is called before this many bytes are taken, here or by a kernel."""
+        if self._bytes + size > _SMALL_STEP:
+            for buffers in (self._idle, self._returned):
+                while buffers and size > 0:
+                    freed = len(buffers.pop())
+                    self._bytes, size = self._bytes - freed, size - freed
 
     def start_step(self) -> None:
         """Frees the buffers that the last step had no use for."""
-        self._idle, self._returned = self._returned, {}
+        self._bytes -= sum(map(len, self._idle))
+        self._idle, self._returned = self._returned, []
 
-    def _give_back(self, buffer: Tensor) -> None:
-        self._returned.setdefault(buffer.numel(), []).append(buffer)
+    def _reuse(self, capacity: int) -> mmap.mmap | None:
+        for buffers in (self._returned, self._idle):
+            for index, buffer in enumerate(buffers):
+                if len(buffer) == capacity:
+                    return buffers.pop(index)
+        return None
+
+    def _give_back(self, buffer: mmap.mmap) -> None:
+        self._returned.append(buffer)
+
+
+def _mapped(size: int) -> mmap.mmap:
+    """Memory that goes back to the system when it is freed. malloc would keep blocks of up to 32 MiB."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def release(tensor: Tensor) -> None:
+    """Makes a tensor let go of its memory, though a process group's thread may still hold it for a while."""
+    tensor.data = _NOTHING

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import types
+from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -63,6 +63,20 @@ def to_half(_: Any, value: Any) -> Any:
 @compiled
 def address_of(array: NDArray[Any], row: int) -> int:
     return np.int64(array.ctypes.data) + row * array.strides[0]  # type: ignore[return-value]
+
+
+@compiled
+def side_by_side(address: int, step: int, width: int, scratch: int) -> int:
+    """The address of a row of floats that are `step` bytes apart, or of its copy in `scratch` if they do not touch.
+
+    The gradient of a sum has steps of zero, and torch's contiguous copy of it would be as large as the outputs.
+    """
+    if step == 4:
+        return address
+    row = carray(floats_at(scratch), width)
+    for column in range(width):
+        row[column] = floats_at(address + column * step)[0]
+    return scratch
 
 
 @compiled

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import compiled, distinct
-from optplan.runtime.comm.tensors import offsets_of, starts_of, to_device
+from optplan.runtime.comm.tensors import offsets_of, segment_numbers, starts_of, to_device
 
 
 class Distinct(NamedTuple):
@@ -48,7 +48,7 @@ class Deduplicator:
         return Distinct(*map(torch.from_numpy, found))
 
     def _by_sorting(self, ids: Tensor, sizes: Ints) -> Distinct:
-        shifts = self._table_keys.repeat_interleave(to_device(sizes, ids.device), output_size=len(ids))
+        shifts = self._table_keys.index_select(0, segment_numbers(to_device(sizes.cumsum(), ids.device), len(ids)))
         keys, order = shifts.add_(ids).sort()
         seen = offsets_of((keys.diff(prepend=keys.new_full([1], -1)) > 0).long())
         counts, places = seen.index_select(0, torch.searchsorted(keys, self._range_keys)).diff(), seen[1:] - 1

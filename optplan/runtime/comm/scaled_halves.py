@@ -1,6 +1,6 @@
 """Sends FP32 matrices as FP16, each with a scale of its own, so that none overflows or vanishes."""
 
-from functools import cached_property
+from functools import reduce
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import compiled, floats_at, from_half, to_half
-from optplan.runtime.comm.matrix_copy import MatrixCopy, Places
+from optplan.runtime.comm.runs import Places, Runs, runs_of
 from optplan.runtime.comm.tensors import starts_of, to_device
 
 _WORD = 4  # values; it divides every padded width, and a scale takes the room of this many
@@ -33,7 +33,7 @@ class ScaledHalves:
         self.sizes: list[int] = np.diff(starts[first_matrices]).tolist()
         self.total = int(starts[-1])
         self._matrices = np.column_stack([*places, rows, widths, starts[:-1]])[filled]
-        self._words = np.diff(starts)[filled] // _WORD
+        self._on_device: dict[bool, tuple[Tensor, list[tuple[Runs, Tensor]]]] = {}
 
     def encode(self, values: Tensor, halves: Tensor) -> None:
         if not self.total:
@@ -41,12 +41,18 @@ class ScaledHalves:
         if values.is_cpu:
             _encode(self._matrices, values.data_ptr(), halves.view(torch.uint16).numpy())
             return
-        self._copy.run([values], staged := values.new_zeros(self.total))
-        words, counts, heads = staged.view(-1, _WORD), *self._on(values.device)
-        largest = torch.segment_reduce(words.abs().nan_to_num_(0, 0).amax(1), "max", lengths=counts, unsafe=True)
-        scales = (largest.view(torch.int32) & _EXPONENT).view(torch.float32).clamp_(min=_LEAST_POWER).mul_(_STEP)
-        halves.copy_(words.div_(scales.repeat_interleave(counts, output_size=len(words))[:, None]).view(-1))
-        halves.view(torch.float32).index_copy_(0, heads, scales)
+        heads, all_runs = self._indices(values.device)
+        parts = [runs.windows(values).index_select(0, runs.indices[0]) for runs, _ in all_runs]
+        by_length = (
+            torch.segment_reduce(part.abs().nan_to_num_(0, 0).amax(1), "max", lengths=counts, unsafe=True, initial=0)
+            for part, (_, counts) in zip(parts, all_runs, strict=True)
+        )
+        powers = reduce(torch.maximum, by_length).view(torch.int32) & _EXPONENT
+        scales = powers.view(torch.float32).clamp_(min=_LEAST_POWER).mul_(_STEP)
+        for part, (runs, _) in zip(parts, all_runs, strict=True):
+            _, on_wire, matrix = runs.indices
+            runs.windows(halves).index_copy_(0, on_wire, part.div_(scales.index_select(0, matrix)[:, None]).half())
+        halves.view(torch.int64).index_copy_(0, heads, scales.view(torch.int32).long())
 
     def decode(self, halves: Tensor, values: Tensor) -> None:
         if not self.total:
@@ -54,18 +60,21 @@ class ScaledHalves:
         if values.is_cpu:
             _decode(self._matrices, values.data_ptr(), halves.view(torch.uint16).numpy())
             return
-        words, counts, heads = halves.float().view(-1, _WORD), *self._on(values.device)
-        scales = halves.view(torch.float32).index_select(0, heads).repeat_interleave(counts, output_size=len(words))
-        self._copy.reverse.run([words.mul_(scales[:, None]).view(-1)], values)
+        heads, all_runs = self._indices(values.device)
+        scales = halves.view(torch.float32)[::2].index_select(0, heads)
+        for runs, _ in all_runs:
+            in_buffer, on_wire, matrix = runs.indices
+            part = runs.windows(halves).index_select(0, on_wire) * scales.index_select(0, matrix)[:, None]
+            runs.windows(values).index_copy_(0, in_buffer, part)
 
-    @cached_property
-    def _copy(self) -> MatrixCopy:
-        starts, strides, rows, widths, heads = self._matrices.T
-        return MatrixCopy(Places(starts, strides), Places(heads + _WORD, widths), rows, widths)
-
-    def _on(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The words of each matrix, and the place of its scale if the wire is read as FP32."""
-        return to_device(np.stack([self._words, self._matrices[:, 4] // 2]), device).unbind()
+    def _indices(self, device: torch.device) -> tuple[Tensor, list[tuple[Runs, Tensor]]]:
+        """The word that has each scale, and runs that are labelled by their matrix, with their counts."""
+        if (mode := torch.are_deterministic_algorithms_enabled()) not in self._on_device:
+            starts, strides, rows, widths, heads = self._matrices.T
+            buffers = [Places(starts, strides), Places(heads + _WORD, widths)]
+            found = runs_of(buffers, Places(np.arange(len(rows)), 0 * rows), rows, widths, _WORD, device)
+            self._on_device[mode] = to_device(heads // _WORD, device), [(r, to_device(r.counts, device)) for r in found]
+        return self._on_device[mode]
 
 
 @compiled

@@ -12,7 +12,15 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import whole_number
-from optplan.runtime.comm.tensors import offsets_of, reduce_segments, segment_sums, starts_of, to_device
+from optplan.runtime.comm.compiled import compiled
+from optplan.runtime.comm.tensors import (
+    offsets_of,
+    reduce_segments,
+    remembering_upload,
+    segment_numbers,
+    starts_of,
+    to_device,
+)
 from optplan.runtime.inputs.batch import Batch, KeyedBatch, as_batch
 from optplan.runtime.routing.routing import Routing
 
@@ -26,6 +34,7 @@ class CheckedBatch(NamedTuple):
 
     `bags` and `counts` (of ids) are in the batch's order, and end with an empty feature for the outputs that are not
     wanted. `positions` has the place of each output's feature in that order, and `inverse_indices` are by output too.
+    `learned_weights` is the caller's own tensor of weights, if it requires a gradient.
     """
 
     ids: Tensor
@@ -35,6 +44,7 @@ class CheckedBatch(NamedTuple):
     counts: Ints
     positions: Ints
     inverse_indices: dict[int, Tensor]
+    learned_weights: Tensor | None
 
 
 class _Reading(NamedTuple):
@@ -55,13 +65,14 @@ class BatchChecker:
     """Checks a batch where it is: on a GPU with one stall, and on the CPU to name any fault.
 
     Args:
-        concatenated: For each tensor that joins several outputs, the features that these come from.
+        concatenated: For each tensor that joins several outputs, their indices in `Routing.outputs`.
     """
 
-    def __init__(self, routing: Routing, concatenated: Mapping[str, Sequence[str]], device: torch.device) -> None:
+    def __init__(self, routing: Routing, concatenated: Mapping[str, Sequence[int]], device: torch.device) -> None:
         self._concatenated, self._device = concatenated, device
         self._reads = [(routing.features[output.feature], output.table) for output in routing.outputs]
         self._largest_batches = routing.largest_batches if device.type == "cuda" else None
+        self._upload = remembering_upload(device)
         self._readings: dict[object, _Reading] = {}
 
     def check(self, given: Any, tables: Collection[str] | None = None) -> CheckedBatch:
@@ -73,20 +84,26 @@ class BatchChecker:
         whole_number("the number of bags", len(lengths), 0, _MAX_IDS)
         bags, positions = np.append(_bags_per_feature(batch, len(lengths)), 0), reading.positions
         inverse, offsets = _inverse_indices(batch), _stated_offsets(batch, len(lengths))
-        self._check_batch_sizes(bags[positions], positions < len(batch.features), inverse)
-        counts = None if ids.is_cpu else self._count_on_device(batch, ids, lengths, offsets, bags, reading, inverse)
+        if ids.is_cpu:
+            counts = _count(ids.numpy(), lengths.cpu().numpy(), bags, reading.rows)
+        else:
+            counts = self._count_on_device(batch, ids, lengths, offsets, bags, reading, inverse)
         if counts is None:
             counts = _ids_per_feature(batch.features, lengths.cpu(), bags, len(ids))
             self._check_ids(largest_per_segment(ids.cpu(), counts)[positions], reading)
-            _check_inverse_indices(inverse, batch.features, bags)
-            if offsets is not None and not torch.equal(offsets.cpu(), offsets_of(lengths.cpu())):
-                raise InvalidInput("the batch's offsets are not the running sums of its lengths")
+            _check_indices(batch, lengths, offsets, bags, inverse)
+        elif ids.is_cpu:
+            _check_indices(batch, lengths, offsets, bags, inverse)
         if isinstance(batch, KeyedBatch):
             _check_stated_counts(batch, counts[:-1])
         moved = {batch.features.index(name): self._moved(indices).clone() for name, indices in inverse.items()}
         by_output = {i: moved[place] for i, place in enumerate(positions.tolist()) if place in moved} if moved else {}
+        self._check_batch_sizes(bags[positions], by_output)
         weights = self._weights(batch, reading.weighted_feature)
-        return CheckedBatch(self._moved(ids), self._moved(lengths), weights, bags, counts, positions, by_output)
+        learned = batch.weights if weights is not None and getattr(batch.weights, "requires_grad", False) else None
+        return CheckedBatch(
+            self._moved(ids), self._moved(lengths), weights, bags, counts, positions, by_output, learned
+        )
 
     def _count_on_device(
         self,
@@ -99,21 +116,32 @@ class BatchChecker:
         inverse: Mapping[str, Tensor],
     ) -> Ints | None:
         """Counts each feature's ids, or returns `None` if anything is out of bounds."""
-        ids, lengths = self._moved(ids), self._moved(lengths)
-        counts = segment_sums(lengths, bags)
-        feature_of_id = torch.searchsorted(counts.cumsum(0), torch.arange(len(ids), device=ids.device), right=True)
-        limits = to_device(np.append(reading.rows, -1), ids.device).index_select(0, feature_of_id)
-        faults = [(lengths < 0) | (lengths > len(ids)), (limits >= 0) & ((ids < 0) | (ids >= limits))]
+        sums = offsets_of(lengths := self._moved(lengths))
+        ids, ends = self._moved(ids), sums.index_select(0, self._upload(bags.cumsum()))
+        is_read, limits = reading.rows >= 0, np.iinfo(np.int64)
+        ranges = np.stack([np.where(is_read, 0, limits.min), np.where(is_read, reading.rows - 1, limits.max)])
+        faults = [self._any_outside(ids, ranges, ends[:-1])]
         if offsets is not None:
-            faults.append(self._moved(offsets) != offsets_of(lengths))
+            faults.append((self._moved(offsets) != sums).any())
         if inverse:
             bags_of = dict(zip(batch.features, bags.tolist(), strict=False))
-            sizes = to_device(np.array([(bags_of[name], len(each)) for name, each in inverse.items()]), ids.device)
+            sizes, ranges = (
+                np.array([len(each) for each in inverse.values()]),
+                np.array([(0, bags_of[n] - 1) for n in inverse]),
+            )
             indices = torch.cat([self._moved(each) for each in inverse.values()])
-            limits = sizes[:, 0].repeat_interleave(sizes[:, 1], output_size=len(indices))
-            faults.append((indices < 0) | (indices >= limits))
-        found = torch.cat([counts, torch.cat(faults).any().long()[None]]).cpu().numpy()
-        return None if found[-1] or found[:-1].sum() != len(ids) else found[:-1]
+            faults.append(self._any_outside(indices, ranges.T, self._upload(sizes.cumsum())))
+            if sizes[ranges[:, 1] < 0].any():
+                return None
+        extremes = lengths.aminmax() if len(lengths) else sums.aminmax()
+        found = torch.hstack([ends, *extremes, *faults]).cpu().numpy()
+        counts, (shortest, longest, *is_wrong) = np.diff(found[: len(bags)], prepend=0), found[len(bags) :].tolist()
+        return None if shortest < 0 or longest > len(ids) or counts.sum() != len(ids) or any(is_wrong) else counts
+
+    def _any_outside(self, values: Tensor, ranges: Ints, ends: Tensor) -> Tensor:
+        """`ranges` has the least and the greatest value for each segment."""
+        least, greatest = self._upload(ranges).index_select(1, segment_numbers(ends, len(values)))
+        return (values.clamp(least, greatest) != values).any()
 
     def _check_ids(self, largest: np.ndarray, reading: _Reading) -> None:
         """`largest` has the largest id for each output."""
@@ -126,7 +154,7 @@ class BatchChecker:
                     f"whose rows are 0 to {table.rows - 1}"
                 )
 
-    def _check_batch_sizes(self, bags: Ints, read: np.ndarray, inverse: Mapping[str, Tensor]) -> None:
+    def _check_batch_sizes(self, bags: Ints, inverse: Mapping[int, Tensor]) -> None:
         if self._largest_batches is not None:
             for index in np.flatnonzero(bags > self._largest_batches).tolist():
                 raise InvalidInput(
@@ -134,22 +162,18 @@ class BatchChecker:
                     f"{self._largest_batches[index]:,} from a rank; plan with the true batch size"
                 )
         if self._concatenated and (inverse or bags.min() != bags.max()):
-            sizes = {
-                name: size for (name, _), size, is_read in zip(self._reads, bags.tolist(), read, strict=True) if is_read
-            }
-            samples = sizes | {name: len(indices) for name, indices in inverse.items()}
+            samples = bags.tolist()
+            for index, indices in inverse.items():
+                samples[index] = len(indices)
             for name, (first, *others) in self._concatenated.items():
-                for other in (o for o in others if o in sizes and first in sizes and samples[o] != samples[first]):
+                for other in (other for other in others if samples[other] != samples[first]):
                     raise InvalidInput(
-                        f"the features of {name!r} need one batch size, but {first!r} has {samples[first]} "
-                        f"and {other!r} has {samples[other]}"
+                        f"the features of {name!r} need one batch size, but {self._reads[first][0]!r} has "
+                        f"{samples[first]} and {self._reads[other][0]!r} has {samples[other]}"
                     )
 
     def _moved(self, values: Tensor) -> Tensor:
-        """Pinned memory is copied first, since the caller may reuse it before an upload has run."""
-        if self._device.type == "cpu":
-            return values.cpu()
-        return (values.clone() if values.is_cpu else values).to(self._device, non_blocking=True)
+        return to_device(values, self._device)
 
     def _reading(self, names: tuple[str, ...], tables: frozenset[str] | None) -> _Reading:
         if known := self._readings.get((names, tables)):
@@ -173,6 +197,25 @@ class BatchChecker:
         if not isinstance(batch.weights, Tensor) or batch.weights.shape != batch.ids.shape:
             raise InvalidInput(f"feature {weighted_feature!r} is weighted, so the batch needs a weight for each id")
         return self._moved(batch.weights.detach()).float().contiguous()
+
+
+@compiled
+def _count(ids: Ints, lengths: Ints, bags: Ints, rows: Ints) -> Ints | None:
+    """Counts each feature's ids, or returns `None` if an id or a length is out of bounds."""
+    counts, first_bag, first_id = np.zeros(len(bags), np.int64), 0, 0
+    for feature in range(len(bags)):
+        own, count, longest = lengths[first_bag : first_bag + bags[feature]], 0, np.uint64(0)
+        for bag in range(len(own)):
+            count, longest = count + own[bag], max(longest, np.uint64(own[bag]))
+        if longest > len(ids) or first_id + count > len(ids):
+            return None
+        own, largest = ids[first_id : first_id + count], np.uint64(0)
+        for index in range(len(own)):
+            largest = max(largest, np.uint64(own[index]))
+        if rows[feature] >= 0 and largest >= np.uint64(rows[feature]):
+            return None
+        counts[feature], first_bag, first_id = count, first_bag + bags[feature], first_id + count
+    return counts if first_id == len(ids) else None
 
 
 def largest_per_segment(values: Tensor, sizes: Ints) -> np.ndarray:
@@ -214,8 +257,12 @@ def _check_stated_counts(batch: KeyedBatch, counts: Ints) -> None:
                 )
 
 
-def _check_inverse_indices(inverse: Mapping[str, Tensor], features: Sequence[str], bags: Ints) -> None:
-    bags_of = dict(zip(features, bags.tolist(), strict=False)) if inverse else {}
+def _check_indices(
+    batch: Batch, lengths: Tensor, offsets: Tensor | None, bags: Ints, inverse: Mapping[str, Tensor]
+) -> None:
+    if offsets is not None and not torch.equal(offsets.cpu(), offsets_of(lengths.cpu())):
+        raise InvalidInput("the batch's offsets are not the running sums of its lengths")
+    bags_of = dict(zip(batch.features, bags.tolist(), strict=False)) if inverse else {}
     for name, indices in inverse.items():
         if len(indices) and indices.cpu().numpy().view(np.uint64).max() >= bags_of[name]:
             raise InvalidInput(f"feature {name!r}: inverse_indices points outside its {bags_of[name]} bags")

@@ -14,6 +14,7 @@ def split_ids(
     id_spans: np.ndarray,
     bounds: np.ndarray,
     is_sequence: bool,
+    tracks: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Sorts ids by holder, with a counting sort. A span is a feature's start and size, and `weights` may be empty."""
     features, holders = bounds.shape[0], bounds.shape[1] - 1
@@ -41,7 +42,7 @@ def split_ids(
 
     split = np.empty(total_ids, np.int64)
     split_weights = np.empty(total_ids if len(weights) else 0, np.float32)
-    places = np.empty(total_ids if is_sequence else 0, np.int64)
+    origins = np.empty(total_ids if tracks else 0, np.int64)
     cursors = np.cumsum(counts) - counts
     done_ids = 0
     for feature in range(features):
@@ -52,7 +53,7 @@ def split_ids(
             split[place] = ids[source] - bounds[feature, holder]
             if len(weights):
                 split_weights[place] = weights[source]
-            if is_sequence:
-                places[done_ids] = place
+            if tracks:
+                origins[place] = source - id_spans[feature, 0] * is_sequence
             done_ids += 1
-    return split_lengths, split, split_weights, counts, places
+    return split_lengths, split, split_weights, counts, origins

@@ -1,13 +1,14 @@
 """Finds the distinct rows that a batch needs of the tables whose holders send rows."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.deduplicate import Deduplicator
-from optplan.runtime.comm.tensors import gather_segments, offsets_of, reduce_segments, starts_of
+from optplan.runtime.comm.tensors import gather_segments, offsets_of, reduce_segments, remembering_upload, starts_of
 from optplan.runtime.inputs.batch_checks import CheckedBatch
 from optplan.runtime.inputs.bucketize import Buckets
 from optplan.runtime.lookups.base import Bags
@@ -41,18 +42,23 @@ class RowRequests:
         self._features_per_table = np.array([len(routing.plan.job.table(name).feature_names) for name in tables])
         self._holders = np.array([sum(len(each) - 1 for each in stack.row_bounds.values()) for stack in self._stacks])
         self._deduplicator = Deduplicator([each for s in self._stacks for each in s.row_bounds.values()], device)
+        self._upload = remembering_upload(device)
 
-    def split(self, batch: CheckedBatch) -> Buckets:
-        """The ids for each table and holder. On a GPU, more ids follow than are counted."""
+    def split(self, batch: CheckedBatch) -> tuple[Buckets, Tensor]:
+        """The ids for each table and holder, and the place of each given id among them.
+
+        On a GPU, more ids follow than are counted.
+        """
         order = batch.positions[np.concatenate(self._outputs)]
         sizes = reduce_segments(np.add, batch.counts[order], self._features_per_table)
-        ids, counts, places = self._deduplicator.run(gather_segments(batch.ids, batch.counts, order), sizes)
-        return Buckets(ids[:0], ids, None, np.zeros(len(counts), np.int64), counts, places)
+        ids, counts, places = self._deduplicator.run(
+            gather_segments(batch.ids, batch.counts, order, self._upload), sizes
+        )
+        return Buckets(ids[:0], ids, None, np.zeros(len(counts), np.int64), counts, None), places
 
-    def requested(self, batch: CheckedBatch, buckets: Buckets, counts: Ints) -> Requested:
-        """`buckets` is what `split` gave, and `counts` are its counts on the host."""
+    def requested(self, batch: CheckedBatch, places: Tensor, counts: Ints) -> Requested:
+        """`places` are those that `split` gave, and `counts` are its counts on the host."""
         firsts = starts_of(counts)
-        places = cast(torch.Tensor, buckets.places)
         starts, bags, done = firsts[starts_of(self._holders)], [], 0
         for stack, outputs, start in zip(self._stacks, self._outputs, starts.tolist(), strict=False):
             order = batch.positions[outputs]
@@ -60,10 +66,12 @@ class RowRequests:
             if stack.is_sequence:
                 offsets = torch.arange(len(ids) + 1, device=ids.device)
             else:
-                offsets = offsets_of(gather_segments(batch.lengths, batch.bags, order))
+                offsets = offsets_of(gather_segments(batch.lengths, batch.bags, order, self._upload))
             weights = None
             if stack.weighted and batch.weights is not None:
-                weights = gather_segments(batch.weights, batch.counts, order).clone()  # the caller may reuse its own
+                weights = gather_segments(
+                    batch.weights, batch.counts, order, self._upload
+                ).clone()  # the caller's may change
             bags.append(Bags(ids, offsets, batch.counts[order], weights))
             done += len(ids)
         return Requested(np.diff(starts), firsts[:-1] - starts[:-1].repeat(self._holders), bags)

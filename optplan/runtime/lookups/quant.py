@@ -42,14 +42,10 @@ class QuantLookup(TbeLookup):
         return self.tbe(bags.ids, bags.offsets, bags.weights)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
-        local = self.shards[shard]
-        dtype, packed = local.table.dtype, self._packed(shard)[start:stop]
-        if dtype.is_integer:
-            packed = packed.roll(-SCALE_AND_BIAS_BYTES, 1)
-            rows = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(packed, dtype.bits)
-        else:
-            rows = packed.view(TORCH_TYPES[dtype])
-        return [rows[:, : local.width]]
+        return [self._unpacked(shard, self._packed(shard)[start:stop])]
+
+    def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
+        return [self._unpacked(shard, self._packed(shard).index_select(0, rows))]
 
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
         local = self.shards[shard]
@@ -68,3 +64,10 @@ class QuantLookup(TbeLookup):
         local = self.shards[shard]
         size = local.padded_width * local.table.dtype.bits // 8 + SCALE_AND_BIAS_BYTES * local.table.dtype.is_integer
         return self.tensors(shard)[0][:, :size]
+
+    def _unpacked(self, shard: int, packed: Tensor) -> Tensor:
+        local = self.shards[shard]
+        if not (dtype := local.table.dtype).is_integer:
+            return packed.view(TORCH_TYPES[dtype])[:, : local.width]
+        packed = packed.roll(-SCALE_AND_BIAS_BYTES, 1)
+        return torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(packed, dtype.bits)[:, : local.width]

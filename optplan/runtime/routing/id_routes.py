@@ -38,12 +38,14 @@ class IdRoutes:
 
     Attributes:
         sources: For each shard group, the source of each holder and feature.
-        outgoing: The segments for each peer in turn, of which there are `segment_counts`.
+        is_sequence: Whether each source gets a vector for each id.
+        outgoing: The segments for each peer in turn. `first_outgoing` says where those of each rank start.
         header: Picks each rank's header from a flag, the outputs' batch sizes and the sources' numbers of ids.
         sized: The outputs whose batch sizes come after the flag in the headers that this rank gets.
         size_columns: Where those headers have the size of each segment that arrives.
         lookup_order: For each lookup and each of its fields, the segments by feature and as in `Routing.consumers`.
         lookup_starts: Where each such field starts in `lookup_order`.
+        held_weights: The segments of weights in `lookup_order`. `sends_weights` says whether any rank sends any.
         vector_segments: By held feature and consumer, the segment with an entry for each vector to make, or -1.
         id_segments: By held feature and consumer, the segment of ids, or -1.
     """
@@ -54,11 +56,16 @@ class IdRoutes:
         self.source_count = len(routing.outputs)
         self.row_splits = self._split_rows()
         self._number_requests()
+        self.is_sequence = np.zeros(self.source_count, bool)
+        self.is_sequence[: len(routing.outputs)] = [output.table.is_sequence for output in routing.outputs]
+        for group, sources in self.sources.items():
+            self.is_sequence[sources] = group.kind.is_sequence
 
         holder, field, feature, source = self._needs()
         bounds = np.searchsorted(holder, range(routing.world_size + 1))
         self.outgoing = (field * self.source_count + source)[holder != rank]
-        self.segment_counts = np.diff(bounds) * (np.arange(routing.world_size) != rank)
+        self.first_outgoing = np.append(0, (np.diff(bounds) * (np.arange(routing.world_size) != rank)).cumsum())
+        self.sends_weights = routing.world_size > 1 and bool((field == Field.WEIGHTS).any())
 
         sized, headers = self._sized(), []
         for peer, outputs in enumerate(sized):
@@ -74,6 +81,11 @@ class IdRoutes:
             len(self.sized) + np.searchsorted(feature[field == Field.IDS], feature),
         )
         self._order_lookups(field * len(features.target) + feature)
+
+    def senders_of(self, segments: Ints) -> Ints:
+        """The rank that each segment comes from."""
+        turns = (segments - len(Field) * self.source_count) // max(len(self.size_columns), 1)
+        return self._routing.consumers[turns.clip(min=-1)]
 
     def _split_rows(self) -> list[RowSplit]:
         alike = defaultdict(list)
@@ -145,6 +157,8 @@ class IdRoutes:
         ]
         orders = [order[order >= 0] for fields in by_lookup for order in fields.values()]
         self.lookup_order, self.lookup_starts = joined(orders), np.cumsum([0, *map(len, orders)])
+        weights = joined(fields[Field.WEIGHTS] for fields in by_lookup if Field.WEIGHTS in fields)
+        self.held_weights = weights[weights >= 0]
         self.vector_segments = joined(fields[min(fields)] for fields in by_lookup).reshape(-1, routing.world_size)
         self.id_segments = joined(fields[Field.IDS] for fields in by_lookup).reshape(-1, routing.world_size)
 

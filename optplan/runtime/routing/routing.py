@@ -37,6 +37,7 @@ class Stack(NamedTuple):
     dim: int
     is_sequence: bool
     weighted: bool
+    is_mean: bool
     frozen: bool
     row_bounds: dict[str, tuple[int, ...]]
     outputs: list[int]
@@ -67,6 +68,7 @@ class TbeFeatures(NamedTuple):
     width: Ints
     padded_width: Ints
     is_sequence: Ints
+    holders: Ints
 
 
 @dataclass(eq=False)
@@ -107,6 +109,7 @@ class Routing:
     Attributes:
         features: The names of the features that a batch must have.
         stacks: Where the distinct rows arrive.
+        means: The outputs whose holders send sums that are yet to be divided by the lengths of their bags.
         consumers: The ranks in the order of a TBE's bags. This one is last, so that what it sends lies together.
         held: This rank's shard groups for each of its lookups.
         held_features: The features of this rank's TBEs, one TBE after the other. `features_per_lookup` counts them.
@@ -125,6 +128,10 @@ class Routing:
         self.groups = self._groups(kinds, settings_by_table(per_table or {}, plan.job))
         self.stacks = self._stacks(outputs_of)
         self.tbe_features = self._number_features(outputs_of)
+        stacked = {index for stack in self.stacks for index in stack.outputs}
+        self.means = np.flatnonzero(
+            [o.table.pooling is Pooling.MEAN and i not in stacked for i, o in enumerate(self.outputs)]
+        )
         self.held: dict[LookupKind, list[ShardGroup]] = {}
         self.largest_batches = np.full(len(self.outputs), np.iinfo(np.int64).max)
         for group in self.groups:
@@ -175,7 +182,13 @@ class Routing:
             for block in group.blocks if group.exchange is Exchange.DISTINCT_ROWS else ():
                 if block.first_column == 0:
                     table = self.plan.job.table(block.table.name)
-                    key = table.dim, table.is_sequence, table.weighted, bool(group.kind.settings.frozen)
+                    key = (
+                        table.dim,
+                        table.is_sequence,
+                        table.weighted,
+                        table.pooling is Pooling.MEAN,
+                        bool(group.kind.settings.frozen),
+                    )
                     stack = stacks.setdefault(key, Stack(*key, {}, []))
                     stack.row_bounds[table.name] = block.row_bounds
                     stack.outputs.extend(outputs_of[table.name])
@@ -190,7 +203,7 @@ class Routing:
                 for index in outputs_of[table.name][: len(table.feature_names)]:
                     group.features.append(len(features))
                     target = stack_of.get(table.name, index)
-                    features.append((target, index, *columns, table.is_sequence))
+                    features.append((target, index, *columns, table.is_sequence, len(group.holders)))
         return TbeFeatures(*np.array(features).T)
 
     def _place_in_lookup(self, placement: Placement) -> int:

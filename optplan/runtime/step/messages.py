@@ -1,18 +1,17 @@
 """The messages of vectors and gradients, and the types in which they travel."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import Wire
-from optplan.runtime.comm.buffers import Buffers
-from optplan.runtime.comm.matrix_copy import Places
+from optplan.runtime.comm.buffers import Buffers, release
 from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.comm.runs import Places
 from optplan.runtime.comm.scaled_halves import ScaledHalves
 from optplan.runtime.comm.tensors import starts_of
 from optplan.runtime.routing.routing import Routing
@@ -41,21 +40,36 @@ class Messages:
 
 
 def exchange(
-    incoming: Tensor, received: Messages, outgoing: Tensor, sent: Messages, ranks: Ranks, buffers: Buffers
-) -> Callable[[], object]:
-    """Starts an all-to-all, and returns a function that finishes it. Every vector and gradient leaves a rank here."""
-    if sent.wire is Wire.BF16:
-        arriving, leaving = (buffers.take([each.total], torch.bfloat16) for each in (received, sent))
-        work = ranks.all_to_all(arriving, leaving.copy_(outgoing), received.sizes, sent.sizes)
-        return partial(_after, work, incoming.copy_, arriving)
-    if sent.wire is Wire.FP16:
-        arriving, leaving = (buffers.take([each.halves.total], torch.float16) for each in (received, sent))
+    outgoing: Tensor,
+    sent: Messages,
+    received: Messages,
+    ranks: Ranks,
+    buffers: Buffers,
+    destination: Callable[[], Tensor] | None = None,
+) -> Tensor:
+    """An all-to-all, by which every vector and gradient leaves a rank. It returns what came in.
+
+    It releases `outgoing` as soon as it can, and takes each buffer, also the `destination`, as late as it can.
+    """
+    take = destination or (lambda: buffers.take([received.total]))
+    if sent.wire not in (Wire.BF16, Wire.FP16):
+        ranks.all_to_all(incoming := take(), outgoing, received.sizes, sent.sizes).wait()
+        release(outgoing)
+        return incoming
+    is_scaled = sent.wire is Wire.FP16
+    to_send, to_receive = (each.halves if is_scaled else each for each in (sent, received))
+    leaving = buffers.take([to_send.total], torch.float16 if is_scaled else torch.bfloat16)
+    if is_scaled:
         sent.halves.encode(outgoing, leaving)
-        work = ranks.all_to_all(arriving, leaving, received.halves.sizes, sent.halves.sizes)
-        return partial(_after, work, received.halves.decode, arriving, incoming)
-    return ranks.all_to_all(incoming, outgoing, received.sizes, sent.sizes).wait
-
-
-def _after(work: dist.Work, widen: Callable[..., object], *tensors: Tensor) -> None:
-    work.wait()
-    widen(*tensors)
+    else:
+        leaving.copy_(outgoing)
+    release(outgoing)
+    arriving = buffers.take([to_receive.total], leaving.dtype)
+    ranks.all_to_all(arriving, leaving, to_receive.sizes, to_send.sizes).wait()
+    release(leaving)
+    if is_scaled:
+        received.halves.decode(arriving, incoming := take())
+    else:
+        incoming = take().copy_(arriving)
+    release(arriving)
+    return incoming

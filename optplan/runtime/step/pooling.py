@@ -1,7 +1,6 @@
 """Makes outputs from the distinct rows that a rank asked for, and sums their gradients for each row."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,57 +9,68 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.buffers import Buffers
-from optplan.runtime.comm.compiled import compiled, floats_at
+from optplan.runtime.comm.compiled import compiled, floats_at, side_by_side
 from optplan.runtime.lookups.base import Bags
+from optplan.runtime.routing.routing import Stack
 
-RowGradients = Callable[[Sequence[Tensor]], Tensor]
-
-_NO_WEIGHTS = np.empty(0, np.float32)
+_NO_WEIGHTS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
-def pool(rows: Tensor, bags: Bags, outputs: Sequence[Tensor], buffers: Buffers) -> RowGradients:
-    """Fills the outputs, whose rows are the sums of these bags in turn. They may be columns of wider tensors.
+class Pooling:
+    """Fills the outputs, whose rows are these bags of a stack in turn. They may be columns of wider tensors.
 
-    It returns a function from their gradients to that of `rows`.
+    Args:
+        learns_weights: Whether the weights of the ids need a gradient, for which the rows must be kept.
     """
-    if rows.is_cpu:
-        _sum_bags(rows.numpy(), *_arrays(bags, outputs))
-        return partial(_gradients_on_cpu, rows.shape, bags, buffers)
-    with torch.enable_grad():
-        leaf = rows.data.requires_grad_()
-        sums = torch.nn.functional.embedding_bag(
-            bags.ids, leaf, bags.offsets, mode="sum", per_sample_weights=bags.weights, include_last_offset=True
-        )
-    torch._foreach_copy_(list(outputs), sums.data.split_with_sizes([len(output) for output in outputs]))
-    edge = torch.autograd.graph.get_gradient_edge(sums)  # which, unlike the sums, takes no memory
-    return lambda gradients: torch.autograd.grad(edge, leaf, torch.cat(list(gradients)))[0]
 
+    def __init__(self, stack: Stack, rows: Tensor, bags: Bags, outputs: Sequence[Tensor], learns_weights: bool) -> None:
+        self._stack, self._shape, self._bags, self._learns = stack, rows.shape, bags, learns_weights and stack.weighted
+        if rows.is_cpu:
+            self._rows = rows.numpy() if self._learns else _NO_ROWS
+            _sum_bags(rows.numpy(), *self._arrays(outputs))
+            return
+        with torch.enable_grad():
+            self._leaves = [rows.data.requires_grad_()]
+            if (weights := bags.weights) is not None and self._learns:
+                self._leaves.append(weights := weights.data.requires_grad_())
+            sums = torch.nn.functional.embedding_bag(
+                bags.ids,
+                self._leaves[0],
+                bags.offsets,
+                mode="sum",
+                per_sample_weights=weights,
+                include_last_offset=True,
+            )
+            if stack.is_mean:
+                sums.div_(bags.offsets.diff().clamp_(min=1)[:, None])
+        torch._foreach_copy_(list(outputs), sums.data.split_with_sizes([len(output) for output in outputs]))
+        self._edge = torch.autograd.graph.get_gradient_edge(sums)  # which, unlike the sums, takes no memory
 
-def _gradients_on_cpu(shape: torch.Size, bags: Bags, buffers: Buffers, gradients: Sequence[Tensor]) -> Tensor:
-    """torch's own backward would sort the ids first."""
-    gradients = [each if each.stride(1) == 1 else each.contiguous() for each in gradients]
-    sums = buffers.take(shape).zero_()
-    _add_to_rows(sums.numpy(), *_arrays(bags, gradients))
-    return sums
+    def backward(self, gradients: Sequence[Tensor], buffers: Buffers) -> list[Tensor]:
+        """From the gradients of the outputs, makes that of the rows, and then that of the weights if they need one."""
+        if self._stack.frozen and not self._learns:  # it is never read, but has its place among the others
+            return [gradients[0].new_empty([]).expand(self._shape)]
+        if not gradients[0].is_cpu:
+            joined = torch.cat(list(gradients)) if len(gradients) > 1 else gradients[0]
+            return list(torch.autograd.grad(self._edge, self._leaves, joined, retain_graph=True))
+        # torch's own backward would sort the ids first.
+        sums, of_weights = buffers.take(self._shape).zero_(), torch.empty(len(self._bags.ids) * self._learns)
+        _add_to_rows(sums.numpy(), self._rows, of_weights.numpy(), *self._arrays(gradients))
+        return [sums, of_weights] if self._learns else [sums]
 
-
-def _arrays(bags: Bags, matrices: Sequence[Tensor]) -> tuple[Ints, Ints, np.ndarray, Ints]:
-    """A matrix is given by its address, the bytes from one row to the next, and its height."""
-    layouts = np.array([(each.data_ptr(), 4 * each.stride(0), len(each)) for each in matrices])
-    return (
-        bags.ids.numpy(),
-        bags.offsets.numpy(),
-        _NO_WEIGHTS if bags.weights is None else bags.weights.numpy(),
-        layouts,
-    )
+    def _arrays(self, matrices: Sequence[Tensor]) -> tuple[Ints, Ints, np.ndarray, bool, Ints]:
+        """A matrix is given by its address, its height, and the bytes from one row and one column to the next."""
+        layouts = np.array([(each.data_ptr(), len(each), 4 * each.stride(0), 4 * each.stride(1)) for each in matrices])
+        weights = _NO_WEIGHTS if self._bags.weights is None else self._bags.weights.numpy()
+        return self._bags.ids.numpy(), self._bags.offsets.numpy(), weights, self._stack.is_mean, layouts
 
 
 @compiled
-def _sum_bags(rows: np.ndarray, ids: Ints, offsets: Ints, weights: np.ndarray, outputs: Ints) -> None:
+def _sum_bags(rows: np.ndarray, ids: Ints, offsets: Ints, weights: np.ndarray, is_mean: bool, outputs: Ints) -> None:
     width, bag = rows.shape[1], 0
-    for address, step, height in outputs:
+    for address, height, distance, _ in outputs:
         for number in range(height):
-            output, start, stop = carray(floats_at(address + number * step), width), offsets[bag], offsets[bag + 1]
+            output, start, stop = carray(floats_at(address + number * distance), width), offsets[bag], offsets[bag + 1]
             if start == stop:
                 output[:] = 0
             for index in range(start, stop):
@@ -71,17 +81,38 @@ def _sum_bags(rows: np.ndarray, ids: Ints, offsets: Ints, weights: np.ndarray, o
                 else:
                     for column in range(width):
                         output[column] += weight * rows[row, column]
+            if is_mean and stop - start > 1:
+                for column in range(width):
+                    output[column] /= np.float32(stop - start)
             bag += 1
 
 
 @compiled
-def _add_to_rows(rows: np.ndarray, ids: Ints, offsets: Ints, weights: np.ndarray, gradients: Ints) -> None:
-    width, bag = rows.shape[1], 0
-    for address, step, height in gradients:
+def _add_to_rows(
+    sums: np.ndarray,
+    rows: np.ndarray,
+    of_weights: np.ndarray,
+    ids: Ints,
+    offsets: Ints,
+    weights: np.ndarray,
+    is_mean: bool,
+    gradients: Ints,
+) -> None:
+    """Also fills `of_weights`, unless it is empty."""
+    width, bag, scratch = sums.shape[1], 0, np.empty(sums.shape[1], np.float32)
+    for address, height, distance, step in gradients:
         for number in range(height):
-            gradient = carray(floats_at(address + number * step), width)
-            for index in range(offsets[bag], offsets[bag + 1]):
-                row, weight = np.uint64(ids[index]), weights[index] if len(weights) else np.float32(1)
+            place = side_by_side(address + number * distance, step, width, np.int64(scratch.ctypes.data))
+            gradient, start, stop = carray(floats_at(place), width), offsets[bag], offsets[bag + 1]
+            divisor = np.float32(stop - start if is_mean else 1)
+            for index in range(start, stop):
+                row, weight = np.uint64(ids[index]), (weights[index] if len(weights) else np.float32(1)) / divisor
                 for column in range(width):
-                    rows[row, column] += weight * gradient[column]
+                    sums[row, column] += weight * gradient[column]
+                if len(of_weights):
+                    product = np.float32(0)
+                    for column in range(width):
+                        product += rows[row, column] * gradient[column]
+                    of_weights[index] = product / divisor
             bag += 1
+    scratch[0] = 0  # keeps it alive, since only its address is used above

@@ -17,7 +17,7 @@ from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.step.averaging import Averager
 from optplan.runtime.step.layouts import Layouts
-from optplan.runtime.step.outputs import Outputs
+from optplan.runtime.step.outputs import Outputs, compact_outputs
 
 _REPLICA_SYNC = PhaseKey(Stage.REPLICA_SYNC)
 
@@ -49,11 +49,8 @@ class StepRunner:
         outputs, own = Outputs(routing, concatenate), routing.outputs
         self.output_tables = {output.key: [output.table] for output in own}
         self.output_tables |= {name: [own[i].table for i in indices] for name, indices in outputs.concatenated.items()}
-        features = {
-            name: [routing.features[routing.outputs[index].feature] for index in indices]
-            for name, indices in outputs.concatenated.items()
-        }
-        self.input_dist = InputDist(routing, features, id_replicas, context.device)
+        chosen = compact_outputs(compact, routing)
+        self.input_dist = InputDist(routing, outputs.concatenated, id_replicas, context.device, chosen)
         self.layouts = Layouts(routing, self.input_dist.routes, outputs)
         self.buffers, self.scheduler, self.is_retired = Buffers(context.device), Scheduler(), False
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.

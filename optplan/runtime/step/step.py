@@ -1,7 +1,6 @@
 """One batch's way through the sharded tables: lookups and output distribution, forward and backward."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +8,12 @@ from torch import Tensor
 from optplan.models.common.errors import OptplanError
 from optplan.models.step.phases import PhaseKey, Stage
 from optplan.runtime.inputs.input_dist import Inputs
+from optplan.runtime.inputs.weight_routes import WeightRoutes
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.lookup_kinds import LookupKind
-from optplan.runtime.step.pooling import RowGradients, pool
+from optplan.runtime.step.outputs import CompactRows
+from optplan.runtime.step.pooling import Pooling
 from optplan.runtime.step.runner import StepRunner
 
 _FORWARD_COMPUTE, _BACKWARD_COMPUTE = PhaseKey(Stage.FORWARD_COMPUTE), PhaseKey(Stage.BACKWARD_COMPUTE)
@@ -23,83 +24,81 @@ class Step:
 
     Args:
         meanwhile: Is called in backward once the gradients are on their way.
+
+    Attributes:
+        id_weights: The caller's weights of the ids, if they need a gradient. Backward leaves it in `weight_gradient`.
     """
 
     def __init__(self, runner: StepRunner, inputs: Inputs, meanwhile: Callable[[], None] | None) -> None:
         self._runner, self._inputs, self._meanwhile = runner, inputs, meanwhile
-        self._row_gradients: list[RowGradients] = []
+        self._layout, self.id_weights = runner.layouts.of(inputs), inputs.learned_weights
+        self._poolings: list[Pooling] = []
+        self.weight_gradient: Tensor | None = None
 
     def forward(self, expected: Mapping[str, OptimizerSettings]) -> list[Tensor]:
         """`expected` has the settings with which tables are likely to be updated from this batch."""
-        runner, scheduler, made = self._runner, self._runner.scheduler, []
+        runner, scheduler, layout, made = self._runner, self._runner.scheduler, self._layout, []
         runner.buffers.start_step()
+        runner.buffers.make_room(layout.made_bytes)
         with runner.guard(), scheduler.phase(_FORWARD_COMPUTE):
             for kind, lookup in runner.lookups.items():
                 settings = next(filter(None, (expected.get(shard.table.name) for shard in lookup.shards)), None)
                 made.append(lookup.forward(self._inputs.bags[kind], settings))
-            layout = self._layout = runner.layouts.of(self._inputs, [output.shape for output in made])
-        assembled, tensors = layout.new_outputs(runner.buffers)
-        for phase, output_dist in layout.output_dists(Stage.FORWARD_COMMS, scheduler.separates_phases):
-            with scheduler.phase(phase):
-                output_dist.forward(made, assembled, tensors, runner.ranks, runner.buffers)
-        if runner.routing.stacks:
+        stacks, tensors = layout.forward(made, self._inputs, scheduler, runner.ranks, runner.buffers)
+        if stacks:
             with scheduler.phase(_FORWARD_COMPUTE):
-                self._pool(tensors)
-        tensors = [tensor.data for tensor in tensors[len(runner.routing.stacks) :]]  # autograd forbids changing views
-        self._shapes = [tensor.shape for tensor in tensors]
-        return tensors
+                parts = zip(runner.routing.stacks, stacks, self._inputs.stack_bags, strict=True)
+                self._poolings = [
+                    Pooling(*part, layout.outputs.of_stack(number, tensors), self.id_weights is not None)
+                    for number, part in enumerate(parts)
+                ]
+        return [tensor.data for tensor in tensors]  # autograd forbids changing views
 
-    def finish(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    def finish(self, tensors: Sequence[Tensor]) -> dict[str, Tensor | CompactRows]:
         """Makes the caller's outputs from what `forward` gave, by operations that autograd follows."""
         return self._layout.finish(tensors, self._inputs)
 
     def tables_behind(self, gradients: Sequence[Tensor | None]) -> set[str]:
         """The tables that have a part in the tensors whose gradient is given."""
         routing = self._runner.routing
-        members = zip(self._layout._outputs.members[len(routing.stacks) :], gradients, strict=True)
+        members = zip(self._layout.outputs.members[len(routing.stacks) :], gradients, strict=True)
         return {routing.outputs[i].table.name for indices, given in members if given is not None for i in indices}
 
     def backward(self, given: Sequence[Tensor | None]) -> dict[LookupKind, BagGradients]:
         """Takes the gradients of what `forward` gave to the lookups that made it."""
-        runner, scheduler = self._runner, self._runner.scheduler
+        runner, scheduler, layout, inputs = self._runner, self._runner.scheduler, self._layout, self._inputs
         if runner.is_retired:
             raise OptplanError("the embeddings were resharded or closed between this forward and its backward")
         gradients = [
-            torch.zeros(shape, device=runner.context.device) if gradient is None else gradient
-            for gradient, shape in zip(given, self._shapes, strict=True)
+            torch.zeros([], device=runner.context.device).expand(shape) if gradient is None else gradient
+            for gradient, shape in zip(given, layout.shapes[len(self._poolings) :], strict=True)
         ]
-        if runner.routing.stacks:
+        of_weights: list[Tensor] = []
+        if self._poolings:
             with scheduler.phase(_BACKWARD_COMPUTE):
-                gradients = self._with_stacks(gradients)
-        phases = self._layout.output_dists(Stage.BACKWARD_COMMS, scheduler.separates_phases)
-        spare = max((output_dist.spare_size for _, output_dist in phases), default=0)
-        flat, by_lookup = self._layout.new_gradients(spare, runner.buffers)
-        for phase, output_dist in phases:
-            with scheduler.phase(phase):
-                output_dist.backward(gradients, flat, runner.ranks, runner.buffers)
+                gradients, of_weights = self._with_stacks(gradients)
+        by_lookup = layout.backward(gradients, inputs, scheduler, runner.ranks, runner.buffers)
+        found = {kind: BagGradients(each, inputs.bags[kind], by_lookup[kind]) for kind, each in runner.lookups.items()}
+        if inputs.weight_routes:
+            self._send_weight_gradients(found, of_weights, inputs.weight_routes)
         if self._meanwhile:
             self._meanwhile()
-        return {
-            kind: BagGradients(lookup, self._inputs.bags[kind], by_lookup[kind])
-            for kind, lookup in runner.lookups.items()
-            if not kind.settings.frozen
-        }
+        return {kind: each for kind, each in found.items() if not kind.settings.frozen}
 
-    def _pool(self, tensors: Sequence[Tensor]) -> None:
-        """Makes the outputs of the tables whose distinct rows have arrived."""
-        for number, (stack, bags) in enumerate(zip(self._runner.routing.stacks, self._inputs.stack_bags, strict=True)):
-            rows = tensors[number]
-            gradient_of = pool(rows, bags, self._layout.of_stack(number, tensors), self._runner.buffers)
-            # A frozen stack's gradient is never read, but it has its place among the others.
-            self._row_gradients.append(partial(_unfilled, rows.shape) if stack.frozen else gradient_of)
+    def _with_stacks(self, gradients: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Puts the gradients of the stacks before those of the outputs. It also returns those of their ids' weights."""
+        outputs, buffers = self._layout.outputs, self._runner.buffers
+        found = [each.backward(outputs.of_stack(n, gradients), buffers) for n, each in enumerate(self._poolings)]
+        return [*(each[0] for each in found), *gradients], [weights for each in found for weights in each[1:]]
 
-    def _with_stacks(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Puts the gradients of the stacks before those of the outputs."""
-        tensors = [*[gradients[0]] * len(self._row_gradients), *gradients]
-        for number, gradient_of in enumerate(self._row_gradients):
-            tensors[number] = gradient_of(self._layout.of_stack(number, tensors))
-        return tensors
-
-
-def _unfilled(shape: torch.Size, gradients: Sequence[Tensor]) -> Tensor:
-    return gradients[0].new_empty(shape)
+    def _send_weight_gradients(
+        self, found: Mapping[LookupKind, BagGradients], of_stacks: Sequence[Tensor], routes: WeightRoutes
+    ) -> None:
+        runner, weights = self._runner, self.id_weights
+        with runner.scheduler.phase(_BACKWARD_COMPUTE):
+            with runner.guard():
+                parts = [each.of_id_weights() for kind, each in found.items() if kind.weighted]
+            terms = routes.send_back(torch.cat([torch.empty(0, device=runner.context.device), *parts]), runner.ranks)
+            if weights is not None and routes.origins is not None:
+                total = terms.new_zeros(len(weights)).index_add_(0, routes.origins, torch.cat([terms, *of_stacks]))
+                self.weight_gradient = total.to(weights.device)

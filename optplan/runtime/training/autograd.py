@@ -9,8 +9,11 @@ from torch import Tensor
 from optplan.models.common.errors import OptplanError
 from optplan.runtime.training.parameters import TableParameter
 
-Backward = Callable[[Sequence[Tensor | None], list[str], bool], None]
-"""Takes the gradients of the outputs, the tables that want theirs, and whether this is the last time."""
+Backward = Callable[[Sequence[Tensor | None], list[str], bool], Tensor | None]
+"""Takes the gradients of the outputs, the tables that want theirs, and whether this is the last time.
+
+It returns the gradient of the ids' weights, if they need one.
+"""
 
 
 class StepFunction(torch.autograd.Function):
@@ -21,7 +24,11 @@ class StepFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, forward: Callable[[], list[Tensor]], backward: Backward, *parameters: TableParameter
+        ctx: Any,
+        forward: Callable[[], list[Tensor]],
+        backward: Backward,
+        id_weights: Tensor | None,
+        *parameters: TableParameter,
     ) -> tuple[Tensor, ...]:
         ctx.run, ctx.tables = backward, [parameter.table_name for parameter in parameters]
         ctx.set_materialize_grads(False)
@@ -31,7 +38,7 @@ class StepFunction(torch.autograd.Function):
 
     @staticmethod
     @torch._disable_dynamo
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         run, tables = ctx.run, ctx.tables
         if run is None:
             raise OptplanError("backward has run through this forward before; give the first one retain_graph=True")
@@ -40,10 +47,10 @@ class StepFunction(torch.autograd.Function):
         if is_last := not ctx.awaited:
             ctx.run = None
         if not torch.autograd._is_checkpoint_valid():  # which says that this backward is for only some tensors
-            tables = [name for name, (node, _) in zip(tables, ctx.next_functions, strict=False) if _runs(node, name)]
+            nodes = ctx.next_functions[len(ctx.next_functions) - len(tables) :]
+            tables = [name for name, (node, _) in zip(tables, nodes, strict=True) if _runs(node, name)]
         with torch.no_grad():
-            run(gradients, tables, is_last)
-        return (None,) * (2 + len(ctx.tables))
+            return None, None, run(gradients, tables, is_last), *[None] * len(ctx.tables)
 
 
 def _runs(node: Any, table: str) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.lookups.table_settings import TableSettings
+from optplan.runtime.step.outputs import CompactRows
 from optplan.runtime.step.runner import StepRunner
 
 
@@ -23,10 +24,12 @@ class Clamp:
                 by_column = np.repeat(np.float32(bounds) * runner.ranks.size, [table.dim for table in tables])
                 self._bounds[key] = to_device(by_column, runner.context.device)
 
-    def watch(self, outputs: Mapping[str, Tensor]) -> None:
+    def watch(self, outputs: Mapping[str, Tensor | CompactRows]) -> None:
         for key, bound in self._bounds.items():
-            if key in outputs and outputs[key].requires_grad:
-                outputs[key].register_hook(partial(_clamped, bound))
+            output = outputs.get(key)
+            vectors = output.rows if isinstance(output, CompactRows) else output
+            if vectors is not None and vectors.requires_grad:
+                vectors.register_hook(partial(_clamped, bound))
 
 
 def _clamped(bound: Tensor, gradient: Tensor | None) -> Tensor | None:

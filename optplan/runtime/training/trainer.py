@@ -94,7 +94,7 @@ class Trainer:
         """Whether some gradient has yet to be applied."""
         return not self._applied.issuperset(self._factors)
 
-    def look_up(self, start_step: Callable[[], Step], tables: Collection[str] | None) -> dict[str, Tensor]:
+    def look_up(self, start_step: Callable[[], Step], tables: Collection[str] | None) -> dict[str, Any]:
         """Runs a forward, and leaves its backward to autograd."""
         with torch._C.DisableTorchFunctionSubclass():
             chosen = self.parameters.values() if tables is None else map(self.parameters.__getitem__, tables)
@@ -106,9 +106,9 @@ class Trainer:
                 expected |= self._settings_from(optimizer, trained)
         with self._ordering(Order(Call.FORWARD if inputs else Call.FORWARD_ONLY, number)):
             step = start_step()
-            if inputs:
+            if inputs or (step.id_weights is not None and torch.is_grad_enabled()):
                 backward = partial(self._backward, step, number, expected)
-                tensors = StepFunction.apply(partial(step.forward, expected), backward, *inputs)
+                tensors = StepFunction.apply(partial(step.forward, expected), backward, step.id_weights, *inputs)
             else:
                 with torch.no_grad():
                     tensors = step.forward({})
@@ -163,7 +163,7 @@ class Trainer:
         gradients: Sequence[Tensor | None],
         tables: list[str],
         is_last: bool,
-    ) -> None:
+    ) -> Tensor | None:
         """`expected` has the settings as they were at the forward, which are those that backward steps with."""
         trained, self.hides_gradients = set(tables) - self._frozen, False
         # As in torch, a table that no loss has used takes no step. Most optimizers would not move it anyway.
@@ -192,6 +192,7 @@ class Trainer:
             self.kept.add(step.backward(gradients), trained)
         self._factors |= dict.fromkeys(trained, 1.0)
         self._due = due | self._due
+        return step.weight_gradient
 
     @torch._disable_dynamo
     def _end_backward(self) -> None:

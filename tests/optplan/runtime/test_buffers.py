@@ -1,5 +1,6 @@
 import weakref
 
+import pytest
 import torch
 
 from optplan.runtime.comm.buffers import Buffers
@@ -17,8 +18,17 @@ def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
 def test_a_buffer_that_a_whole_step_did_not_use_is_freed():
     buffers = Buffers(torch.device("cpu"))
     buffers.take([2**17])
-    buffer = weakref.ref(buffers._returned[2**17][0])
+    buffer = weakref.ref(buffers._returned[0])
     buffers.start_step()
     assert buffer() is not None
     buffers.start_step()
     assert buffer() is None
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [(2**17, True), (2**24, False)])
+def test_a_large_step_frees_idle_buffers_before_it_takes_new_memory(size, is_kept):
+    buffers = Buffers(torch.device("cpu"))
+    buffers.take([size])
+    buffer = weakref.ref(buffers._returned[0])
+    buffers.take([2 * size])
+    assert (buffer() is not None) == is_kept

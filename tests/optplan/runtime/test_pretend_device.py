@@ -11,7 +11,7 @@ import torch.distributed as dist
 from optplan import InvalidInput, Optimizer, Plan, Table, Topology
 from optplan.runtime import Batch, RowwiseAdagrad, ShardedEmbeddings
 from optplan.runtime.comm.threads import in_background
-from optplan.runtime.inputs import input_dist
+from optplan.runtime.inputs import lookup_bags
 from optplan.runtime.lookups import base, tbe, updates
 from optplan.runtime.lookups.managed import CachedManagedLookup
 from optplan.runtime.routing.routing import Routing
@@ -54,7 +54,7 @@ def test_each_kind_of_stall_is_counted():
 
 def test_a_fault_in_the_runtime_fails():
     plan = plan_of(1, assorted_tables(), "table_wise")
-    with patch.object(input_dist, "to_device", lambda array, _: torch.from_numpy(array)), pytest.raises(MixedDevices):
+    with patch.object(lookup_bags, "to_device", lambda array, _: torch.from_numpy(array)), pytest.raises(MixedDevices):
         pretending(train_and_compare, plan, True)
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from optplan import ShardingType, Table
 from optplan.runtime import Batch, ShardedEmbeddings
-from optplan.runtime.comm.matrix_copy import Places
+from optplan.runtime.comm.runs import Places
 from optplan.runtime.comm.scaled_halves import ScaledHalves
 from optplan.runtime.step import messages
 from tests.optplan.runtime.plans import assorted_tables, changed, even_plan, plan_of, topology_of
