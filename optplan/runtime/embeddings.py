@@ -34,6 +34,8 @@ from optplan.runtime.lookups.table_settings import TableSettings, checked_betas,
 from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.state import table_state
+from optplan.runtime.state.blocks import LocalTable
+from optplan.runtime.state.optimizer_state import hold_table_state
 from optplan.runtime.state.reshard import Move
 from optplan.runtime.state.table_module import TableModule, add_at
 from optplan.runtime.step.join import Shadow, adapt_join
@@ -126,7 +128,8 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
             table_state.start_from_first_copy(plan, held, given, runner.replicas)
             on_failure.pop_all()
         self._prefetcher = Prefetcher(f"{self._name}-ids", self.device)
-        self._trainer = Trainer(self, fused_optimizer, on_adoption=lambda optimizer: None)
+        self._trainer = Trainer(self, fused_optimizer, on_adoption=hold_table_state)
+        self.loads = 0
         self.table_modules: dict[str, TableModule] = {}
         self._attach(runner)
         adapt_join()
@@ -138,6 +141,10 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     @property
     def device(self) -> torch.device:
         return self._context.device
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._ranks
 
     @property
     def lookups(self) -> tuple[Lookup, ...]:
@@ -249,29 +256,44 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
         """Writes a checkpoint to a folder that all ranks share. Until it is complete, the last one there stays usable.
 
-        `extra` is any other state that `torch.distributed.checkpoint` can save, such as the dense model's.
-        Replicas are averaged first.
+        `extra` is any other state, as values, state dicts, or objects that have a `state_dict`. Replicas are averaged
+        first.
         """
-        from optplan.runtime.state.checkpoint.save import save_checkpoint  # torch's part takes a second to import
+        from optplan.runtime.state.checkpoint.model_state import RuntimeState
+        from optplan.runtime.state.checkpoint.save import save  # torch's part takes a second to import
 
-        self.sync()
-        steps = max(self._runner.steps.values())
-        save_checkpoint(Path(path), self.plan, self._held(), steps, self.learning_rate, self._ranks, extra)
+        save(Path(path), RuntimeState(self, has_only_tables=True), extra)
 
     def load(self, path: FilePath, extra: dict[str, Any] | None = None, *, weights_only: bool = False) -> None:
         """Reads a checkpoint that was saved under any plan and world size, and fills `extra` in place.
 
         With `weights_only`, the optimizer starts anew and keeps its learning rate.
         """
-        from optplan.runtime.state.checkpoint.load import load_checkpoint
+        from optplan.runtime.state.checkpoint.load import load
+        from optplan.runtime.state.checkpoint.model_state import RuntimeState
 
-        self._prefetcher.drop()
-        steps, rate = load_checkpoint(Path(path), self.plan, self._held(), self._ranks, extra, weights_only)
-        self._runner.steps.update(dict.fromkeys(self.plan, steps))
-        if rate is not None:
-            self.learning_rate = rate
+        state = RuntimeState(self, has_only_tables=True)
+        if weights_only or self.plan.job.inference:
+            load(Path(path), state, extra, optimizer_key=None, restarts=True)
+        else:
+            load(Path(path), state, extra)
+
+    def local_table(self, table: str) -> LocalTable:
+        """What this rank holds of a table, which yields and takes blocks of rows. It needs no other rank."""
+        self._prefetcher.wait()
+        lookups = self._open_runner().lookups
+        self._local_tables = self._local_tables or table_state.local_tables(self.plan, lookups.values(), self._context)
+        return self._local_tables[table]
+
+    def drift(self, table: str) -> int:
+        """How many updates the replicas of a table have had since they were last averaged."""
+        return self._runner.averager.updates[table] if self._runner.averager else 0
+
+    def note_load(self, table: str, drift: int) -> None:
+        """Is called when a table has been loaded, with the `drift` that it had."""
+        self.loads += 1
         if self._runner.averager:
-            self._runner.averager.forget()
+            self._runner.averager.resume(table, drift)
 
     @torch.inference_mode(False)
     def reshard(self, plan: Plan) -> PlanDiff:
@@ -329,6 +351,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self._prefetcher.drop()
         self._trainer.forget(self.plan)
         self._runner.retire(keep=())
+        self._local_tables = {}
         self._close_groups()
 
     def extra_repr(self) -> str:
@@ -344,6 +367,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def _attach(self, runner: StepRunner) -> None:
         self._trainer.attach(runner, self._per_table)
         old, self.table_modules = self.table_modules, {}
+        self._local_tables: dict[str, LocalTable] = {}
         self._modules.clear()
         for name, parameter in self.table_parameters.items():
             self.table_modules[name] = old.get(name) or TableModule(parameter)

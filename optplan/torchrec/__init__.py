@@ -1,8 +1,7 @@
 """optplan inside a TorchRec job: a drop-in planner, the runtime in one line, and plans and checkpoints that convert."""
 
 from optplan.torchrec import versions  # noqa: F401
-from optplan.torchrec.checkpoints.load import load_checkpoint
-from optplan.torchrec.checkpoints.save import save_checkpoint
+from optplan.torchrec.checkpoints.calls import load_checkpoint, save_checkpoint
 from optplan.torchrec.convert.export import dmp_collection_arguments, to_sharding_plan
 from optplan.torchrec.convert.job_model import JobModel
 from optplan.torchrec.layout_changes import CheckpointWarning

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from torch import Tensor
 from optplan.analysis.difference import PlanDiff
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.lookups.base import Context, row_chunks
+from optplan.runtime.lookups.initial_weights import initial_rows
 from optplan.runtime.lookups.optimizers import state_widths
-from optplan.runtime.state.table_state import HeldShard, Patch, optimizer_of, overlap, read_all, weight_type
+from optplan.runtime.state.blocks import Block, overlap, span
+from optplan.runtime.state.table_state import HeldShard, optimizer_of, weight_type
 
 Held = Mapping[str, list[HeldShard]]
 
@@ -72,23 +74,23 @@ class Move:
         rank, size = self._ranks.rank, self._ranks.size
         outgoing: list[list[Tensor]] = [[] for _ in range(size)]
         incoming: list[list[Tensor]] = [[] for _ in range(size)]
-        arriving: dict[_Chunk, list[Patch]] = defaultdict(list)
+        arriving: dict[_Chunk, list[Block]] = defaultdict(list)
         with self._ranks.together():
             for chunk in chunks:
                 for part in self._messages[chunk]:
                     if chunk.destination == rank:
-                        arriving[chunk].append(self._empty_patch(chunk.table, part))
+                        arriving[chunk].append(self._empty_block(chunk.table, part))
                         incoming[part.source] += arriving[chunk][-1].values
                     elif part.source == rank:
-                        [patch] = self._own_patches(chunk.table, part.rows, part.columns)
-                        copies = self._empty_patch(chunk.table, part).values
-                        for copy, values in zip(copies, patch.values, strict=True):
+                        [block] = self._own_blocks(chunk.table, part.rows, part.columns)
+                        copies = self._empty_block(chunk.table, part).values
+                        for copy, values in zip(copies, block.values, strict=True):
                             outgoing[chunk.destination].append(copy.copy_(values))
         self._exchange(incoming, outgoing)
         with self._ranks.together():
-            for (_, name, first_column, rows), patches in arriving.items():
+            for (_, name, first_column, rows), blocks in arriving.items():
                 [shard] = (shard for shard in self._new[name] if shard.shard.first_column == first_column)
-                shard.write(rows, [*patches, *self._own_patches(name, rows, shard.shard.columns)])
+                _fill(shard, rows, [*blocks, *self._own_blocks(name, rows, shard.columns)])
 
     def _exchange(self, incoming: list[list[Tensor]], outgoing: list[list[Tensor]]) -> None:
         """Swaps tensors of any type in one all-to-all. NCCL would hang on sends among some ranks of a new group."""
@@ -106,19 +108,46 @@ class Move:
             return
         for rows in shard.chunks():
             if _Chunk(self._ranks.rank, name, shard.shard.first_column, rows) not in self._messages:
-                shard.write(rows, list(self._own_patches(name, rows, shard.shard.columns)))
+                _fill(shard, rows, list(self._own_blocks(name, rows, shard.columns)))
 
-    def _own_patches(self, name: str, rows: range, columns: range) -> Iterator[Patch]:
-        for patch in read_all(self._old.get(name, ()), rows, columns):
-            yield patch._replace(values=patch.values[: 1 + len(self._state_widths(name, 1))])
+    def _own_blocks(self, name: str, rows: range, columns: range) -> Iterator[Block]:
+        for shard in self._old.get(name, ()):
+            if (down := overlap(rows, shard.rows)) and (across := overlap(columns, shard.columns)):
+                weights, *states = shard.read(down)[: 1 + len(self._state_widths(name, 1))]
+                within = span(across, shard.columns.start)
+                states = states if shard.shard.is_rowwise else [state[:, within] for state in states]
+                yield Block(down, across, [weights[:, within], *states])
 
-    def _empty_patch(self, name: str, part: _Message) -> Patch:
+    def _empty_block(self, name: str, part: _Message) -> Block:
         height, width, device = len(part.rows), len(part.columns), self._context.device
         weights = torch.empty(height, width, dtype=weight_type(self._change.old.job.table(name)), device=device)
         states = [torch.empty(height, columns, device=device) for columns in self._state_widths(name, width)]
-        return Patch(part.rows.start, part.columns.start, [weights, *states])
+        return Block(part.rows, part.columns, [weights, *states])
 
     def _state_widths(self, name: str, width: int) -> list[int]:
         """Of the state that moves. Another optimizer starts anew."""
         old, new = (optimizer_of(plan, name) for plan in (self._change.old, self._change.new))
         return state_widths(new, width) if old is new else []
+
+
+def _fill(held: HeldShard, rows: range, blocks: Sequence[Block]) -> None:
+    """Sets some rows from blocks that lie within them. Whatever these lack starts anew.
+
+    Row-wise state is a mean over columns, so that of several blocks is averaged by their widths.
+    """
+    shard, context = held.shard, held.lookup.context
+    if sum(block.values[0].numel() for block in blocks) < len(rows) * shard.width:
+        numbers = torch.arange(rows.start, rows.stop, device=context.device)
+        weights = initial_rows(shard.table, numbers, shard.columns, context.seed)
+    else:
+        weights = torch.empty(len(rows), shard.width, device=context.device)
+    states = [weights.new_zeros(len(rows), width) for width in shard.state_widths(shard.width)]
+    for some, columns, (given_weights, *given_states) in blocks:
+        down, across = span(cast(range, some), rows.start), span(columns, shard.first_column)
+        weights[down, across] = given_weights
+        for state, given in zip(states, given_states, strict=False):
+            if shard.is_rowwise:
+                state[down].add_(given.to(context.device), alpha=len(columns) / shard.width)
+            else:
+                state[down, across] = given
+    held.write(rows, [weights, *states])

@@ -5,6 +5,8 @@ from typing import Any, Self
 from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 
+from optplan.runtime.state.full_state_dict import gather_in_full_state_dicts
+from optplan.runtime.state.live import WEIGHT, live_tensor
 from optplan.runtime.training.parameters import TableParameter
 
 
@@ -30,11 +32,30 @@ class TableModule(nn.Module):
         """The plan decides a table's device and type, so `to` and its like leave it alone."""
         return self
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        gather_in_full_state_dicts()
+        destination[prefix + WEIGHT] = live_tensor(self.weight)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        others: list[str] = []
+        rest = {key: value for key, value in state_dict.items() if key != prefix + WEIGHT}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, others, unexpected_keys, error_msgs)
+        own, given = live_tensor(self.weight), state_dict.get(prefix + WEIGHT, self.weight)
+        if given is self.weight:  # which `set_state_dict` also puts in for what a full state dict lacks
+            missing_keys.append(prefix + WEIGHT)
+        elif fault := own.fault_of(given):
+            error_msgs.append(f"cannot load {prefix + WEIGHT}: {fault}")
+        else:
+            own.take(given)
 
 
 def add_at(parent: nn.Module, path: str, module: nn.Module) -> None:

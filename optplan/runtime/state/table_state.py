@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.display.text import rank_ranges
-from optplan.models.common.enums import DataType, Optimizer, ShardingType
+from optplan.models.common.enums import ComputeKernel, DataType, Optimizer, ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.table import Table
 from optplan.plan import Plan
@@ -19,20 +19,13 @@ from optplan.result.priced_plan import PricedPlan
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.lookups.base import Context, LocalShard, Lookup, row_chunks
-from optplan.runtime.lookups.initial_weights import initial_rows
 from optplan.runtime.lookups.optimizers import STATE_NAMES
-
-
-class Patch(NamedTuple):
-    """The weights, and perhaps each optimizer state, of a rectangle that starts at this row and column of a table."""
-
-    row: int
-    column: int
-    values: list[Tensor]
+from optplan.runtime.state.blocks import LocalTable, Rows, chunks
+from optplan.runtime.state.tiles import Tile, copy_tiles, tiles_of
 
 
 class HeldShard(NamedTuple):
-    """A shard in its lookup. Rows and columns here are those of the whole table."""
+    """A `Shard` in its lookup."""
 
     lookup: Lookup
     place: int
@@ -45,46 +38,26 @@ class HeldShard(NamedTuple):
     def rows(self) -> range:
         return range(self.shard.first_row, self.shard.first_row + self.shard.rows)
 
+    @property
+    def columns(self) -> range:
+        return self.shard.columns
+
     def chunks(self) -> Iterator[range]:
-        return (range(*bounds) for bounds in row_chunks(self.rows.start, self.rows.stop, self.shard.width))
+        return chunks(self.rows, self.shard.width)
 
-    def read(self, rows: range, columns: range) -> Patch | None:
-        """The part of a rectangle that is in this shard."""
-        rows, columns = overlap(rows, self.rows), overlap(columns, self.shard.columns)
-        if not rows or not columns:
-            return None
-        weights, *states = self.lookup.read(self.place, rows.start - self.rows.start, rows.stop - self.rows.start)
-        within = slice(columns.start - self.shard.first_column, columns.stop - self.shard.first_column)
-        states = states if self.shard.is_rowwise else [state[:, within] for state in states]
-        return Patch(rows.start, columns.start, [weights[:, within], *states])
+    def read(self, rows: Rows) -> list[Tensor]:
+        if isinstance(rows, range):
+            return self.lookup.read(self.place, rows.start - self.rows.start, rows.stop - self.rows.start)
+        return self.lookup.gather(self.place, rows.to(self.lookup.context.device) - self.rows.start)
 
-    def write(self, rows: range, patches: Sequence[Patch]) -> None:
-        """Sets some rows from patches that lie within them. Whatever these lack starts anew.
-
-        Row-wise state is a mean over columns, so that of several patches is averaged by their widths.
-        """
-        shard, context = self.shard, self.lookup.context
-        if sum(patch.values[0].numel() for patch in patches) < len(rows) * shard.width:
-            numbers = torch.arange(rows.start, rows.stop, device=context.device)
-            weights = initial_rows(shard.table, numbers, shard.columns, context.seed)
-        else:
-            weights = torch.empty(len(rows), shard.width, device=context.device)
-        states = [weights.new_zeros(len(rows), width) for width in shard.state_widths(shard.width)]
-        for row, column, (patch_weights, *patch_states) in patches:
-            height, width = patch_weights.shape
-            down = slice(row - rows.start, row - rows.start + height)
-            across = slice(column - shard.first_column, column - shard.first_column + width)
-            weights[down, across] = patch_weights
-            for state, given in zip(states, patch_states, strict=False):
-                if shard.is_rowwise:
-                    state[down].add_(given.to(context.device), alpha=width / shard.width)
-                else:
-                    state[down, across] = given
-        self.write_values(rows, [weights, *states])
-
-    def write_values(self, rows: range, values: Sequence[Tensor]) -> None:
-        """Sets whole rows of the shard. Weights alone leave the state as it is."""
-        self.lookup.write(self.place, rows.start - self.rows.start, values)
+    def write(self, rows: Rows, values: Sequence[Tensor]) -> None:
+        if isinstance(rows, range):
+            self.lookup.write(self.place, rows.start - self.rows.start, values)
+            return
+        whole = self.read(rows)
+        for old, new in zip(whole, values, strict=False):
+            old.copy_(new)
+        self.lookup.scatter(self.place, rows.to(self.lookup.context.device) - self.rows.start, whole)
 
 
 def held_shards(lookups: Iterable[Lookup]) -> dict[str, list[HeldShard]]:
@@ -96,12 +69,15 @@ def held_shards(lookups: Iterable[Lookup]) -> dict[str, list[HeldShard]]:
     return held
 
 
-def read_all(shards: Iterable[HeldShard], rows: range, columns: range) -> list[Patch]:
-    return [patch for shard in shards if (patch := shard.read(rows, columns))]
-
-
-def overlap(first: range, second: range) -> range:
-    return range(max(first.start, second.start), min(first.stop, second.stop))
+def local_tables(plan: PricedPlan, lookups: Iterable[Lookup], context: Context) -> dict[str, LocalTable]:
+    held, tables = held_shards(lookups), {}
+    for table in plan.job.tables:
+        name, placement = table.name, plan[table.name]
+        states = dict.fromkeys(state_names(plan, name), optimizer_of(plan, name) is Optimizer.ROWWISE_ADAGRAD)
+        folder = context.storage_dir if placement.compute_kernel is ComputeKernel.KEY_VALUE and held[name] else None
+        layout = (table.rows, table.dim), weight_type(table), placement.shards.column_starts
+        tables[name] = LocalTable(name, *layout, states, held[name], folder)
+    return tables
 
 
 def optimizer_of(plan: PricedPlan, table: str) -> Optimizer:
@@ -157,14 +133,10 @@ def _check_shapes(plan: Plan, weights: Mapping[str, Any]) -> None:
 def initialize(held: Mapping[str, list[HeldShard]], weights: Mapping[str, Tensor | np.ndarray]) -> None:
     for name, shards in held.items():
         for shard in shards:
-            if name not in weights:
+            if name in weights:
+                copy_tiles([Tile(shard.rows, shard.columns, shard, 0, shard.rows.start)], tiles_of(weights[name]))
+            else:
                 shard.lookup.initialize(shard.place)
-                continue
-            columns = shard.shard.columns
-            for rows in shard.chunks():
-                given = weights[name][rows.start : rows.stop, columns.start : columns.stop]
-                values = given.detach() if isinstance(given, Tensor) else torch.from_numpy(given.astype(np.float32))
-                shard.lookup.write(shard.place, rows.start - shard.rows.start, [values])
 
 
 def start_from_first_copy(
@@ -178,10 +150,10 @@ def start_from_first_copy(
             for shard in held.get(name, ()) if copies.size > 1 else ():
                 for rows in shard.chunks():
                     with copies.together():  # a table may be on a disk, and that may be full
-                        weights = read_all([shard], rows, shard.shard.columns)[0].values[0].contiguous()
+                        weights = shard.read(rows)[0].contiguous()
                     copies.broadcast(weights, 0)
                     with copies.together():
-                        shard.write_values(rows, [weights])
+                        shard.write(rows, [weights])
 
 
 def average_over(whole: Tensor, copies: Ranks) -> None:
@@ -209,7 +181,8 @@ def gather_table(
             chunk = whole[start:stop, across].contiguous()
             try:
                 if rank == ranks.rank:
-                    chunk.copy_(read_all(held, range(start, stop), range(column, column + width))[0].values[part])
+                    [shard] = (each for each in held if each.columns.start == column)
+                    chunk.copy_(shard.read(range(start, stop))[part])
             except Exception as failure:  # such as a damaged file; the others are waiting for the broadcasts
                 error = error or failure
             if not is_replicated:

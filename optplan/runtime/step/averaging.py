@@ -49,6 +49,9 @@ class Averager:
     Args:
         guard: Makes the work within it fail on every rank if it fails on one, where it can fail at all.
         table_steps: The number of updates that each table has had.
+
+    Attributes:
+        updates: How many of those each has had since the last averaging.
     """
 
     def __init__(
@@ -62,7 +65,8 @@ class Averager:
     ) -> None:
         self._job, self._copies, self._guard, self._context = job, copies, guard, context
         self._table_steps = table_steps
-        self._updates: Counter[str] = Counter()  # of each table since the last averaging
+        self.updates: Counter[str] = Counter()
+        self._is_unlisted = False  # whether rows may differ that no list has
         trained = {kind: lookup for kind, lookup in lookups.items() if not kind.settings.frozen}
         self._kinds = [kind for kind in trained if kind.kernel is not ComputeKernel.DENSE]
         self._shards = [(trained[kind], place) for kind in self._kinds for place in range(len(trained[kind].shards))]
@@ -85,7 +89,7 @@ class Averager:
     @property
     def steps(self) -> int:
         """The most updates that any table has had since the last averaging."""
-        return max(self._updates.values(), default=0)
+        return max(self.updates.values(), default=0)
 
     def note(self, kind: LookupKind, bags: Bags) -> None:
         """Is called before the rows of these bags change."""
@@ -96,7 +100,7 @@ class Averager:
             self._room -= len(bags.ids)
 
     def after_step(self, tables: Iterable[str], buffers: Buffers) -> None:
-        self._updates.update(iter(tables))
+        self.updates.update(iter(tables))
         if self.steps >= self._job.sync_every:
             self.average(buffers)
         elif self._room < 0:
@@ -114,11 +118,18 @@ class Averager:
 
     def forget(self) -> None:
         """Is called when the replicas are equal."""
-        self._updates, self._ids, self._counts, self._room = Counter(), [], [], MOST_LISTED_IDS
+        self.updates, self._ids, self._counts, self._room = Counter(), [], [], MOST_LISTED_IDS
+        self._is_unlisted = False
+
+    def resume(self, table: str, updates: int) -> None:
+        """Is called when a table has been loaded as it was after this many updates, whose rows are unknown."""
+        self.updates[table], self._is_unlisted = updates, self._is_unlisted or updates > 0
+        if not self.steps:
+            self.forget()
 
     def _pieces(self) -> Iterator[_Piece]:
         """The rows to average, in the same order on all copies."""
-        touched = self._touched() if self._ids else []
+        touched = [None] * len(self._shards) if self._is_unlisted else self._touched() if self._ids else []
         dense = [((lookup, place), None) for lookup in self._dense for place in range(len(lookup.shards))]
         for (lookup, place), rows in (*zip(self._shards, touched, strict=False), *dense):
             shard = lookup.shards[place]

@@ -1,7 +1,7 @@
 """The state of the optimizer that trains a model's dense part, and with it TorchRec's data-parallel tables."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -9,28 +9,24 @@ from torchrec.optim import CombinedOptimizer
 from torchrec.optim.fused import FusedOptimizer
 
 from optplan.models.common.errors import InvalidInput
+from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, DenseState
+from optplan.runtime.training.parameters import TableParameter
 
 
-class DenseState(NamedTuple):
-    """A parameter, and the optimizer's own dict of its state, which may be empty until the first step."""
-
-    parameter: nn.Parameter
-    values: dict[str, Any]
-    is_adam: bool
-
-
-def dense_states(optimizer: Optimizer | None, parameters: dict[str, nn.Parameter]) -> dict[str, DenseState]:
-    """The states by their parameters' names, under which a `KeyedOptimizer` saves them."""
+def dense_optimizer_of(optimizer: Optimizer | None, parameters: dict[str, nn.Parameter]) -> DenseOptimizer:
+    """It leaves out the runtime's tables, whose state is saved with them whichever optimizer steps them."""
     if not isinstance(optimizer, Optimizer | None):
         raise InvalidInput(f"dense_optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-    names, states = {id(parameter): name for name, parameter in parameters.items()}, {}
+    names, states, groups = {id(parameter): name for name, parameter in parameters.items()}, {}, []
     for part in _parts(optimizer):
         for group in part.param_groups:
+            groups.append(group)
             for parameter in group["params"]:
                 if id(parameter) not in names:
                     raise InvalidInput("dense_optimizer has a parameter that is not the model's")
-                states[names[id(parameter)]] = DenseState(parameter, part.state[parameter], "betas" in group)
-    return states
+                if not isinstance(parameter, TableParameter):
+                    states[names[id(parameter)]] = DenseState(parameter, part.state[parameter], "betas" in group)
+    return DenseOptimizer(states, groups)
 
 
 def _parts(optimizer: Any) -> Iterator[Optimizer]:

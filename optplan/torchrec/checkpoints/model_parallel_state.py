@@ -1,7 +1,7 @@
 """The state of a `DistributedModelParallel`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -14,7 +14,10 @@ from torchrec.distributed.types import ShardedModule
 from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
 from optplan.runtime.comm.ranks import Ranks
-from optplan.torchrec.checkpoints.model_state import SHARD_STEPS, Block, FusedTable, ModelState
+from optplan.runtime.state.blocks import LocalTable, TensorShard
+from optplan.runtime.state.checkpoint.matching import SHARD_STEPS
+from optplan.runtime.state.checkpoint.model_state import ModelState, Rates, label_of
+from optplan.runtime.state.tiles import local_parts
 
 _IN_MEMORY_KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
 
@@ -37,65 +40,45 @@ class ModelParallelState(ModelState):
         }
         states = {key: _by_name(self._states.get(key, {})) for key in weights}
         # A rank knows a table's optimizer only if it has a shard of it.
-        known: dict[str, tuple[str, dict[str, bool]]] = {}
+        known: dict[str, dict[str, bool]] = {}
         starts: dict[str, set[int]] = {key: set() for key in weights}
         for view in self.ranks.gather({key: self._describe(key, weights[key]) for key in weights}):
-            for key, (name, by_row, columns) in view.items():
+            for key, (by_row, columns) in view.items():
                 starts[key].update(columns)
                 if columns:
-                    known[key] = name, by_row
+                    known[key] = by_row
         self.tables = {}
         for key, weight in weights.items():
-            (name, by_row), columns = known[key], sorted(starts[key])
-            blocks = _blocks(weight, [states[key][state] for state in by_row] if states[key] else [], columns)
-            self.tables[key] = FusedTable(name, tuple(weight.shape), weight.dtype, columns, by_row, blocks)
+            by_row, columns = known[key], sorted(starts[key])
+            shards = _shards(weight, [states[key][state] for state in by_row] if states[key] else [], columns)
+            self.tables[key] = LocalTable(label_of(key), tuple(weight.shape), weight.dtype, columns, by_row, shards)
 
     def parameters(self) -> dict[str, Parameter]:
         return dict(self._model.named_parameters())
 
-    def step_counts(self) -> dict[str, Any]:
-        counts = {
+    def step_counts(self) -> dict[str, dict[str, Tensor]]:
+        return {
             key: {label: value for label, value in states.items() if label.endswith(f".{SHARD_STEPS}")}
             for key, states in self._states.items()
         }
-        return {"state": counts}
 
-    def resume(self, steps: int | None) -> None:
-        if steps is not None:
-            self._optimizer.set_optimizer_step(steps)
+    def resume(self, steps: Mapping[str, int], rates: Rates) -> None:
+        """TorchRec has one count of steps for all tables, and takes their rates from the job's code."""
+        for path, module in self.module.named_modules():
+            if not isinstance(module, ShardedModule):  # whose `state_dict` may have copies or extra state
+                module._load_from_state_dict(self.dense, f"{path}." if path else "", {}, False, [], [], [])
+        if steps:
+            self._optimizer.set_optimizer_step(max(steps.values()))
         for module in self.module.modules():
             # A module of managed collisions or feature processors wraps the one that has the lookups.
             for inner in (module, *module.children()) if isinstance(module, ShardedModule) else ():
                 for lookup in getattr(inner, "_lookups", ()):
                     getattr(lookup, "module", lookup).purge()  # a cache still has the old rows
 
-    def _describe(self, key: str, weight: Any) -> tuple[str, dict[str, bool], list[int]]:
+    def _describe(self, key: str, weight: Any) -> tuple[dict[str, bool], list[int]]:
         saved = self._states.get(key, {})
         by_row = {name: len(state.shape) == 1 for name, state in _by_name(saved).items()}
-        return next(iter(saved), "").rpartition(".")[0], by_row, [offsets[1] for offsets in local_parts(weight)]
-
-
-class _Shard(NamedTuple):
-    rows: range
-    columns: range
-    values: list[Tensor]
-
-    def read(self, rows: range) -> list[Tensor]:
-        return [values[rows.start - self.rows.start : rows.stop - self.rows.start] for values in self.values]
-
-    def write(self, rows: range, values: Sequence[Tensor]) -> None:
-        for old, new in zip(self.read(rows), values, strict=False):
-            old.copy_(new)
-
-
-def local_parts(tensor: ShardedTensor | DTensor) -> dict[tuple[int, ...], Tensor]:
-    """This rank's shards that are not empty, by their offsets."""
-    if isinstance(tensor, ShardedTensor):
-        parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
-    else:
-        local: Any = tensor.to_local()
-        parts = list(zip(local.local_offsets(), local.local_shards(), strict=False))  # a rank with none has an offset
-    return {tuple(offsets): part.detach() for offsets, part in parts if part.numel()}
+        return by_row, [offsets[1] for offsets in local_parts(weight)]
 
 
 def _require_supported(model: DistributedModelParallel) -> None:
@@ -120,9 +103,9 @@ def _by_name(states: Mapping[str, Any]) -> dict[str, Any]:
     return {name: state for name, state in named.items() if name != SHARD_STEPS}
 
 
-def _blocks(weight: Any, states: list[Any], column_starts: list[int]) -> list[Block]:
+def _shards(weight: Any, states: list[Any], column_starts: list[int]) -> list[TensorShard]:
     """A state by row is one vector, in which each block of columns follows the one to its left."""
-    blocks: list[Block] = []
+    shards = []
     parts = [local_parts(state) for state in states]
     for (row, column), values in local_parts(weight).items():
         along = (column_starts.index(column) * weight.shape[0] + row,)
@@ -130,5 +113,7 @@ def _blocks(weight: Any, states: list[Any], column_starts: list[int]) -> list[Bl
             part[along][:, None] if len(state.shape) == 1 else part[row, column]
             for state, part in zip(states, parts, strict=True)
         ]
-        blocks.append(_Shard(range(row, row + len(values)), range(column, column + values.shape[1]), [values, *own]))
-    return blocks
+        shards.append(
+            TensorShard(range(row, row + len(values)), range(column, column + values.shape[1]), [values, *own])
+        )
+    return shards

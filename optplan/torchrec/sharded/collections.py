@@ -1,8 +1,6 @@
 """TorchRec's two collections on the runtime."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -14,9 +12,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from optplan.plan import Plan
 from optplan.runtime import ShardedEmbeddings
-from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.inputs.batch import as_batch
-from optplan.runtime.state.table_state import HeldShard
 from optplan.torchrec.sharded.found import FoundCollection
 from optplan.torchrec.sharded.initial_weights import initialize
 
@@ -37,33 +33,10 @@ class ShardedCollection(ShardedEmbeddings):
         configs = {each.table.name: each.config for each in found.tables}
         weights = {each.table.name: each.weight for each in found.tables if not each.weight.is_meta}
         super().__init__(plan, weights=weights, **options)
-        self.configs, self._is_saving = configs, False
+        self.configs = configs
         unset = {name: config for name, config in configs.items() if name not in weights}
         with self._ranks.together():
             initialize(self._held(), unset, self._context)
-
-    def table_state(self) -> tuple[dict[str, list[HeldShard]], Ranks]:
-        """This rank's shards of each table, as the runtime's own checkpoints take them. Every rank must call it.
-
-        Replicas are averaged first, so that any of them stands for all.
-        """
-        self._prefetcher.drop()
-        self.sync()
-        return self._held(), self._ranks
-
-    @contextmanager
-    def saved_apart(self) -> Iterator[None]:
-        """Within this, `state_dict()` does not warn that it leaves out the tables."""
-        self._is_saving = True
-        try:
-            yield
-        finally:
-            self._is_saving = False
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_saving:
-            message = "state_dict() leaves out sharded embedding tables; use optplan.torchrec.save_checkpoint"
-            warnings.warn(message, stacklevel=1)
 
 
 class ShardedBags(ShardedCollection):

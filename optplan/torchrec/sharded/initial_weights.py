@@ -10,7 +10,8 @@ from torch import nn
 
 from optplan.runtime.lookups.base import Context, row_chunks
 from optplan.runtime.lookups.initial_weights import key_of
-from optplan.runtime.state.table_state import HeldShard, overlap
+from optplan.runtime.state.blocks import overlap
+from optplan.runtime.state.table_state import HeldShard
 
 
 def initialize(held: Mapping[str, list[HeldShard]], configs: Mapping[str, Any], context: Context) -> None:
@@ -26,7 +27,7 @@ def initialize(held: Mapping[str, list[HeldShard]], configs: Mapping[str, Any], 
                     with torch.random.fork_rng([] if block.is_cpu else [device]), torch.no_grad():
                         generator.manual_seed(key_of(f"{context.seed}:{name}:{start}"))
                         config.init_fn(block)
-                    shard.write_values(
+                    shard.write(
                         rows, [block[rows.start - start : rows.stop - start, columns.start : columns.stop]]
                     )
 

@@ -1,1 +1,1 @@
-"""Checkpoints, in the format of `torch.distributed.checkpoint`, that load under any plan and world size."""
+"""One writer and one loader of checkpoints, in the format of `torch.distributed.checkpoint`, under any plan."""

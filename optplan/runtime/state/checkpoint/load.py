@@ -1,102 +1,149 @@
-"""Fills a rank's shards from a checkpoint, one chunk of rows at a time."""
+"""Fills a model from a checkpoint, whatever plan that was saved under."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+from torch import Tensor
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint._traverse import set_element
 
-from optplan.models.common.enums import Optimizer
-from optplan.models.common.errors import InvalidInput
-from optplan.plan import Plan
-from optplan.runtime.comm.ranks import Ranks
-from optplan.runtime.lookups.optimizers import STATE_NAMES
-from optplan.runtime.state.checkpoint.calls import call, naming_failures
-from optplan.runtime.state.checkpoint.manifest import EXTRA, TABLES, Manifest, keys_of
-from optplan.runtime.state.table_state import HeldShard, Patch, overlap
+from optplan.runtime.state.blocks import LocalTable
+from optplan.runtime.state.checkpoint.errors import naming_failures, refuse
+from optplan.runtime.state.checkpoint.extra import Extra
+from optplan.runtime.state.checkpoint.manifest import MODEL, OPTIMIZER
+from optplan.runtime.state.checkpoint.matching import Match, SavedState, StoredState
+from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, DenseState, ModelState
+from optplan.runtime.state.checkpoint.saved import DAMAGED, Saved
+from optplan.runtime.state.checkpoint.stored import Stored
+from optplan.runtime.state.checkpoint.table_names import under_keys_of
+from optplan.runtime.state.live import STEP
+from optplan.runtime.state.optimizer_state import FIRST_STATE
 
 
-def load_checkpoint(
+@torch.inference_mode(False)
+@torch.no_grad()
+def load(
     folder: Path,
-    plan: Plan,
-    held: Mapping[str, list[HeldShard]],
-    ranks: Ranks,
-    extra: dict[str, Any] | None,
-    weights_only: bool,
-) -> tuple[int, float | None]:
-    with_state = not (weights_only or plan.job.inference)
-    with ranks.together(), naming_failures(folder, "the checkpoint is damaged"):
-        manifest = Manifest.read(folder)
-        manifest.require_fit(plan, with_state)
-        reader = _PatchReader(
-            folder / manifest.save / TABLES, manifest, STATE_NAMES[plan.job.optimizer] if with_state else ()
-        )
-        if extra and not (folder / manifest.save / EXTRA).is_dir():
-            raise InvalidInput(f"{folder}: the checkpoint was saved without extra state")
-    if extra:
-        call(dcp.load, extra, folder / manifest.save / EXTRA, ranks)
-    with ranks.together(), naming_failures(folder, "the checkpoint is damaged, and was only partly loaded"):
-        for name, shards in held.items():
-            for shard in shards:
-                for rows in shard.chunks():
-                    shard.write(rows, reader.read(name, rows, shard.shard.columns))
-    return (manifest.steps, manifest.learning_rate) if with_state else (0, None)
+    state: ModelState,
+    extra: dict[Any, Any] | None,
+    dense: DenseOptimizer = DenseOptimizer(),  # noqa: B008
+    model_key: str = MODEL,
+    optimizer_key: str | None = OPTIMIZER,
+    *,
+    restarts: bool = False,
+    review: Callable[[Match], None] = lambda match: None,
+) -> None:
+    """Checks all of the checkpoint on all ranks before it changes anything.
+
+    Args:
+        optimizer_key: With `None`, the optimizer's state stays as it is, or starts anew if `restarts`.
+        review: Hears of what will not carry over as it was, and may raise.
+    """
+    ranks = state.ranks
+    with ranks.together():
+        saved = Saved.open(folder, ranks.rank, state.has_only_tables)
+        others = None if extra is None else Extra(extra, saved, state)
+        if saved.manifest.has_only_tables:
+            _leave_dense_to(others, state, folder)
+        fitted = saved
+        if saved.manifest.has_only_tables or state.has_only_tables:
+            fitted = under_keys_of(state, saved, model_key, optimizer_key)
+        match = Match(fitted, state, dense.states, model_key, optimizer_key)
+        review(match)
+        needed = {key: fitted.values[key] for key in match.keys()}  # noqa: SIM118
+    saved.verify([*needed.values(), *(others.needed if others else ())], ranks)
+    with ranks.together(), naming_failures(folder, DAMAGED):
+        steps = {key: _count(needed[stored]) for key, stored in match.step_keys.items()}
+        steps |= fitted.manifest.steps if optimizer_key else dict.fromkeys(state.tables if restarts else (), 0)
+        for key, parameter in state.table_parameters.items():
+            # TorchRec saves no count, and Adagrad's first step would set the sums to their initial value.
+            if match.sources.get(key, {}).keys() == {FIRST_STATE}:
+                steps.setdefault(key, max(parameter.steps, 1))
+        if others:
+            others.prepare()
+
+    with ranks.together(), naming_failures(folder, "the checkpoint was only partly loaded"):
+        values, paths = flatten_state_dict(state.dense)
+        for key, value in values.items():
+            set_element(state.dense, paths[key], _loaded(needed[f"{model_key}.{key}"], value))
+        # Of a shared collection's paths, the first must win: TorchRec may have left another unsharded and untrained.
+        for key, table in reversed(state.tables.items()):
+            _load_table(needed, f"{model_key}.{key}", table, {} if restarts else match.sources.get(key))
+        for key, labels in match.dense_values.items():
+            own = dense.states[key]
+            own.values.update({label: _dense_value(needed[stored], own, label) for label, stored in labels.items()})
+        for key, source in match.into_dense.items():
+            _load_dense_state(needed, f"{model_key}.{key}", dense.states[key], source, steps.get(key, 0))
+        if optimizer_key and len(dense.groups) == len(saved.manifest.groups):
+            for group, settings in zip(dense.groups, saved.manifest.groups, strict=True):
+                _set_group(group, settings)
+        state.resume(steps, fitted.manifest.rates if optimizer_key else {})
+        if others:
+            others.fill()
 
 
-class _PatchReader(dcp.DefaultLoadPlanner):
-    """Reads any rectangle of a saved table. It is its own planner, which tells torch's reader where values go."""
+def _leave_dense_to(extra: Extra | None, state: ModelState, folder: Path) -> None:
+    """A checkpoint of the tables alone serves a whole model only if `extra` has the rest of that."""
+    tensors = {_address(tensor) for tensor in (extra.tensors if extra else ())}
+    tables = {key: state.dense[key] for key in state.data_parallel}
+    others = {key: value for key, value in state.dense.items() if key not in tables and isinstance(value, Tensor)}
+    faults = [f"it lacks {key!r}" for key, value in others.items() if _address(value) not in tensors]
+    refuse(
+        folder, faults, "; ShardedEmbeddings.save wrote it, so ask for the rest of the model as it was saved, in extra"
+    )
+    state.dense = tables
 
-    def __init__(self, folder: Path, manifest: Manifest, states: tuple[str, ...]) -> None:
-        super().__init__()
-        self._manifest, self._states = manifest, states
-        self._targets: dict[MetadataIndex, torch.Tensor] = {}
-        self._reader = dcp.FileSystemReader(folder)
-        metadata = self._reader.read_metadata()
-        self._reader.set_up_storage_reader(metadata, is_coordinator=False)
-        self._chunks = {
-            key: np.array([(*chunk.offsets, *chunk.sizes) for chunk in tensor.chunks])
-            for key, tensor in metadata.state_dict_metadata.items()
-            if isinstance(tensor, TensorStorageMetadata)
-        }
-        ends: dict[str, int] = {}
-        for stored in metadata.storage_data.values():
-            ends[stored.relative_path] = max(ends.get(stored.relative_path, 0), stored.offset + stored.length)
-        for name, end in ends.items():
-            if (folder / name).stat().st_size < end:
-                raise InvalidInput(f"{folder / name}: the checkpoint is damaged; this file is cut short")
 
-    def read(self, table: str, rows: range, columns: range) -> list[Patch]:
-        keys = keys_of(table, self._states)
-        chunks = self._chunks[keys[0]]
-        near = chunks[(chunks[:, 0] < rows.stop) & (rows.start < chunks[:, 0] + chunks[:, 2])]
-        patches, items = [], []
-        self._targets = {}
-        for row, column, height, width in near.tolist():
-            down, across = overlap(rows, range(row, row + height)), overlap(columns, range(column, column + width))
-            if across:
-                wanted = [self._item(table, key, key != keys[0], (row, column), down, across) for key in keys]
-                patches.append(Patch(down.start, across.start, [self.resolve_tensor(item) for item in wanted]))
-                items += wanted
-        if sum(patch.values[0].numel() for patch in patches) != len(rows) * len(columns):
-            raise InvalidInput(f"the checkpoint is damaged; it lacks a part of table {table!r}")
-        self._reader.read_data(LoadPlan(items), self).wait()
-        return patches
+def _address(tensor: Any) -> int:
+    return getattr(tensor, "_local_tensor", tensor).data_ptr()
 
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        return self._targets[read_item.dest_index]
 
-    def _item(
-        self, table: str, key: str, is_state: bool, chunk: tuple[int, int], down: range, across: range
-    ) -> ReadItem:
-        row, column = chunk
-        if is_state and self._manifest.optimizer is Optimizer.ROWWISE_ADAGRAD:
-            column = self._manifest.tables[table].column_starts.index(column)
-            across = range(column, column + 1)
-        index, size = MetadataIndex(key, (row, column)), torch.Size([len(down), len(across)])
-        self._targets[index] = torch.empty(size)
-        within = torch.Size([down.start - row, across.start - column])
-        return ReadItem(LoadItemType.TENSOR, index, torch.Size([0, 0]), index, within, size)
+def _loaded(stored: Stored, value: Any) -> Any:
+    return stored.fill(value) if isinstance(value, Tensor) and stored.shape is not None else stored.value()
+
+
+def _count(stored: Stored) -> int:
+    return int(torch.as_tensor(stored.value()).max())
+
+
+def _load_table(values: Mapping[str, Stored], key: str, table: LocalTable, source: SavedState | None) -> None:
+    """Without a source, the table's state is left as it is, and with an empty one it starts anew."""
+    for shard, rows in table.spans():
+        if source:
+            states = [_read_state(values, key, source[name], rows, shard.columns) for name in table.states]
+        else:
+            kept = () if source is None else table.states.values()
+            states = [torch.zeros(len(rows), 1 if by_row else len(shard.columns)) for by_row in kept]
+        shard.write(rows, [values[key].read(rows, shard.columns), *states])
+
+
+def _dense_value(stored: Stored, own: DenseState, label: str) -> Any:
+    """torch's optimizers keep a count of steps on the host, and the rest with the parameter and sharded like it."""
+    if label in own.values or not stored.shape:
+        return _loaded(stored, own.values.get(label))
+    if stored.shape == tuple(own.parameter.shape):
+        return stored.fill(torch.empty_like(own.parameter.detach(), dtype=stored.dtype))
+    return stored.value().to(own.parameter.device)
+
+
+def _load_dense_state(values: Mapping[str, Stored], key: str, own: DenseState, source: SavedState, steps: int) -> None:
+    """Gives the dense optimizer the state of a table that has become data-parallel."""
+    rows, columns = map(range, own.parameter.shape)
+    for name, stored in source.items():
+        name = ("exp_avg" if own.is_adam else "sum") if name == FIRST_STATE else name
+        own.values[name] = _read_state(values, key, stored, rows, columns).to(own.parameter)
+    if own.is_adam:
+        own.values[STEP] = torch.tensor(float(steps)).to(own.values.get(STEP, torch.empty(0)))
+
+
+def _read_state(values: Mapping[str, Stored], key: str, stored: StoredState, rows: range, columns: range) -> Tensor:
+    if stored.is_by_row:
+        return values[stored.key].read_by_row(values[key], rows, columns)
+    return values[stored.key].read(rows, columns)
+
+
+def _set_group(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    for name in settings.keys() & group.keys():
+        group[name] = group[name].fill_(settings[name]) if isinstance(group[name], Tensor) else settings[name]

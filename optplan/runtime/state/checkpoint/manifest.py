@@ -1,87 +1,74 @@
-"""The small file that says which save in a checkpoint's folder is complete, and what it holds."""
+"""What a checkpoint says beyond its values, and the file that lists them all."""
 
-import json
-import re
-from dataclasses import asdict, dataclass
+import hashlib
+import os
+import pickle
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from optplan.files.atomic import atomic_writer
-from optplan.models.common.enums import Optimizer
-from optplan.models.common.errors import InvalidInput, PlanMismatch
-from optplan.models.common.text_files import read_text
-from optplan.models.common.validation import choice, format_version, whole_number
-from optplan.plan import Plan
-from optplan.runtime.lookups.table_settings import checked_learning_rate
+from torch.distributed.checkpoint.metadata import Metadata
 
-FORMAT_VERSION = 1
-FILE_NAME = "optplan-checkpoint.json"
-SAVE_NAME = re.compile("save-[0-9a-f]{16}")
-TABLES, EXTRA = "tables", "extra"  # the two distributed checkpoints within a save
+from optplan.models.common.errors import InvalidInput, about
+from optplan.models.common.validation import format_version
 
-
-@dataclass(frozen=True)
-class SavedTable:
-    """Row-wise state has one column for each of `column_starts`."""
-
-    rows: int
-    dim: int
-    column_starts: list[int]
+FORMAT_VERSION = 2
+METADATA = ".metadata"
+MODEL, OPTIMIZER, EXTRA = "model", "optimizer", "extra"
+_SEAL = b"optplan sha256 "  # it and the hash follow the pickle, where torch does not look
+_HASH_BYTES = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class Manifest:
-    """`optimizer` is `None` for a save of an inference plan."""
+    """Each dict is by the key of a table's weights in the model.
 
-    save: str
-    optimizer: Optimizer | None
-    steps: int
-    learning_rate: float | None
-    tables: dict[str, SavedTable]
+    Attributes:
+        has_only_tables: Whether `ShardedEmbeddings` saved it, so that its tables go by their names in the plan.
+        tables: The tables that the sparse optimizer trained, as against those of a dense one.
+        rates: Of the tables that backward stepped: the rate then, and that of their `TableSettings` or `None`.
+        groups: What a scheduler may have changed in each group of the dense optimizer.
+        outlines: How each rank's `extra` was nested.
+    """
 
-    @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        path = folder / FILE_NAME
-        if not path.is_file():
-            raise InvalidInput(f"{folder}: there is no complete checkpoint here ({FILE_NAME} is missing)")
-        text = read_text(path)
-        try:
-            data = json.loads(text)
-            format_version(data["format_version"], FORMAT_VERSION)
-            if not SAVE_NAME.fullmatch(data["save"]):
-                raise InvalidInput(f"{data['save']!r} is not the name of a save")
-            return cls(
-                data["save"],
-                data["optimizer"] and choice("optimizer", data["optimizer"], Optimizer),
-                whole_number("steps", data["steps"], 0, 2**63),
-                data["learning_rate"] and checked_learning_rate(data["learning_rate"]),
-                {name: SavedTable(**table) for name, table in data["tables"].items()},
-            )
-        except InvalidInput as error:
-            raise InvalidInput(f"{path}: {error}") from None
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InvalidInput(f"{path}: it is damaged ({type(error).__name__}: {error})") from None
-
-    def write(self, folder: Path) -> None:
-        with atomic_writer(folder / FILE_NAME) as file:
-            json.dump({"format_version": FORMAT_VERSION, **asdict(self)}, file)
-
-    def require_fit(self, plan: Plan, with_state: bool) -> None:
-        for table in plan.job.tables:
-            saved = self.tables.get(table.name)
-            if saved is None:
-                raise PlanMismatch(f"the checkpoint has no table {table.name!r}")
-            if (saved.rows, saved.dim) != (table.rows, table.dim):
-                raise PlanMismatch(
-                    f"table {table.name!r} is {saved.rows} x {saved.dim} in the checkpoint, "
-                    f"and {table.rows} x {table.dim} in the plan"
-                )
-        if with_state and self.optimizer is not plan.job.optimizer:
-            raise PlanMismatch(
-                f"the checkpoint has the state of {self.optimizer or 'no optimizer'}, and the plan uses "
-                f"{plan.job.optimizer}; pass weights_only=True to start the state anew"
-            )
+    model_key: str = MODEL
+    optimizer_key: str | None = OPTIMIZER
+    has_only_tables: bool = False
+    tables: list[str] = field(default_factory=list)
+    steps: dict[str, int] = field(default_factory=dict)
+    rates: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    outlines: list[dict[Any, Any]] = field(default_factory=list)
 
 
-def keys_of(table: str, state_names: tuple[str, ...]) -> list[str]:
-    """The names of a table's tensors in the distributed checkpoint."""
-    return [f"{table}.{part}" for part in ("weight", *state_names)]
+def own_key(key: str, rank: int) -> str:
+    """Where a rank saves a value that it does not share with rank 0."""
+    return f"optplan.rank{rank}.{key}"
+
+
+def write_metadata(path: Path, metadata: Metadata, manifest: Manifest) -> None:
+    vars(metadata)["optplan"] = {"format_version": FORMAT_VERSION, **vars(manifest)}
+    data = pickle.dumps(metadata)
+    with open(path, "wb") as file:
+        file.write(data + _SEAL + hashlib.sha256(data).digest())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_metadata(folder: Path) -> tuple[Metadata, Manifest | None]:
+    """There is no manifest where torch, or the first release of `save_checkpoint`, wrote the checkpoint."""
+    path = folder / METADATA
+    data = path.read_bytes()
+    body, seal = data[: -len(_SEAL) - _HASH_BYTES], data[-len(_SEAL) - _HASH_BYTES :]
+    is_intact = seal == _SEAL + hashlib.sha256(body).digest()
+    damaged = InvalidInput(f"{path}: the checkpoint is damaged; this file does not match its checksum")
+    if seal.startswith(_SEAL) and not is_intact:
+        raise damaged
+    metadata = pickle.loads(data)
+    if (fields := vars(metadata).get("optplan")) is None:
+        return metadata, None
+    if not is_intact:
+        raise damaged
+    with about(path):
+        format_version(fields.pop("format_version"), FORMAT_VERSION)
+    return metadata, Manifest(**fields)

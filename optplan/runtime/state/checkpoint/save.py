@@ -1,124 +1,107 @@
-"""Writes a checkpoint beside the last one, and then switches to it in one step."""
+"""Saves a model, as `dcp.save` would the state dicts of it and of its fused optimizer under TorchRec."""
 
-import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
+import hashlib
+import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch import Tensor
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
-from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import InvalidInput
-from optplan.plan import Plan
-from optplan.runtime.comm.ranks import Ranks
-from optplan.runtime.state.checkpoint.calls import Writer, call, naming_failures
-from optplan.runtime.state.checkpoint.manifest import EXTRA, SAVE_NAME, TABLES, Manifest, SavedTable, keys_of
-from optplan.runtime.state.table_state import HeldShard, read_all, state_names, weight_type
+from optplan.runtime.state.checkpoint.errors import naming_failures
+from optplan.runtime.state.checkpoint.extra import expanded, outline_of
+from optplan.runtime.state.checkpoint.manifest import (
+    EXTRA,
+    METADATA,
+    MODEL,
+    OPTIMIZER,
+    Manifest,
+    own_key,
+    read_metadata,
+)
+from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, ModelState, label_of
+from optplan.runtime.state.checkpoint.writer import write
+from optplan.runtime.state.live import WEIGHT, live_matrix
+from optplan.runtime.state.table_tensor import TableTensor
+
+SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers change in a group
 
 
-def save_checkpoint(
+def save(
     folder: Path,
-    plan: Plan,
-    held: Mapping[str, list[HeldShard]],
-    steps: int,
-    learning_rate: float | None,
-    ranks: Ranks,
-    extra: dict[str, Any] | None,
+    state: ModelState,
+    extra: object,
+    dense: DenseOptimizer = DenseOptimizer(),  # noqa: B008
+    model_key: str = MODEL,
+    optimizer_key: str | None = OPTIMIZER,
 ) -> None:
-    manifest = Manifest(
-        save=ranks.share(f"save-{secrets.token_hex(8)}"),
-        optimizer=None if plan.job.inference else plan.job.optimizer,
-        steps=steps,
-        learning_rate=learning_rate,
-        tables={t.name: SavedTable(t.rows, t.dim, plan[t.name].shards.column_starts) for t in plan.job.tables},
-    )
-    draft = folder / manifest.save
-    with ranks.together(), naming_failures(folder, "cannot write a checkpoint there"):
-        if ranks.rank == 0:
-            draft.mkdir(parents=True)
-    try:
-        with ranks.together():
-            if not draft.is_dir():  # or the last checkpoint would give way to one that lacks this rank's shards
-                raise InvalidInput(f"{folder}: this is not the folder that rank 0 saves to; all ranks must share one")
-        planner = _ChunkPlanner(plan, held, manifest, ranks.rank)
-        call(dcp.save, {}, draft / TABLES, ranks, planner=planner, storage_writer=Writer(draft / TABLES))
-        if extra:
-            call(dcp.save, extra, draft / EXTRA, ranks, storage_writer=Writer(draft / EXTRA))
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    with ranks.together(), naming_failures(folder, "cannot finish the checkpoint"):
-        if ranks.rank == 0:
-            _switch(folder, manifest)
+    ranks, parameters = state.ranks, set(state.table_parameters.values())
+
+    def is_saved_as_table(value: object) -> bool:
+        matrix = live_matrix(value)
+        return bool(matrix and matrix.parameter in parameters and (optimizer_key or matrix.value == WEIGHT))
+
+    state.settle()
+    with ranks.together(), naming_failures(folder, "cannot save this state"):
+        if ranks.rank == 0 and state.has_only_tables:
+            _require_no_other_checkpoint(folder)
+        nested = {model_key: {key: TableTensor.of(table, 0) for key, table in state.tables.items()} | state.dense}
+        if optimizer_key is not None:
+            nested[optimizer_key] = {"state": _optimizer_state(state, dense)}
+        values, paths = flatten_state_dict(nested)
+        extra = expanded(extra)
+        if extra and any(key.startswith(f"{EXTRA}.") for key in values):
+            raise InvalidInput(f"{EXTRA!r} is where extra is saved, so the model and the optimizer need other keys")
+        more, more_paths = flatten_state_dict({EXTRA: extra})
+        outline = outline_of(extra, EXTRA, more, is_saved_as_table)
+        values |= {key: value for key, value in more.items() if not is_saved_as_table(value)}
+        digests = {key: _digest(value) for key, value in values.items() if ranks.size > 1 and not _is_sharded(value)}
+    first, paths = ranks.share(digests), paths | more_paths
+    for key in [key for key, digest in digests.items() if first.get(key, digest) != digest]:
+        values[own_key(key, ranks.rank)] = values.pop(key)
+    outlines = ranks.gather(outline) if not ranks.all(not outline) else []
+    manifest = Manifest(model_key, optimizer_key, state.has_only_tables, list(state.table_parameters or state.tables))
+    manifest.outlines = [outlines[0] if each == outlines[0] else each for each in outlines]  # so pickle has one copy
+    if optimizer_key is not None:
+        manifest.steps = {key: parameter.steps for key, parameter in state.table_parameters.items()}
+        manifest.rates = dict(state.rates())
+        manifest.groups = [{key: _plain(group[key]) for key in SCHEDULED if key in group} for group in dense.groups]
+    write(folder, values, {key: paths.get(key, (key,)) for key in values}, manifest, ranks)
 
 
-def _switch(folder: Path, manifest: Manifest) -> None:
-    for directory in (*(folder / manifest.save).iterdir(), folder / manifest.save):
-        _sync(directory)
-    manifest.write(folder)
-    _sync(folder)
-    for entry in folder.iterdir():
-        if SAVE_NAME.fullmatch(entry.name) and entry.name != manifest.save:
-            shutil.rmtree(entry, ignore_errors=True)
+def _optimizer_state(state: ModelState, dense: DenseOptimizer) -> dict[str, dict[str, Any]]:
+    counts, found = state.step_counts(), {name: own.values for name, own in dense.states.items()}
+    for key, table in state.tables.items():
+        found[key] = {f"{label_of(key)}.{name}": TableTensor.of(table, n) for n, name in enumerate(table.states, 1)}
+        found[key] |= counts.get(key, {})
+    return found
 
 
-def _sync(directory: Path) -> None:
-    """Makes the names in a directory outlast a power cut."""
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _require_no_other_checkpoint(folder: Path) -> None:
+    """Tables alone must not replace what a job has saved there itself, which they would not bring back."""
+    if (folder / METADATA).is_file():
+        try:
+            manifest = read_metadata(folder)[1]
+        except Exception:  # a damaged one is no loss
+            return
+        if manifest is None:
+            raise InvalidInput(
+                f"{folder}: it has another distributed checkpoint; give the tables a folder of their own"
+            )
 
 
-class _ChunkPlanner(dcp.DefaultSavePlanner):
-    """Lists a rank's shards in chunks of rows, and reads each only when the writer asks for it.
-
-    Of several copies of a table, only the first is written.
-    """
-
-    def __init__(self, plan: Plan, held: Mapping[str, list[HeldShard]], manifest: Manifest, rank: int) -> None:
-        super().__init__()
-        self._sharding, self._manifest = plan, manifest
-        self._sources: dict[MetadataIndex, tuple[HeldShard, range, int]] = {}
-        self._items = [
-            item
-            for name, shards in held.items()
-            if rank < (1 if plan[name].sharding_type is ShardingType.DATA_PARALLEL else plan.job.replica.world_size)
-            for shard in shards
-            for rows in _chunks(shard)
-            for item in self._items_of(shard, rows)
-        ]
-
-    def create_local_plan(self) -> SavePlan:
-        return SavePlan(self._items, planner_data={})
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        shard, rows, part = self._sources[write_item.index]
-        values = read_all([shard], rows, shard.shard.columns)[0].values[part]
-        return values.to(torch.float32 if part else weight_type(shard.shard.table)).contiguous()
-
-    def _items_of(self, held: HeldShard, rows: range) -> Iterator[WriteItem]:
-        shard, table = held.shard, held.shard.table
-        starts = self._manifest.tables[table.name].column_starts
-        for part, key in enumerate(keys_of(table.name, state_names(self._sharding, table.name))):
-            column, width, dim = shard.first_column, shard.width, table.dim
-            if part and shard.is_rowwise:
-                column, width, dim = starts.index(column), 1, len(starts)
-            chunk = ChunkStorageMetadata(torch.Size([rows.start, column]), torch.Size([len(rows), width]))
-            properties = TensorProperties(dtype=torch.float32 if part else weight_type(table))
-            index = MetadataIndex(key, chunk.offsets)
-            self._sources[index] = held, rows, part
-            data = TensorWriteData(chunk, properties, torch.Size([table.rows, dim]))
-            yield WriteItem(index, WriteItemType.SHARD, tensor_data=data)
+def _is_sharded(value: object) -> bool:
+    return hasattr(value, "__create_write_items__") or hasattr(value, "local_shards")
 
 
-def _chunks(shard: HeldShard) -> list[range]:
-    """The writer keeps each tensor's last chunk in memory until it has written all, so that chunk is a single row."""
-    *first, last = shard.chunks()
-    return [rows for rows in (*first, last[:-1], last[-1:]) if rows]
+def _digest(value: object) -> bytes:
+    if isinstance(value, Tensor):
+        data = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+        return hashlib.sha256(data).digest() + repr((value.shape, value.dtype)).encode()
+    return hashlib.sha256(pickle.dumps(value)).digest()
+
+
+def _plain(setting: Any) -> Any:
+    return tuple(map(float, setting)) if isinstance(setting, tuple | list) else float(setting)

@@ -21,8 +21,8 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 
 from optplan import InvalidInput, OptplanError
 from optplan.runtime.lookups import base
+from optplan.runtime.state.checkpoint import writer
 from optplan.torchrec import load_checkpoint, save_checkpoint
-from optplan.torchrec.checkpoints import save
 from tests.optplan.torchrec.checkpoints.jobs import SHAPES, Job, contents, peak_growth, with_warnings
 from tests.optplan.torchrec.test_training import ManagedCollision
 from tests.optplan.torchrec.training import random_features
@@ -190,7 +190,7 @@ def save_over(path):
     job.save(path)
     first, files = contents(path), sorted(path.iterdir())
     job.train([0])
-    full_disk = mock.patch.object(save._PiecePlanner, "resolve_data", side_effect=OSError("No space left on device"))
+    full_disk = mock.patch.object(writer, "_archive", side_effect=OSError("No space left on device"))
     with full_disk if dist.get_rank() == 1 else nullcontext(), pytest.raises(OptplanError, match="No space left"):
         save_checkpoint(path, job.model)
     dist.barrier()

@@ -156,8 +156,6 @@ def test_a_checkpoint_serves_for_inference_and_keeps_extra_state(tmp_path):
 
     assert served["counted"].count == 7
     torch.testing.assert_close(whole_weights(served), whole_weights(trained))
-    with pytest.warns(UserWarning, match="use optplan.torchrec.save_checkpoint"):
-        trained.state_dict()
 
 
 class Subclass(EmbeddingBagCollection):

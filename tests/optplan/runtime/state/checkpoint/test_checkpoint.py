@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,8 @@ from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.launch import LocalRanks
 from optplan.runtime.lookups import base
 from optplan.runtime.lookups.tbe import TbeLookup
-from optplan.runtime.state.checkpoint import save
-from optplan.runtime.state.checkpoint.manifest import FILE_NAME, Manifest
+from optplan.runtime.state.checkpoint import manifest, writer
+from optplan.runtime.state.checkpoint.saved import VERSION_1_FILE
 from tests.optplan.runtime.plans import assorted_tables, plan_of
 from tests.optplan.runtime.reference import EPS, SideBySide, all_state, this_rank
 
@@ -93,10 +94,10 @@ def test_tables_pass_through_in_chunks(tmp_path):
 
 def test_torch_reads_a_checkpoint_without_optplan(tmp_path):
     saved = train_and_save(plan_of(1, TABLES, "column_wise"), tmp_path)
-    state = {"t.weight": torch.zeros(6, 8)}
+    state = {"model": {"embedding_bags.t.weight": torch.zeros(6, 8)}}
     with pytest.warns(UserWarning, match="single process"):
-        dcp.load(state, checkpoint_id=tmp_path / Manifest.read(tmp_path).save / "tables")
-    assert torch.equal(state["t.weight"], saved["t"]["weight"])
+        dcp.load(state, checkpoint_id=tmp_path)
+    assert torch.equal(state["model"]["embedding_bags.t.weight"], saved["t"]["weight"])
 
 
 def save_and_fail(plan, folder, fault):
@@ -105,9 +106,9 @@ def save_and_fail(plan, folder, fault):
             os._exit(1)
         raise OSError(28, "No space left on device")
 
-    owner, name = (Manifest, "write") if fault == "die at the switch" else (save._ChunkPlanner, "resolve_data")
+    owner, name = (writer, "_switch" if fault == "die at the switch" else "_archive")
     embeddings = ShardedEmbeddings(plan, 0.01)
-    is_failing = this_rank() == (name != "write")
+    is_failing = this_rank() == (name != "_switch")
     with (
         patch.object(owner, name, fail if is_failing else getattr(owner, name)),
         pytest.raises(OptplanError, match=r"rank 1 could not save: .*No space left"),
@@ -127,7 +128,7 @@ def test_an_interrupted_save_leaves_the_last_one_usable(on_ranks, tmp_path, faul
     assert_close(load(single, tmp_path), saved, atol=0, rtol=0)
     (tmp_path / "notes").mkdir()
     train_and_save(single, tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {FILE_NAME, Manifest.read(tmp_path).save, "notes"}
+    assert {path.name for path in tmp_path.iterdir()} == {".metadata", next(tmp_path.glob("*.distcp")).name, "notes"}
 
 
 def test_version_1_still_loads():
@@ -138,16 +139,16 @@ def test_version_1_still_loads():
 
 
 def edit_manifest(folder, **changes):
-    (folder / FILE_NAME).write_text(json.dumps(json.loads((folder / FILE_NAME).read_text()) | changes))
+    (folder / VERSION_1_FILE).write_text(json.dumps(json.loads((folder / VERSION_1_FILE).read_text()) | changes))
 
 
 DAMAGE = {
-    "no complete checkpoint": lambda folder: (folder / FILE_NAME).unlink(),
-    "it is damaged": lambda folder: (folder / FILE_NAME).write_text('{"format_version": 1, "sa'),
+    "no complete checkpoint": lambda folder: (folder / VERSION_1_FILE).unlink(),
+    "damaged .JSONDecodeError": lambda folder: (folder / VERSION_1_FILE).write_text('{"format_version": 1, "sa'),
     "format_version 2.*upgrade": lambda folder: edit_manifest(folder, format_version=2),
     "not the name of a save": lambda folder: edit_manifest(folder, save="../elsewhere"),
     "cut short": lambda folder: os.truncate(next(folder.glob("*/tables/*.distcp")), 100),
-    "damaged .FileNotFoundError": lambda folder: next(folder.glob("*/tables/*.distcp")).unlink(),
+    "missing or cut": lambda folder: next(folder.glob("*/tables/*.distcp")).unlink(),
     "damaged .EOFError": lambda folder: os.truncate(next(folder.glob("*/tables/.metadata")), 0),
 }
 
@@ -165,11 +166,73 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(tmp_path, message):
 
 @pytest.mark.parametrize(
     ("table", "message"),
-    [(Table("u", 6, 8), "no table 'u'"), (Table("t", 7, 8), "6 x 8 in the checkpoint"), (TABLES[0], "weights_only")],
+    [
+        (Table("u", 6, 8), "no table 'u'"),
+        (Table("t", 7, 8), r"\(6, 8\), and needs \(7, 8\)"),
+        (TABLES[0], "weights_only"),
+    ],
 )
 def test_a_checkpoint_of_other_tables_or_state_is_refused(table, message):
     with pytest.raises(PlanMismatch, match=message):
         load(plan_of(1, [table], optimizer="adam"), VERSION_1)
+
+
+def zero_4_kib(folder):
+    with open(max(folder.rglob("*.distcp"), key=lambda file: file.stat().st_size), "r+b") as file:
+        file.seek(20_000)
+        file.write(bytes(4096))
+
+
+def load_zeroed(plan, folder):
+    train_and_save(plan, folder)
+    if this_rank() == 0:
+        zero_4_kib(folder)
+    embeddings = ShardedEmbeddings(plan)
+    before = all_state(embeddings)
+    with pytest.raises(InvalidInput, match=r"damaged; 'model.embedding_bags.t.weight' does not match its checksum"):
+        embeddings.load(folder)
+    assert_close(all_state(embeddings), before, atol=0, rtol=0)
+
+
+def test_zeroed_weights_are_refused_on_every_rank_and_change_nothing(on_ranks, tmp_path):
+    on_ranks(2, load_zeroed, plan_of(2, [Table("t", 1000, 16)], "table_wise"), tmp_path)
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_flipped_bit_is_refused_unless_it_is_in_a_released_files_padding(tmp_path, is_released):
+    plan, rng = plan_of(1, TABLES, optimizer="rowwise_adagrad"), random.Random(0)
+    folder = shutil.copytree(VERSION_1, tmp_path / "copy")
+    embeddings, refused = ShardedEmbeddings(plan), 0
+    embeddings.load(folder)
+    if not is_released:
+        embeddings.save(folder)
+    saved = all_state(embeddings)
+    for file in [*folder.rglob("*.distcp"), *folder.glob(".metadata")]:
+        intact = file.read_bytes()
+        for place in rng.sample(range(len(intact)), 40):
+            file.write_bytes(intact[:place] + bytes([intact[place] ^ 1 << rng.randrange(8)]) + intact[place + 1 :])
+            try:
+                embeddings.load(folder)
+            except InvalidInput:
+                refused += 1
+            assert_close(all_state(embeddings), saved, atol=0, rtol=0)
+        file.write_bytes(intact)
+    assert refused > 10 if is_released else refused == 80
+
+
+def test_a_later_format_is_refused(tmp_path):
+    embeddings = ShardedEmbeddings(plan_of(1, TABLES))
+    with patch.object(manifest, "FORMAT_VERSION", 3):
+        embeddings.save(tmp_path)
+    with pytest.raises(InvalidInput, match=r"format_version 3.*upgrade"):
+        embeddings.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_tables_alone_do_not_replace_a_jobs_own_checkpoint(tmp_path):
+    dcp.save({"dense": torch.ones(3)}, checkpoint_id=tmp_path)
+    with pytest.raises(InvalidInput, match="a folder of their own"):
+        ShardedEmbeddings(plan_of(1, TABLES)).save(tmp_path)
 
 
 def test_weights_only_starts_the_optimizer_anew():
@@ -198,4 +261,4 @@ def save_to_a_folder_for_each_rank(plan, folder):
 
 def test_a_folder_that_the_ranks_do_not_share_is_refused_and_the_last_save_kept(on_ranks, tmp_path):
     on_ranks(2, save_to_a_folder_for_each_rank, plan_of(2, TABLES, "table_row_wise"), tmp_path)
-    assert len(list(tmp_path.glob("*/save-*"))) == 1
+    assert len(list(tmp_path.glob("*/*"))) == 3
