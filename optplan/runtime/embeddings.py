@@ -35,6 +35,7 @@ from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.state import table_state
 from optplan.runtime.state.blocks import LocalTable
+from optplan.runtime.state.lone_loads import LoneLoads
 from optplan.runtime.state.optimizer_state import hold_table_state
 from optplan.runtime.state.reshard import Move
 from optplan.runtime.state.table_module import TableModule, add_at
@@ -129,7 +130,8 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
             on_failure.pop_all()
         self._prefetcher = Prefetcher(f"{self._name}-ids", self.device)
         self._trainer = Trainer(self, fused_optimizer, on_adoption=hold_table_state)
-        self.loads = 0
+        self.loads, self.lone_loads = 0, LoneLoads(ranks, self._name)
+        self._local_tables: dict[str, LocalTable] = {}
         self.table_modules: dict[str, TableModule] = {}
         self._attach(runner)
         adapt_join()
@@ -292,6 +294,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def note_load(self, table: str, drift: int) -> None:
         """Is called when a table has been loaded, with the `drift` that it had."""
         self.loads += 1
+        self.lone_loads.note()
         if self._runner.averager:
             self._runner.averager.resume(table, drift)
 
@@ -367,7 +370,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def _attach(self, runner: StepRunner) -> None:
         self._trainer.attach(runner, self._per_table)
         old, self.table_modules = self.table_modules, {}
-        self._local_tables: dict[str, LocalTable] = {}
+        self._local_tables = {}
         self._modules.clear()
         for name, parameter in self.table_parameters.items():
             self.table_modules[name] = old.get(name) or TableModule(parameter)
@@ -408,6 +411,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
             inputs = self._prefetcher.take(self._runner, batch, tables)
         if isinstance(inputs, BadBatch):
             raise self._step_ranks.first_error(inputs.error) or OptplanError("another rank refused its batch")
+        self.lone_loads.check()
         # Within a `Join`, a rank may have no next batch, and would not take part in a prefetch during backward.
         return Step(self._runner, inputs, None if self._trainer.shadow else self._prefetcher.advance)
 

@@ -65,12 +65,12 @@ def live_matrix(value: object) -> LiveMatrix | None:
     return value.matrix if isinstance(value, TableTensor) and isinstance(value.matrix, LiveMatrix) else None
 
 
-def _layout(parameter: TableParameter, value: str, is_flat: bool) -> tuple[tuple[int, ...] | None, list[Tile]]:
+def _layout(parameter: TableParameter, value: str, is_flat: bool) -> tuple[tuple[int, ...], list[Tile]]:
     if value == STEP:
         return (), [Tile(range(1), range(1), _Steps(parameter), 0, 0)]
     table = parameter.owner.local_table(parameter.table_name)
     names = [WEIGHT, *table.states]
-    return layout(table, names.index(value), is_flat) if value in names else (None, [])
+    return layout(table, names.index(value), is_flat) if value in names else ((), [])
 
 
 class _Steps:

@@ -156,7 +156,7 @@ class _Loader:
     def load_tables(self, optimizer: Optimizer) -> None:
         pending, self._pending = self._pending, []
         for own, given in pending:
-            own.take(given)
+            own.load(given)
         optimizer.state = _States(dict, optimizer.state)
         if optimizer.state:
             _add_entries(optimizer)

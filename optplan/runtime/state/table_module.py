@@ -52,10 +52,11 @@ class TableModule(nn.Module):
         own, given = live_tensor(self.weight), state_dict.get(prefix + WEIGHT, self.weight)
         if given is self.weight:  # which `set_state_dict` also puts in for what a full state dict lacks
             missing_keys.append(prefix + WEIGHT)
+            self.weight.owner.lone_loads.note()  # a rank may be given only the tables that it holds
         elif fault := own.fault_of(given):
             error_msgs.append(f"cannot load {prefix + WEIGHT}: {fault}")
         else:
-            own.take(given)
+            own.load(given)
 
 
 def add_at(parent: nn.Module, path: str, module: nn.Module) -> None:

@@ -47,11 +47,11 @@ class TableTensor(Tensor):
         return cls(Matrix(height, width, torch.float32 if part else table.dtype, lambda: tiles), shape)
 
     def fault_of(self, given: Any) -> str | None:
-        """Why `take` cannot load a value."""
-        if not isinstance(given, Tensor | np.ndarray) or (
-            type(given) in (Tensor, torch.nn.Parameter) and given.is_meta
-        ):
-            return f"it needs a tensor with values, not {'a meta one' if isinstance(given, Tensor) else type(given)}"
+        """Why `load` cannot load a value."""
+        if type(given) in (Tensor, torch.nn.Parameter) and given.is_meta:
+            return "it needs a tensor with values, not a meta one"
+        if not isinstance(given, Tensor | np.ndarray):
+            return f"it needs a tensor, not a {type(given).__name__}"
         if tuple(given.shape) != tuple(self.shape):
             return f"size mismatch: it has the shape {tuple(self.shape)}, and was given {tuple(given.shape)}"
         if isinstance(given, TableTensor) and given.matrix.unfilled > 0:
@@ -64,7 +64,7 @@ class TableTensor(Tensor):
             )
         return None
 
-    def take(self, given: Any) -> None:
+    def load(self, given: Any) -> None:
         """Loads this rank's part of a tensor of any kind, or of an array."""
         if not self._is_same(given):
             self.matrix.write(self._tiles_of(given))
@@ -79,7 +79,7 @@ class TableTensor(Tensor):
     def tolist(self) -> Any:
         return self.whole().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"TableTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     @classmethod
@@ -242,4 +242,5 @@ def _compact(values: Tensor) -> Tensor:
     start = values.storage_offset() * values.itemsize
     if values.untyped_storage().nbytes() == values.nbytes:
         return values
-    return values.new_empty(0).set_(values.untyped_storage()[start : start + values.nbytes], 0, values.shape)
+    storage = values.untyped_storage()[start : start + values.nbytes]
+    return values.new_empty(0).set_(storage, 0, values.shape, values.stride())

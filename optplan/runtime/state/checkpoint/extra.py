@@ -94,8 +94,8 @@ class Extra:
         if isinstance(outline, str):
             return self._restore_value(given, self._saved.values[outline], key, is_state)
         if isinstance(outline, list):
-            own = dict(_items(given)) if isinstance(given, list) else {}
-            return [self._restore(own.get(i, _ABSENT), each, f"{key}.{i}", is_state) for i, each in enumerate(outline)]
+            old = dict(_items(given)) if isinstance(given, list) else {}
+            return [self._restore(old.get(i, _ABSENT), each, f"{key}.{i}", is_state) for i, each in enumerate(outline)]
         own = given if isinstance(given, Mapping) else {}
         outline = _keyed_like(own, outline)
         if _is_optimizer(own) and _is_optimizer(outline) and isinstance(outline["param_groups"], list):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from optplan.runtime.state.checkpoint.errors import refuse
 from optplan.runtime.state.checkpoint.model_state import ModelState
 from optplan.runtime.state.checkpoint.saved import Saved
+from optplan.runtime.state.checkpoint.stored import Stored
 
 _TABLE_KEY = re.compile(r"(?:(.*)\.)?(?:embedding_bags|embeddings)\.(.+)\.weight", re.DOTALL)
 
@@ -16,7 +17,8 @@ def under_keys_of(state: ModelState, saved: Saved, model_key: str, optimizer_key
     old, faults = saved.manifest, []
     weights, states = f"{old.model_key}.", f"{old.optimizer_key}.state."
     keys = [key.removeprefix(weights) for key in saved.values if key.startswith(weights)]
-    by_name, labels = defaultdict(list), defaultdict(dict)
+    by_name: dict[str, list[str]] = defaultdict(list)
+    labels: dict[str, dict[str, Stored]] = defaultdict(dict)
     for key in keys:
         for name in _names(key, old.has_only_tables):
             by_name[name].append(key)

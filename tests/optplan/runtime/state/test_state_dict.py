@@ -18,10 +18,11 @@ from torch.testing import assert_close
 
 from optplan import InvalidInput, OptplanError, Plan, Table
 from optplan.runtime import ShardedEmbeddings
+from optplan.runtime.launch import LocalRanks
 from optplan.runtime.lookups import base
 from optplan.runtime.lookups.cache.lookup import KeyValueLookup
 from optplan.runtime.state.blocks import Block
-from tests.optplan.runtime.plans import plan_of
+from tests.optplan.runtime.plans import batch_of, plan_of
 from tests.optplan.runtime.reference import all_state, this_rank
 from tests.optplan.runtime.state.jobs import TABLES, Job
 
@@ -96,6 +97,23 @@ def load_too_little(plan, path):
 
 def test_a_load_that_lacks_some_rows_raises(on_ranks, tmp_path):
     on_ranks(2, load_too_little, plan_of(2, TABLES, "table_row_wise", optimizer="adagrad"), tmp_path)
+
+
+def load_on_some_ranks(plan):
+    job, state = Job(plan), Job(None, "sgd").model.state_dict()
+    for rank in range(2):
+        if this_rank() == rank:
+            job.model.load_state_dict(state)
+        dist.barrier()
+    job.train([0])
+    if this_rank() == 0:
+        job.model.load_state_dict(state)
+    job.embeddings(batch_of(TABLES, 0))
+
+
+def test_ranks_may_load_in_turn_but_a_load_on_one_alone_ends_the_job():
+    with LocalRanks(2) as ranks, pytest.raises(OptplanError, match="only 1 of 2 ranks loaded"):
+        ranks.run(load_on_some_ranks, plan_of(2, TABLES, "table_row_wise"), timeout=60)
 
 
 def test_wrong_keys_and_values_are_reported_as_torch_does():
