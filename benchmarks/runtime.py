@@ -4,12 +4,14 @@
 
 Both sides get the same placement, the fused kernel and the same KeyedJaggedTensors. A step is the embeddings' forward
 and backward, from a prebuilt gradient for each feature. The sides take turns, and each figure is a median.
+optplan runs twice: backward steps the tables, as it does for the peer, or else a torch optimizer does.
 The type `dlrm` is a whole training step of TorchRec's DLRM through `shard`, and each side there has its own plan.
 """
 
 import argparse
 import logging
 import os
+import statistics
 import time
 from collections.abc import Callable
 from itertools import cycle, product
@@ -26,7 +28,7 @@ from torchrec.distributed import DistributedModelParallel
 
 from optplan import Placement, Plan, ShardingType, Table, Topology
 from optplan.models.sharding.splits import make_shards
-from optplan.runtime import Batch, ShardedEmbeddings
+from optplan.runtime import Batch, RowwiseAdagrad, ShardedEmbeddings
 from optplan.runtime.launch import LocalRanks
 from optplan.runtime.synthetic import random_batch
 from optplan.torchrec import JobModel, to_sharding_plan
@@ -37,6 +39,7 @@ BARE = "bare_tbe"
 DLRM = "dlrm"
 BATCHES = 4
 STEPS_PER_TURN = 2
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rowwise_adagrad": RowwiseAdagrad}
 
 
 def make_plan(args: argparse.Namespace, case: str, batch_size: int, pooling: float) -> Plan:
@@ -60,6 +63,18 @@ def keyed(batch: Batch) -> KeyedJaggedTensor:
 def our_step(plan: Plan, gradients: list[torch.Tensor]) -> Step:
     embeddings = ShardedEmbeddings(plan, 0.01)
     return lambda batch: torch.autograd.backward(list(embeddings(keyed(batch)).values()), gradients)
+
+
+def our_step_by_optimizer(plan: Plan, gradients: list[torch.Tensor]) -> Step:
+    embeddings = ShardedEmbeddings(plan)
+    optimizer = OPTIMIZERS[plan.job.optimizer](embeddings.parameters(), lr=0.01)
+
+    def step(batch: Batch) -> None:
+        torch.autograd.backward(list(embeddings(keyed(batch)).values()), gradients)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 def torchrec_step(plan: Plan, gradients: list[torch.Tensor]) -> Step:
@@ -98,7 +113,7 @@ def bare_step(plan: Plan, gradients: list[torch.Tensor], batches: list[Batch]) -
 
 
 def measure(plan: Plan, seconds: float, is_dlrm: bool) -> list[float]:
-    """This rank's median seconds per step: ours, the peer's, and for the DLRM that of its dense part alone."""
+    """This rank's median seconds per step: ours, the peer's, and ours by an optimizer or the DLRM's dense part's."""
     job, rank = plan.job, dist.get_rank()
     torch.set_num_threads(1)
     batches = [random_batch(job.tables, job.batch_size, seed=BATCHES * rank + index) for index in range(BATCHES)]
@@ -108,7 +123,7 @@ def measure(plan: Plan, seconds: float, is_dlrm: bool) -> list[float]:
         steps = [lambda batch, step=step: step(keyed(batch)) for step in dlrm_steps(job, list(map(keyed, batches)))]
     else:
         peer = bare_step(plan, gradients, batches) if dist.get_world_size() == 1 else torchrec_step(plan, gradients)
-        steps = [our_step(plan, gradients), peer]
+        steps = [our_step(plan, gradients), peer, our_step_by_optimizer(plan, gradients)]
     times: dict[Step, list[float]] = {step: [] for step in steps}
     for step, batch in product(times, batches):
         step(batch)
@@ -134,19 +149,24 @@ def main() -> None:
     parser.add_argument("--tables", type=int, default=26)
     parser.add_argument("--rows", type=int, default=50_000, help="data-parallel tables have at most 1,000")
     parser.add_argument("--dim", type=int, default=64)
-    parser.add_argument("--optimizer", default="rowwise_adagrad", choices=["sgd", "adagrad", "rowwise_adagrad"])
+    parser.add_argument("--optimizer", default="rowwise_adagrad", choices=OPTIMIZERS)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each row of the table")
     args = parser.parse_args()
-    print("| Plan | Batch | Ids per bag | optplan, ms | Peer, ms | Ratio |\n| --- | ---: | ---: | ---: | ---: | ---: |")
+    print("| Plan | Batch | Ids per bag | optplan, ms | Peer, ms | Ratio | By an optimizer, over by backward |")
+    print("| --- |" + " ---: |" * 6)
+    sharded = []
     with LocalRanks(1) as one, LocalRanks(2) as two:
         for case, batch_size, pooling in product(args.types, args.batch_sizes, args.pooling):
             ranks = one if case == BARE else two
             plan = make_plan(args, case, batch_size, pooling)
-            ours, theirs, *dense = np.max(ranks.run(measure, plan, args.seconds, case == DLRM), 0) * 1e3
-            name = f"{case}, whose dense part takes {dense[0]:.2f} ms" if dense else case
-            print(
-                f"| {name} | {batch_size} | {pooling:g} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True
-            )
+            ours, theirs, third = np.max(ranks.run(measure, plan, args.seconds, case == DLRM), 0) * 1e3
+            name = f"{case}, whose dense part takes {third:.2f} ms" if case == DLRM else case
+            cells = [name, batch_size, f"{pooling:g}", f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"]
+            print("|", " | ".join(map(str, [*cells, "" if case == DLRM else f"{third / ours:.2f}"])), "|", flush=True)
+            if case not in (BARE, DLRM, "data_parallel"):
+                sharded.append(ours / theirs)
+    if sharded:
+        print(f"\nThe geometric mean of the sharded plans' ratios is {statistics.geometric_mean(sharded):.2f}.")
 
 
 if __name__ == "__main__":
