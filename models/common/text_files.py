@@ -24,6 +24,10 @@ _BINARY_FORMATS = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"SQLite format 3\0": "a database, not text",
 }
+# `tomllib` takes time and memory by the square of a key's parts.
+_MOST_KEY_PARTS = 24
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{_MOST_KEY_PARTS}}}", re.MULTILINE)
 _TOML_RULES = (
     'In TOML, text and globs go in straight quotes, as in hbm = "80 GiB" and [constraints."user_*"]. Paths have '
     "forward slashes, true and false are in lower case, and a number has no separator but its decimal point."
@@ -49,6 +53,9 @@ def read_toml(path: FilePath) -> dict[str, Any]:
 
 
 def parse_toml(path: FilePath, text: str) -> dict[str, Any]:
+    if long_key := _LONG_KEY.search(text):
+        number = text.count("\n", 0, long_key.start()) + 1
+        raise InvalidInput(f"{path}, line {number}: a key has more than {_MOST_KEY_PARTS} parts, which is the limit")
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -64,6 +64,7 @@ class Job(Checked):
     runtime: Runtime
     exact_training: bool
     dense_bytes: Annotated[int, parse_bytes]
+    features_by_name: bool
     gap_limit: Annotated[float, number, 0, 1000]
 
     def __init__(
@@ -87,6 +88,7 @@ class Job(Checked):
         runtime: Runtime | str = Runtime.OPTPLAN,
         exact_training: bool = True,
         dense_bytes: Amount = 0,
+        features_by_name: bool = False,
         gap_limit: float = DEFAULT_GAP_LIMIT,
     ) -> None:
         if isinstance(profile, str | os.PathLike):
@@ -238,7 +240,7 @@ class Job(Checked):
 
 JOB_OPTIONS = tuple(field.name for field in fields(Job) if field.name not in ("topology", "tables"))
 # A job file may hold these, but they say how to search and not what a plan is for, so fingerprints leave them out.
-SEARCH_OPTIONS = ("gap_limit",)
+SEARCH_OPTIONS = ("features_by_name", "gap_limit")
 
 
 def table_ids(table: Table, batch_size: int) -> float:

@@ -11,7 +11,7 @@ from optplan.cli.progress import live_progress
 from optplan.files.atomic import check_writable
 from optplan.files.job_file import read_job
 from optplan.models.common.errors import InvalidInput
-from optplan.models.inputs.job import JOB_OPTIONS, Job
+from optplan.models.inputs.job import DEFAULT_GAP_LIMIT, JOB_OPTIONS, Job
 from optplan.plan import Plan
 from optplan.planning.optimize import as_job, optimize
 from optplan.solvers.control.settings import Settings, Solver
@@ -26,6 +26,11 @@ def add_job_arguments(parser: argparse.ArgumentParser, choose_runtime: bool = Tr
         parser.add_argument("--runtime", metavar="NAME", help="what runs the plan: optplan (the default) or torchrec")
     parser.add_argument("--wire", metavar="TYPE", help="fp32 (the default), bf16 or fp16, for outputs and gradients")
     parser.add_argument("--replicas", type=_number_or_word, metavar="N", help="whole copies of the tables, or auto")
+    parser.add_argument(
+        "--features-by-name",
+        action=argparse.BooleanOptionalAction,
+        help="the model reads pooled features by name, so a replan may reorder a KeyedTensor's keys",
+    )
     parser.add_argument("--sync-every", type=int, metavar="STEPS", help="between two averagings of the replicas")
     parser.add_argument(
         "--balance-memory", action=argparse.BooleanOptionalAction, help="the lowest peak within 2%% of the best plan"
@@ -75,7 +80,7 @@ def add_solver_arguments(parser: argparse.ArgumentParser, choose_solver: bool = 
         help="a fixed amount of work in place of the clock, for the same plan on any machine; a unit is about 1 s",
     )
     parser.add_argument(
-        "--gap-limit", type=float, metavar="PART", help=f"stop once this gap is proved (default: {Job.gap_limit:g})"
+        "--gap-limit", type=float, metavar="PART", help=f"stop once this gap is proved (default: {DEFAULT_GAP_LIMIT:g})"
     )
     parser.add_argument("--seed", type=int, default=Settings.seed, help="default: %(default)s")
 

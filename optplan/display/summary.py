@@ -23,6 +23,12 @@ _RUNTIMES = {
     Runtime.TORCHREC: "on the torchrec runtime",
     None: "as an earlier optplan priced it",
 }
+_OPTIONS = {
+    "wire": ('a 16-bit wire (wire="bf16")', "but rounds outputs and gradients"),
+    "exact_training": ("exact_training=False", "but column splits change row-wise Adagrad's updates"),
+    "features_by_name": ("features_by_name=True", "but reorders a KeyedTensor's keys"),
+    "profile": ("a profile", "if it shows that a tenth of the ids are distinct; it takes sample batches"),
+}
 _ENDINGS: dict[str, str] = {
     Termination.PROOF: "until it had a proof",
     Termination.TIME_LIMIT: "until the time limit",
@@ -33,7 +39,7 @@ _ENDINGS: dict[str, str] = {
 
 def plan_summary(plan: PricedPlan, full: bool = False) -> list[Block]:
     """Returns what `print(plan)` shows. Long lists of ranks and tables are summed up, unless `full`."""
-    return [*summary_lines(plan), phase_grid(plan), memory_grid(plan, full), *_choices(plan, full)]
+    return [*summary_lines(plan), phase_grid(plan), memory_grid(plan, full), *_choices(plan, full), *option_lines(plan)]
 
 
 def format_ms(ms: float) -> str:
@@ -114,6 +120,17 @@ def layout_cost_lines(plan: PricedPlan) -> list[str]:
         f"Keeping the checkpoint's layout costs {cost}, by the {plan.cost_model} model: "
         f"{format_ms(kept)} ms against {format_ms(free)} ms without keep_layout"
     ]
+
+
+def option_lines(plan: PricedPlan, only: str | None = None) -> list[str]:
+    """Says what would save more, and at what price."""
+    lines = []
+    for option in plan.report.options if plan.report else ():
+        if only in (None, option.keyword) and option.keyword in _OPTIONS and option.ms < plan.critical_path_ms:
+            change, cost = _OPTIONS[option.keyword]
+            figure = f"{format_ms(option.ms)} ms ({1 - option.ms / plan.critical_path_ms:.0%} less, modelled)"
+            lines.append(f"To save more: {change} would give {figure}, {cost}.")
+    return lines
 
 
 def phase_grid(plan: PricedPlan) -> Grid:

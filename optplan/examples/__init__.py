@@ -3,7 +3,7 @@
 The tables are their sources'. The clusters and batch sizes are plausible choices of ours.
 """
 
-from optplan.examples import workloads
+from optplan.examples import dlrmv4, workloads
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import suggestion
 from optplan.models.inputs.job import Job
@@ -22,12 +22,15 @@ _EXAMPLES = {
     "nvidia-medium": (workloads.NVIDIA_MEDIUM, "a100", 8, 8192, "adagrad"),
 }
 
-NAMES = tuple(_EXAMPLES)
+NAMES = (*_EXAMPLES, "mlperf-dlrmv4")
 
 
 def load(name: str) -> Job:
     """Returns the job of one of `NAMES`, with its `topology`, `tables`, `batch_size` and `optimizer`."""
-    example = _EXAMPLES.get(str(name).lower().replace("_", "-"))
+    key = str(name).lower().replace("_", "-")
+    if key == "mlperf-dlrmv4":
+        return dlrmv4.job()
+    example = _EXAMPLES.get(key)
     if example is None:
         raise InvalidInput(f"unknown example {name!r}; {suggestion(name, NAMES)}")
     workload, preset, world_size, batch_size, optimizer = example

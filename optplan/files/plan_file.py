@@ -14,6 +14,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.sharding.legality import check_legal
 from optplan.models.sharding.placement import Placement
 from optplan.result.fingerprint import fingerprint, placements_digest
+from optplan.result.key_order import KeyOrder
 from optplan.result.priced_plan import AnyPlan, PricedPlan, SolveReport
 from optplan.result.serialization import decode, encode
 
@@ -60,6 +61,7 @@ def plan_header(plan: PricedPlan) -> dict[str, Any]:
         "checksum": _checksum(plan),
         "report": encode(plan.report),
         "price": encode(plan.price),
+        **({} if plan.key_order is None else {"key_order": encode(plan.key_order)}),
         "inputs": encode(plan.job),
     }
 
@@ -74,6 +76,7 @@ def plan_from(header: dict[str, Any], placements: Sequence[Placement], kind: typ
         price,
         _part(header, "lower_bound_ms", float),
         _part(header, "report", SolveReport | None),
+        key_order=_part(header, "key_order", KeyOrder | None),
     )
     if header.get("checksum") != _checksum(plan):
         check_legal(job, placements)  # names the fault where it can
@@ -101,7 +104,8 @@ def headline(plan: PricedPlan) -> dict[str, Any]:
 
 def _checksum(plan: PricedPlan) -> str:
     """Hashes a plan's content and not its spelling, so that a file may be reformatted."""
-    return fingerprint([plan.fingerprint, plan.price, plan.lower_bound_ms, placements_digest(plan.placements)])
+    parts = [plan.fingerprint, plan.price, plan.lower_bound_ms, placements_digest(plan.placements)]
+    return fingerprint([*parts, *(plan.key_order or ())])
 
 
 def _check_version(document: Any) -> None:

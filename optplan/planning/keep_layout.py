@@ -2,7 +2,7 @@
 
 A table's weights have one key and one shape under every plan, and so has any state with a value for each weight. A plan
 decides only whether the fused optimizer has the table, which it has unless that is data-parallel, and how many copies
-there are of any state that a shard keeps for each of its rows or for itself.
+there are of any state that a shard keeps for each of its rows or for itself. The order of the outputs is kept too.
 """
 
 import copy
@@ -25,6 +25,9 @@ from optplan.models.sharding.last_resorts import LastResort
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import Split, span_of
 from optplan.plan import Plan, Status
+from optplan.planning.keep_key_order import ADVICE, Seating
+from optplan.planning.options import worthwhile
+from optplan.result.priced_plan import Option
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings
 
@@ -85,19 +88,35 @@ def plan_keeping_layout(
     started, job = time.perf_counter(), model.job
     states = states or {table.name: _shard_state(job, table) for table in job.tables}
     layouts = _layouts(job, previous, states)
-    first = settings.part(_KEPT_SHARE)
+    seating = Seating.of(job, previous)
+    by_name = model.narrowed(_Keeping(layouts, states))
+    first = settings.part(_KEPT_SHARE / 2 if seating.seats else _KEPT_SHARE)
     if show := settings.progress:
         first = replace(first, progress=lambda progress: show(progress._replace(lower_bound_ms=0.0)))
     try:
-        kept = search(model.narrowed(_Keeping(layouts, states)), first, start=start, previous=previous, **options)
+        if seating.seats:
+            others = _Keeping({name: each for name, each in layouts.items() if name not in seating.seats}, states)
+            seated = seating.applied_to(model).narrowed(others)
+            kept = seating.restored(model, search(seated, first, start=start, previous=previous, **options))
+        else:
+            kept = search(by_name, first, start=start, previous=previous, **options)
     except (Infeasible, NoPlanFound) as error:
-        raise type(error)(f"with keep_layout, {error}") from None
+        raise type(error)(f"with keep_layout, {error} {ADVICE if seating.seats else ''}".rstrip()) from None
     assert kept.report is not None
     report, kept, free = kept.report, replace(kept, lower_bound_ms=0.0), None
+
+    def again(wider: CostModel, part: Settings) -> Plan | None:
+        """The kept widths need not be among the usual candidates, so this may find nothing."""
+        with suppress(Infeasible, InvalidInput, NoPlanFound):
+            return search(
+                _covering(wider, kept), replace(part, progress=None), start=kept, previous=previous, **options
+            )
+        return None
+
     if report.termination != Termination.INTERRUPTED:
-        second = replace(settings.part(1 - _KEPT_SHARE), progress=None)
-        with suppress(Infeasible, NoPlanFound):  # the kept widths need not be among the usual candidates
-            free = search(_covering(model, kept), second, start=kept, previous=previous, **options)
+        free = again(model, settings.part(1 - _KEPT_SHARE))
+        if seating.seats and (reordered := again(by_name, first)):
+            report = replace(report, options=worthwhile(kept, [Option("features_by_name", reordered.critical_path_ms)]))
     if free:
         kept = replace(kept, lower_bound_ms=min(free.lower_bound_ms, kept.critical_path_ms))
     is_unproved = report.termination == Termination.PROOF and kept.status is not Status.OPTIMAL

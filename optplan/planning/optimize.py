@@ -17,7 +17,8 @@ from optplan.models.problem.moves import move_budget
 from optplan.models.step.perf_models import PerfModel
 from optplan.plan import Plan
 from optplan.planning.keep_layout import checked_keep_layout, plan_keeping_layout
-from optplan.result.priced_plan import require_plan
+from optplan.planning.options import plan_with_options
+from optplan.result.priced_plan import key_order_of, require_plan
 from optplan.solvers.control.settings import Progress, Settings
 from optplan.store import PlanStore, Request
 from optplan.store.replay import cost_model_for, replay_or_solve
@@ -54,6 +55,7 @@ def optimize(
     previous: Plan | None = None,
     max_moved: Amount | None = None,
     keep_layout: bool = False,
+    features_by_name: bool | None = None,
 ) -> Plan:
     """Finds the plan with the shortest critical path, and a lower bound on every plan's.
 
@@ -90,7 +92,9 @@ def optimize(
         store: Replays the plan that it holds for these inputs, or else keeps the new one.
         previous: The plan in use. The result moves least from it among those within `tolerance` of the best.
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
-        keep_layout: With `previous`: every table keeps the keys and shapes that it has in a TorchRec checkpoint.
+        keep_layout: With `previous`: every table keeps the keys and shapes that it has in a TorchRec checkpoint, and
+            each `KeyedTensor` keeps the order of its keys.
+        features_by_name: The model reads its pooled features by name, so that order may change.
 
     Raises:
         InvalidInput: An argument is wrong.
@@ -112,11 +116,15 @@ def optimize(
         from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
 
         search: Callable[..., Plan] = partial(plan_keeping_layout, plan_job) if keep_layout else plan_job
-        return search(model, settings, start=start, previous=previous, max_moved=budget)
+        plan = plan_with_options(partial(search, previous=previous, max_moved=budget), model, settings, start)
+        keeps_order = job.runtime is Runtime.OPTPLAN and not job.features_by_name
+        return replace(plan, key_order=key_order_of(previous)) if previous and keeps_order else plan
 
     if store is None:
         return solve(None)
-    return replay_or_solve(store, model, Request.of(settings, previous, budget, keep_layout), solve)
+    return replay_or_solve(
+        store, model, Request.of(settings, previous, budget, keep_layout, job.features_by_name), solve
+    )
 
 
 def as_job(topology: Topology | Job, tables: Iterable[Table] | None = None, **options: Any) -> Job:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeVar
 
-from optplan.models.common.enums import Memory
+from optplan.models.common.enums import Memory, Runtime
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.validation import suggestion
 from optplan.models.costs.cost_model import CostModel
@@ -17,6 +17,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.phases import Phase
 from optplan.result.fingerprint import fingerprint
+from optplan.result.key_order import KeyOrder, seats_of
 from optplan.result.serialization import decode_perf_model, encode
 from optplan.solvers.control.settings import OPTIMAL_GAP, Progress
 
@@ -27,10 +28,19 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
+class Option:
+    """A keyword of `optimize` that would shorten the critical path to at most `ms`, which is modelled."""
+
+    keyword: str
+    ms: float
+
+
+@dataclass(frozen=True)
 class SolveReport:
     """How a plan was found. `termination` is "proof", "time_limit", "work_limit", "finished" or "interrupted".
 
-    Under `keep_layout`, `any_layout_ms` is the critical path that the same request got without it.
+    Under `keep_layout`, `any_layout_ms` is the critical path that the same request got without it. `options` are
+    the changes to the request that would save more.
     """
 
     solver: str
@@ -40,6 +50,7 @@ class SolveReport:
     termination: str
     history: tuple[Progress, ...] = field(default=(), repr=False)
     any_layout_ms: float | None = None
+    options: tuple[Option, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +64,7 @@ class PricedPlan:
     report: SolveReport | None = None
     replayed: bool = False  # whether it came from a store without solving
     costs: CostModel | None = None  # what priced it, where its job does not say all of that; files do not hold it
+    key_order: KeyOrder | None = None  # of the TorchRec plan that the model was trained under, for `shard` to keep
 
     @cached_property
     def fingerprint(self) -> str:
@@ -146,10 +158,22 @@ class PricedPlan:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle, like a file, holds only the name of a user's perf model, whose class other ranks may lack."""
         job = self.job.but(perf_model=decode_perf_model(encode(self.job.perf_model)))
-        return type(self), (job, self.placements, self.price, self.lower_bound_ms, self.report, self.replayed)
+        figures = self.price, self.lower_bound_ms, self.report
+        return type(self), (job, self.placements, *figures, self.replayed, None, self.key_order)
 
 
 AnyPlan = TypeVar("AnyPlan", bound=PricedPlan)
+
+
+def key_order_of(previous: PricedPlan) -> KeyOrder | None:
+    """The order of keys that a model has learned under this plan, or `None` for the one in which it declares them.
+
+    A plan from before jobs had a runtime ran on TorchRec if the drop-in made it, which constrains every table.
+    """
+    job = previous.job
+    constraints = (job.constraints_of(table.name) for table in job.tables)
+    is_drop_ins = previous.price.runtime is None and all(c.sharding_types and c.compute_kernels for c in constraints)
+    return seats_of(job, previous.placements) if job.runtime is Runtime.TORCHREC or is_drop_ins else previous.key_order
 
 
 def require_plan(field: str, given: AnyPlan) -> AnyPlan:

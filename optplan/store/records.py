@@ -42,13 +42,18 @@ class Request(NamedTuple):
 
     @classmethod
     def of(
-        cls, settings: Settings, previous: Plan | None = None, max_moved: int | None = None, keep_layout: bool = False
+        cls,
+        settings: Settings,
+        previous: Plan | None = None,
+        max_moved: int | None = None,
+        keep_layout: bool = False,
+        features_by_name: bool = False,
     ) -> "Request":
         budget = settings.tolerance if max_moved is None else f"{max_moved} B"
         move = ""
         if previous is not None:
-            replicas = f" x{previous.replicas}" * (previous.replicas > 1)
-            move = f"{placements_digest(previous.placements)} {budget}{replicas}{' layout' * keep_layout}"
+            given = {f"x{previous.replicas}": previous.replicas > 1, "layout": keep_layout, "by name": features_by_name}
+            move = " ".join([placements_digest(previous.placements), str(budget), *filter(given.__getitem__, given)])
         return cls(str(settings.solver), settings.work_limit or settings.time_limit, move)
 
 

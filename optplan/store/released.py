@@ -1,14 +1,13 @@
 """Replays plans that were stored before a job had a runtime. They keep their figures, which no model gives any more."""
 
 import warnings
-from dataclasses import replace
 
 from optplan.models.common.enums import Runtime
 from optplan.models.common.errors import InvalidInput
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.pricing import Price
-from optplan.models.inputs.constraints import UNCONSTRAINED
+from optplan.models.inputs.constraints import UNCONSTRAINED, Constraints
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.last_resorts import LastResort
 from optplan.models.sharding.torchrec_shapes import torchrec_fault
@@ -17,10 +16,14 @@ from optplan.result.serialization import decode
 from optplan.store.plan_store import PlanStore
 from optplan.store.records import Entry
 
+_ADDED_CONSTRAINTS = ("prefer_whole_columns", "prefer_fast_memory")
+
 
 def as_released(job: Job) -> Job:
     """The job without the options that were added since, whose fingerprint is the one that it had then."""
-    plain = {n: replace(c, prefer_whole_columns=None, prefer_fast_memory=None) for n, c in job.constraints.items()}
+    plain = {
+        name: Constraints(**vars(each) | dict.fromkeys(_ADDED_CONSTRAINTS)) for name, each in job.constraints.items()
+    }
     constraints = {name: each for name, each in plain.items() if each != UNCONSTRAINED}
     return job.but(runtime=Job.runtime, exact_training=Job.exact_training, constraints=constraints)
 

@@ -12,6 +12,7 @@ from optplan.models.costs.registry import cost_model_of, stored_cost_model
 from optplan.models.inputs.job import Job
 from optplan.plan import Plan, SolveReport, Status
 from optplan.result.fingerprint import fingerprint
+from optplan.result.key_order import KeyOrder
 from optplan.result.serialization import decode
 from optplan.solvers.control.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
@@ -62,6 +63,8 @@ def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve:
     plan = solve(stored)
     # The search has weighed the stored plan too, and a slower one may have a lower peak.
     is_traded = bool(request.move or (stored and model.job.balance_memory and plan.placements != stored.placements))
+    if stored and not request.move:  # a longer search is for the same model
+        plan = replace(plan, key_order=stored.key_order)
     if stored:
         if not is_traded and plan.critical_path_ms >= stored.critical_path_ms * (1 - ROUNDING):
             # A tie is not worth a move.
@@ -94,7 +97,8 @@ def checked_plan(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
             f"{store.path}: the plan stored for these inputs no longer fits them: {error}\n"
             f"  to plan afresh, remove it: optplan store remove STORE {entry.fingerprint[:12]}"
         ) from None
-    plan = Plan(model.job, entry.placements, price, report=decode(SolveReport | None, entry.header.get("report")))
+    report, order = decode(SolveReport | None, entry.header.get("report")), entry.header.get("key_order")
+    plan = Plan(model.job, entry.placements, price, report=report, key_order=decode(KeyOrder | None, order))
     return replace(plan, lower_bound_ms=entry.lower_bound_ms) if _same_price(entry, plan) else plan
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 
 from torchrec.distributed.planner.constants import MIN_CW_DIM
 
-from optplan.display.summary import layout_cost_lines
+from optplan.display.summary import layout_cost_lines, option_lines
 from optplan.display.text import some_tables
 from optplan.models.common.enums import ShardingType
 from optplan.plan import Plan
 from optplan.planning.keep_layout import Layout, ShardState
-from optplan.torchrec.reading.model_tables import ModelTable
+from optplan.result.key_order import in_key_order, seats_of
+from optplan.torchrec.reading.model_tables import ModelTable, by_collection
 
 _ROW_STATE = "row-wise Adagrad keeps a state for each column shard, so that changes training and the state's shape"
 
@@ -25,7 +26,7 @@ def shard_states(tables: Mapping[str, ModelTable]) -> dict[str, ShardState]:
 
 def report_layout(plan: Plan, previous: Plan | None, tables: Mapping[str, ModelTable], keep_layout: bool) -> None:
     if keep_layout:
-        for line in layout_cost_lines(plan):
+        for line in [*layout_cost_lines(plan), *option_lines(plan, only="features_by_name")]:
             print(f"optplan: {line}")
     elif message := _changes(plan, previous, tables) if previous else _possible_changes(plan, tables):
         warnings.warn(message, CheckpointWarning, stacklevel=5)
@@ -57,8 +58,26 @@ def _changes(plan: Plan, previous: Plan, tables: Mapping[str, ModelTable]) -> st
             f"The plan moves {some_tables(moved)} into or out of data-parallel, which TorchRec trains with the dense "
             "optimizer and not the fused one."
         )
+    if reordered := _reordered(plan, previous, tables):
+        found.append(
+            f"The plan reorders the keys of the KeyedTensor with {some_tables(reordered)}, so a model that takes its "
+            "values() whole will predict otherwise. If yours reads them by name, say so with features_by_name=True."
+        )
     advice = "Pass keep_layout=True to avoid this, or resume with optplan.torchrec.load_checkpoint."
+    advice = advice if cut or moved else "Pass keep_layout=True to avoid this."
     return " ".join([*found, advice]) if found else None
+
+
+def _reordered(plan: Plan, previous: Plan, tables: Mapping[str, ModelTable]) -> list[str]:
+    """The tables of the first collection whose keys change their order."""
+    old, new = (each.key_order or seats_of(each.job, each.placements) for each in (previous, plan))
+    for members in [] if plan.job.features_by_name else by_collection(list(tables.values())):
+        declared = [table.name for table in members if table.name in previous]
+        prefetches = bool(members[0].fused_params.get("prefetch_pipeline"))
+        before, after = (in_key_order(order, plan.job, declared, prefetches=prefetches) for order in (old, new))
+        if before != after:
+            return declared
+    return []
 
 
 def _possible_changes(plan: Plan, tables: Mapping[str, ModelTable]) -> str | None:

@@ -78,7 +78,9 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         previous: The plan in use: ours, the path of one, or a `ShardingPlan`. The result moves least from it, among
             those within 2% of the best.
         max_moved: With `previous`: the result is the best plan that moves at most this, such as "10 GiB".
-        keep_layout: With `previous`: each table keeps its checkpoint's keys and shapes. It prints what that costs.
+        keep_layout: With `previous`: each table keeps its checkpoint's keys and shapes, and each `KeyedTensor` the
+            order of its keys. It prints what that costs.
+        features_by_name: The model reads its pooled features by name, so that order may change.
         profile: Measured traffic, or the path of its file. It replaces the constraints' pooling factors.
         gap_limit, cost_model, pipelined, dense_ms, sync_every, balance_memory, exact_training: As for `optimize`.
         dense_bytes: Is kept free on each rank, on top of what the storage reservation keeps.
@@ -110,6 +112,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         previous: Plan | ShardingPlan | FilePath | None = None,
         max_moved: Amount | None = None,
         keep_layout: bool = False,
+        features_by_name: bool = False,
         profile: Profile | FilePath | None = None,
         cost_model: str | None = None,
         pipelined: bool = False,
@@ -167,6 +170,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         self._job_options |= {"perf_model": objective, "replicas": replicas, "sync_every": sync_every}
         self._job_options |= {"balance_memory": balance_memory, "gap_limit": gap_limit}
         self._job_options |= {"exact_training": exact_training, "dense_bytes": dense_bytes}
+        self._job_options["features_by_name"] = features_by_name
         self._has_own_enumerator = enumerator is not None
         self._guessed_batch_size = None if batch_size or self._has_own_enumerator else self._batch_size
         self.last_plan: Plan | None = None
@@ -287,7 +291,9 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
             costing,
             stock,
             self._settings if self._settings.work_limit else replace(self._settings, time_limit=left),
-            Request.of(self._settings, previous, self._max_moved, self._keep_layout),
+            Request.of(
+                self._settings, previous, self._max_moved, self._keep_layout, costing.model.job.features_by_name
+            ),
             self._black_box,
             self._store if isinstance(self._store, PlanStore | None) else PlanStore(self._store),
             previous,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torchrec.distributed.planner.types import PerfModel, PlannerError, ShardingOption
@@ -21,6 +21,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.legality import check_legal
 from optplan.plan import Plan, SolveReport
 from optplan.planning.keep_layout import plan_keeping_layout
+from optplan.planning.options import plan_with_options
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings
 from optplan.store import PlanStore, Request
@@ -100,13 +101,17 @@ class PlanningRun:
         search: Callable[..., Plan] = partial(best_rated, self.black_box) if self.black_box else plan_job
         if self.keep_layout:
             search = partial(plan_keeping_layout, search, states=shard_states(self.costing.tables))
-        options: dict[str, Any] = {"start": start, "previous": self.previous, "max_moved": self.max_moved}
+        search = partial(search, previous=self.previous, max_moved=self.max_moved)
         if not is_a_choice(self.found, model.job.replica):
-            return search(model, settings, **options)
+            return (
+                search(model, settings, start=start)
+                if self.black_box
+                else plan_with_options(search, model, settings, start)
+            )
         # The towers' hosts were chosen beforehand, so only a job without them proves anything.
         bound = plan_job(_on_any_ranks(model), settings.part(_TOWER_BOUND_SHARE)).lower_bound_ms
         try:
-            plan = search(model, settings.part(1 - _TOWER_BOUND_SHARE), **options)
+            plan = search(model, settings.part(1 - _TOWER_BOUND_SHARE), start=start)
         except Infeasible as error:
             raise NoPlanFound(f"on the hosts that optplan chose for the towers, {error}") from None
         return replace(plan, lower_bound_ms=min(bound, plan.critical_path_ms))

@@ -10,6 +10,7 @@ import numpy as np
 
 from optplan.models.common.enums import Device, Memory
 from optplan.models.common.errors import InvalidInput
+from optplan.models.common.units import format_bytes
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.presets import PRESETS
 from optplan.models.inputs.table import Table
@@ -66,8 +67,9 @@ def moved(job: Job, topology: Topology, batch_size: int) -> Job:
 
 
 def assumptions(job: Job, presets: list[str | None], world_sizes: list[int], global_batch: int) -> Iterator[str]:
-    """Yields a sentence for each rule that these clusters need."""
+    """Yields what is left for the dense part, and a sentence for each rule that these clusters need."""
     topology, is_resized = job.topology, world_sizes != [job.topology.world_size]
+    yield _left_for_the_rest(job)
     if uneven := [f"{size:,}" for size in world_sizes if global_batch % size]:
         yield f"The global batch does not divide among {', '.join(uneven)} ranks, so a rank's share is rounded up."
     if any(math.ceil(global_batch / size) != job.batch_size for size in world_sizes):
@@ -87,6 +89,18 @@ def assumptions(job: Job, presets: list[str | None], world_sizes: list[int], glo
         yield "Under a preset, a rank with less hbm than the job's largest lacks as many bytes."
     if is_resized and None in presets and topology.calibration is not None:
         yield f"The calibration is of {topology.world_size:,} ranks, and other sizes extrapolate from it."
+
+
+def _left_for_the_rest(job: Job) -> str:
+    reserved = f"{job.topology.reserved_fraction:.0%} of each rank's {job.topology.fast_memory} (reserved_fraction)"
+    counted = "The tables' outputs and their gradients are counted."
+    if job.dense_bytes:
+        left = f"{format_bytes(job.dense_bytes)} (dense_bytes) at every batch size, and {reserved}"
+        return f"The dense part of the model is left {left}. {counted}"
+    return (
+        f"The dense part of the model, with its activations, is assumed to fit in {reserved}; "
+        f"give its size as dense_bytes. {counted}"
+    )
 
 
 def _for_ranks(topology: Topology, memory: Memory, world_size: int) -> int | list[int]:

@@ -22,7 +22,7 @@ _OWN = "the job's own"
 class SweepRow:
     """One cluster. `preset` is `None` for the job's own hardware.
 
-    `plan` is the fastest found, and may offload tables although all would fit.
+    `plan` offloads tables only if their constraints ask for it, or if no plan was found without.
     `fits` and `fits_without_offloading` are true if such a plan was found, false if it is proved that there is none,
     and otherwise `None`. `reason` says why there is no `plan`.
     """

@@ -55,6 +55,7 @@ def earlier_plan(sharding_plan: ShardingPlan, job: Job, tables: Mapping[str, Mod
         [table for table, _ in found.values()],
         optimizer=job.optimizer,
         inference=job.inference,
+        runtime=job.runtime,
         replicas=job.replicas if fits else 1,
     )
     placements = tuple(found[table.name][1] for table in then.tables)

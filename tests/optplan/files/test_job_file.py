@@ -100,3 +100,11 @@ def test_a_fault_is_named_with_its_file_and_line(read, text, message):
 def test_what_is_not_a_job_file_is_refused(tmp_path, name, message):
     with pytest.raises(InvalidInput, match=message):
         read_job(tmp_path / name)
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "[[ {} ]]", "x = {{ y = 1, {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a.", '"a" . ', "'a'."])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, form, part):
+    (tmp_path / "job.toml").write_text("batch_size = 8\n" + form.format(part * 30_000 + "a"))
+    with pytest.raises(InvalidInput, match="line 2: a key has more than 24 parts"):
+        read_job(tmp_path / "job.toml")
