@@ -1,61 +1,86 @@
-"""TorchRec's two collections on the runtime."""
+"""TorchRec's two collections, as views of the one runtime that has all of a model's tables."""
 
 import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
-from torchrec import JaggedTensor, KeyedTensor
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from optplan.plan import Plan
-from optplan.runtime import ShardedEmbeddings
+from optplan.runtime import CompactRows
 from optplan.runtime.inputs.batch import as_batch
+from optplan.torchrec.sharded.dense_gradients import DenseGradients
 from optplan.torchrec.sharded.found import FoundCollection
-from optplan.torchrec.sharded.initial_weights import initialize
+from optplan.torchrec.sharded.outputs import Output
+from optplan.torchrec.sharded.pipeline import Pipelined
+from optplan.torchrec.sharded.rates import KeyedFusedOptimizer
+from optplan.torchrec.sharded.shared_lookups import SharedLookups
+from optplan.torchrec.sharded.tables import TablesHandle
 
-_POOLED = "pooled"
 
-
-class ShardedCollection(ShardedEmbeddings):
-    """What both collections share. Its keywords are those of `ShardedEmbeddings`.
+class ShardedCollection(TablesHandle, Pipelined):
+    """What both collections share. It has the unsharded one's parameter names, mode and hooks.
 
     Attributes:
-        configs: TorchRec's config of each table, in the collection's order, by the table's name in the plan.
         tables_key: What stands before a table's own name in the key of its weights.
     """
 
-    tables_key: str
+    def __init__(
+        self,
+        found: FoundCollection,
+        outputs: Sequence[Output],
+        lookups: SharedLookups,
+        fused_optimizer: KeyedFusedOptimizer,
+        dense: DenseGradients | None,
+    ) -> None:
+        Pipelined.__init__(self)
+        TablesHandle.__init__(self, lookups, fused_optimizer, found.paths[:1])
+        self._outputs, self._dense, self.tables_key = outputs, dense, found.key
+        self._configs = {each.table.name: each.config for each in found.tables}
+        modules = {config.name: self.runtime.table_modules[name] for name, config in self._configs.items()}
+        self.add_module(found.key, nn.ModuleDict(modules))
+        self.train(found.module.training)
+        vars(self).update({key: value for key, value in vars(found.module).items() if "hook" in key})
 
-    def __init__(self, found: FoundCollection, plan: Plan, **options: Any) -> None:
-        configs = {each.table.name: each.config for each in found.tables}
-        weights = {each.table.name: each.weight for each in found.tables if not each.weight.is_meta}
-        super().__init__(plan, weights=weights, **options)
-        self.configs = configs
-        unset = {name: config for name, config in configs.items() if name not in weights}
-        with self._ranks.together():
-            initialize(self._held(), unset, self._context)
+    @property
+    def configs(self) -> dict[str, Any]:
+        """TorchRec's config of each table, with the rows that it has now, by the table's name in the plan."""
+        for name, config in self._configs.items():
+            if (rows := self.runtime.plan.job.table(name).rows) != config.num_embeddings:
+                self._configs[name] = replace(config, num_embeddings=rows)
+        return self._configs
+
+    def announce(self, features: Any) -> Callable[[], None]:
+        return partial(self.prefetch, features)
+
+    def _look_up(self, features: Any) -> dict[str, Any]:
+        if self._dense:
+            self._dense.watch()
+        return self._lookups.look_up(self._paths[0], features)
 
 
 class ShardedBags(ShardedCollection):
-    """Stands for an `EmbeddingBagCollection`. Its keys come in that module's order, under any plan."""
+    """Stands for an `EmbeddingBagCollection`. Its keys come in the order of its outputs, under any plan."""
 
-    tables_key = "embedding_bags"
+    unsharded_module_type = EmbeddingBagCollection
 
-    def __init__(self, found: FoundCollection, plan: Plan, **options: Any) -> None:
-        outputs = _outputs(found)
-        super().__init__(found, plan, concatenate={_POOLED: list(outputs.values())}, **options)
-        self._is_weighted, self._keys = found.module.is_weighted(), list(outputs)
-        self._widths = [config.embedding_dim for config in self.configs.values() for _ in config.feature_names]
+    def __init__(self, found: FoundCollection, outputs: Sequence[Output], *shared: Any) -> None:
+        super().__init__(found, outputs, *shared)
+        self._is_weighted, self._keys = found.module.is_weighted(), [output.key for output in outputs]
+        self._widths = [output.table.dim for output in outputs]
         self._offsets = list(accumulate(self._widths, initial=0))
         self._places = {key: place for place, key in enumerate(self._keys)}
 
     @torch._disable_dynamo
     def forward(self, features: Any) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
-        values = super().forward(features)[_POOLED]
+        values = self._look_up(features)[pooled_name(self._paths[0])]
         if not self._is_weighted and as_batch(features).weights is not None:
             warnings.warn(
                 "a collection that is not weighted ignores this batch's weights, as the unsharded one does; "
@@ -71,25 +96,37 @@ class ShardedBags(ShardedCollection):
         return self._is_weighted
 
 
+class CompactJagged(CompactRows):
+    """A compact feature's `rows` and `inverse`, with what a `JaggedTensor` says of its bags."""
+
+    bags: JaggedTensor
+
+    def lengths(self) -> Tensor:
+        return self.bags.lengths()
+
+    def offsets(self) -> Tensor:
+        return self.bags.offsets()
+
+    def weights(self) -> Tensor:
+        """The ids, if the collection has `need_indices`."""
+        return self.bags.weights()
+
+
 class ShardedSequences(ShardedCollection):
     """Stands for an `EmbeddingCollection`."""
 
-    tables_key = "embeddings"
+    unsharded_module_type = EmbeddingCollection
 
-    def __init__(self, found: FoundCollection, plan: Plan, **options: Any) -> None:
-        super().__init__(found, plan, **options)
-        self._outputs, self._need_indices = _outputs(found), found.module.need_indices()
-        self._features = [feature for config in self.configs.values() for feature in config.feature_names]
+    def __init__(self, found: FoundCollection, outputs: Sequence[Output], *shared: Any) -> None:
+        super().__init__(found, outputs, *shared)
+        self._need_indices = found.module.need_indices()
 
     @torch._disable_dynamo
-    def forward(self, features: Any) -> dict[str, JaggedTensor]:
+    def forward(self, features: Any) -> dict[str, JaggedTensor | CompactJagged]:
         features = maybe_td_to_kjt(features, None)
-        vectors = super().forward(features)
-        bags = _bags(features, set(self._features), self._need_indices)
-        return {
-            key: JaggedTensor(vectors[output], weights=bags[feature][1], lengths=bags[feature][0])
-            for (key, output), feature in zip(self._outputs.items(), self._features, strict=True)
-        }
+        vectors = self._look_up(features)
+        bags = _bags(features, {output.feature for output in self._outputs}, self._need_indices)
+        return {output.key: _jagged(vectors[output.name], *bags[output.feature]) for output in self._outputs}
 
     def embedding_configs(self) -> list[Any]:
         return list(self.configs.values())
@@ -104,14 +141,17 @@ class ShardedSequences(ShardedCollection):
         return self._need_indices
 
 
-def _outputs(found: FoundCollection) -> dict[str, str]:
-    """The runtime's name for each output, by TorchRec's. They differ where the plan names a table by its path."""
-    keys = get_embedding_names_by_table([each.config for each in found.tables])
-    return {
-        key: feature if key == feature else f"{feature}@{each.table.name}"
-        for each, own in zip(found.tables, keys, strict=True)
-        for key, feature in zip(own, each.config.feature_names, strict=True)
-    }
+def pooled_name(path: str) -> str:
+    """The runtime's name for the values of a collection's `KeyedTensor`."""
+    return f"the collection {path}".strip()
+
+
+def _jagged(vectors: Tensor | CompactRows, lengths: Tensor, ids: Tensor | None) -> JaggedTensor | CompactJagged:
+    if isinstance(vectors, Tensor):
+        return JaggedTensor(vectors, weights=ids, lengths=lengths)
+    compact = CompactJagged(*vectors)
+    compact.bags = JaggedTensor(vectors.inverse, weights=ids, lengths=lengths)
+    return compact
 
 
 def _bags(features: Any, names: set[str], with_ids: bool) -> dict[str, tuple[Tensor, Tensor | None]]:

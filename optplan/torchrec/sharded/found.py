@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed import DistributedModelParallel
@@ -15,15 +17,14 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
-from optplan.models.common.enums import Pooling
-from optplan.models.common.errors import InvalidInput
+from optplan.models.common.enums import DataType, Pooling
+from optplan.models.common.errors import InvalidInput, about
 from optplan.models.inputs.table import DEFAULT_MODULE, Table
 from optplan.runtime import ShardedEmbeddings
 
 _REFUSED = (
     ((DistributedModelParallel, ShardedModule, ShardedEmbeddings), "it is sharded already"),
     ((DistributedDataParallel,), "call shard first, and wrap what it returns"),
-    ((FeatureProcessedEmbeddingBagCollection,), "the runtime gives the weights of ids no gradient"),
     ((BaseManagedCollisionEmbeddingCollection,), "the runtime has no managed collisions"),
     ((ITEPEmbeddingBagCollection, ITEPEmbeddingCollection), "the runtime does not prune rows"),
     (
@@ -32,6 +33,14 @@ _REFUSED = (
     ),
 )
 _REFUSED_SETTINGS = ("use_virtual_table", "num_embeddings_post_pruning", "enable_embedding_update", "stash_weights")
+_TORCH_SETTINGS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False, "include_last_offset": True}
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_post_accumulate_grad_hooks",
+)
 
 
 @dataclass(frozen=True)
@@ -45,11 +54,22 @@ class FoundTable:
 
 @dataclass(frozen=True)
 class FoundCollection:
-    """A collection, with every path that leads to it."""
+    """A collection, with every path that leads to it.
+
+    TorchRec shards it as a module of the type `sharded_as`, at `sharded_at`. That is its feature processors' parent, if
+    it has any.
+    """
 
     paths: list[str]
     module: Any
     tables: list[FoundTable]
+    sharded_as: type
+    sharded_at: str
+
+    @property
+    def key(self) -> str:
+        """What stands before a table's own name in the key of its weights."""
+        return _tables_key(self.module)
 
 
 def find_collections(model: nn.Module) -> list[FoundCollection]:
@@ -69,18 +89,23 @@ def find_collections(model: nn.Module) -> list[FoundCollection]:
     found = []
     for module, (path, *_) in paths.items():
         tables = []
-        for config, weight in _configs(module):
+        for config, inner in _configs(module):
             name = config.name if times_named[config.name] == 1 else f"{path}.{config.name}"
-            if times_used[id(weight)] > 1:
-                raise InvalidInput(f"cannot shard table {name!r}: another module shares its weights")
-            tables.append(FoundTable(_describe(name, path, module, config), config, weight))
-        found.append(FoundCollection(paths[module], module, tables))
+            table = _describe(name, path, module, config)
+            with about(f"cannot shard table {name!r}"):
+                _require_as_configured(inner, table)
+                if times_used[id(inner.weight)] > 1:
+                    raise InvalidInput("another module shares its weights")
+            tables.append(FoundTable(table, config, inner.weight))
+        parent = path.rpartition(".")[0]
+        at = parent if isinstance(model.get_submodule(parent), FeatureProcessedEmbeddingBagCollection) else path
+        found.append(FoundCollection(paths[module], module, tables, type(model.get_submodule(at)), at))
     return found
 
 
 def _require_runnable(path: str, module: nn.Module) -> bool:
     """Returns whether this is a collection to replace."""
-    if type(module) in (EmbeddingBagCollection, EmbeddingCollection):
+    if type(module) in (EmbeddingBagCollection, EmbeddingCollection) and "forward" not in vars(module):
         return True
     for kinds, reason in _REFUSED:
         if isinstance(module, kinds):
@@ -90,10 +115,36 @@ def _require_runnable(path: str, module: nn.Module) -> bool:
     return False
 
 
-def _configs(module: Any) -> list[tuple[Any, nn.Parameter]]:
-    if isinstance(module, EmbeddingBagCollection):
-        return [(config, module.embedding_bags[config.name].weight) for config in module.embedding_bag_configs()]
-    return [(config, module.embeddings[config.name].weight) for config in module.embedding_configs()]
+def _tables_key(module: Any) -> str:
+    return "embedding_bags" if isinstance(module, EmbeddingBagCollection) else "embeddings"
+
+
+def _configs(module: Any) -> list[tuple[Any, Any]]:
+    """Each table's config, and its `nn.EmbeddingBag` or `nn.Embedding`."""
+    is_pooled = isinstance(module, EmbeddingBagCollection)
+    configs = module.embedding_bag_configs() if is_pooled else module.embedding_configs()
+    return [(config, getattr(module, _tables_key(module))[config.name]) for config in configs]
+
+
+def _require_as_configured(inner: Any, table: Table) -> None:
+    """The runtime follows the config, so whatever a job has done to the table's own module would be lost."""
+    kind = nn.Embedding if table.is_sequence else nn.EmbeddingBag
+    if type(inner) is not kind or "forward" in vars(inner):
+        raise InvalidInput(f"its module, a {type(inner).__name__}, is not a plain nn.{kind.__name__}")
+    if any(getattr(each, hooks, None) for each in (inner, inner.weight) for hooks in _HOOKS):
+        raise InvalidInput(f"the runtime would not call the hooks of its nn.{kind.__name__} or of that one's weight")
+    if isinstance(inner.weight, DTensor):
+        raise InvalidInput("its weights are sharded already; call shard before fully_shard")
+    for setting, plain in _TORCH_SETTINGS.items():
+        if (value := getattr(inner, setting, plain)) != plain:
+            raise InvalidInput(f"the runtime does not have {setting}={value!r}, which its nn.{kind.__name__} has")
+    for setting, value, configured in (
+        ("mode", getattr(inner, "mode", "none"), table.pooling.value),
+        ("shape", tuple(inner.weight.shape), (table.rows, table.dim)),
+        ("dtype", inner.weight.dtype, torch.float16 if table.dtype is DataType.FP16 else torch.float32),
+    ):
+        if value != configured:
+            raise InvalidInput(f"its nn.{kind.__name__} has the {setting} {value}, but its config says {configured}")
 
 
 def _describe(name: str, path: str, module: Any, config: Any) -> Table:

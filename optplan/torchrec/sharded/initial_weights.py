@@ -1,35 +1,43 @@
-"""Gives values to what a model has on the meta device, without making any table whole."""
+"""Gives values to the tables that a model has on the meta device, without making any of them whole."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from optplan.runtime.lookups.base import Context, row_chunks
-from optplan.runtime.lookups.initial_weights import key_of
-from optplan.runtime.state.blocks import overlap
-from optplan.runtime.state.table_state import HeldShard
+from optplan.models.common.errors import InvalidInput
+from optplan.runtime import ShardedEmbeddings
+from optplan.runtime.state.blocks import Block, chunks, overlap
+from optplan.runtime.state.table_state import held_shards, start_from_first_copy
+from optplan.torchrec.sharded.row_blocks import fill_block
 
 
-def initialize(held: Mapping[str, list[HeldShard]], configs: Mapping[str, Any], context: Context) -> None:
-    """Calls each config's `init_fn` on blocks of whole rows. A block has its own seed, so the plan does not matter."""
-    device = context.device
-    for name, config in configs.items():
-        for shard in () if _has_default_weights(config) else held.get(name, ()):
-            columns = shard.shard.columns
-            for start, stop in row_chunks(0, config.num_embeddings, config.embedding_dim):
-                if rows := overlap(range(start, stop), shard.rows):
-                    block = torch.empty(stop - start, config.embedding_dim, device=device)
-                    generator = torch.default_generator if block.is_cpu else torch.cuda.default_generators[device.index]
-                    with torch.random.fork_rng([] if block.is_cpu else [device]), torch.no_grad():
-                        generator.manual_seed(key_of(f"{context.seed}:{name}:{start}"))
-                        config.init_fn(block)
-                    shard.write(
-                        rows, [block[rows.start - start : rows.stop - start, columns.start : columns.stop]]
-                    )
+def initialize(runtime: ShardedEmbeddings, configs: Mapping[str, Any], seed: int) -> None:
+    """Calls each config's `init_fn` for blocks of whole rows. A block has its own seed, so the plan does not matter."""
+    names = [name for name, config in configs.items() if not _has_default_weights(config)]
+    with runtime.ranks.together():
+        for table in map(runtime.local_table, names):
+            height, width = table.shape
+            for rows in chunks(range(height), width):
+                if any(overlap(rows, shard.rows) for shard in table.shards):
+                    weights = _block(table.name, configs[table.name], rows, seed, runtime.device)
+                    table.write(Block(rows, range(width), [weights]))
+    # An `init_fn` may draw from NumPy, which has a seed of its own on each rank.
+    start_from_first_copy(runtime.plan, held_shards(runtime.lookups), names, runtime._runner.replicas)
+
+
+def _block(name: str, config: Any, rows: range, seed: int, device: torch.device) -> torch.Tensor:
+    block = torch.empty(len(rows), config.embedding_dim, device=device)
+    try:
+        fill_block(config.init_fn, block, rows.start, config.num_embeddings, f"{seed}:{name}")
+    except Exception as error:
+        raise InvalidInput(
+            f"cannot shard table {name!r}: its init_fn fails on a block of rows ({error}); "
+            "build the collection on the CPU, or load its weights after shard"
+        ) from error
+    return block
 
 
 def _has_default_weights(config: Any) -> bool:
@@ -38,28 +46,3 @@ def _has_default_weights(config: Any) -> bool:
     given = getattr(config.init_fn, "keywords", {})
     is_uniform = getattr(config.init_fn, "func", None) is nn.init.uniform_ and given.keys() == {"a", "b"}
     return is_uniform and math.isclose(given["a"], -bound) and math.isclose(given["b"], bound)
-
-
-def materialize(model: nn.Module, device: torch.device) -> None:
-    """Allocates the dense part, and starts it as `DistributedModelParallel` does: by `reset_parameters`."""
-    made: dict[torch.Tensor, Any] = {}  # so that tied weights stay tied
-    unset = []
-
-    def start(module: nn.Module) -> None:
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        missing = {name: tensor for name, tensor in own if tensor.is_meta}
-        for name, tensor in missing.items():
-            if tensor not in made:
-                zeros = torch.zeros_like(tensor, device=device)
-                made[tensor] = nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros
-            setattr(module, name, made[tensor])
-        if missing:
-            getattr(module, "reset_parameters", lambda: unset.append(type(module).__name__))()
-
-    model.apply(start)
-    if unset:
-        warnings.warn(
-            f"{', '.join(sorted(set(unset)))}: on the meta device without a reset_parameters, "
-            "so the values are zero until you set or load them",
-            stacklevel=3,
-        )

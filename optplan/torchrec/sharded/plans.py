@@ -15,7 +15,9 @@ from optplan.models.inputs.job import Job
 from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
+from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan, priced_plan
+from optplan.result.priced_plan import require_plan
 from optplan.runtime.agreement import require_agreement
 from optplan.runtime.comm.ranks import Ranks
 from optplan.torchrec.convert.placements import placement_of_sharding
@@ -26,23 +28,39 @@ from optplan.torchrec.sharded.unknown_traffic import careful_plan
 _MOST_DIFFERENCES = 5
 
 
-def plan_for(collections: Sequence[FoundCollection], given: object, ranks: Ranks, **options: Any) -> Plan:
+def plan_for(
+    collections: Sequence[FoundCollection], tables: Sequence[Table], given: object, ranks: Ranks, **options: Any
+) -> Plan:
     """Every rank gets the same plan. `options` are the keywords of `optimize`, and `None` where they were not given."""
     options = {key: value for key, value in options.items() if value is not None}
-    tables = [found.table for collection in collections for found in collection.tables]
     if isinstance(given, Plan):
         require_agreement(given, options, ranks)
         return _adopted(given, tables, **options)
+    options.setdefault("optimizer", Optimizer.SGD)
     with ranks.together():
         topology = _as_topology(given, ranks)
         if isinstance(options.get("previous"), ShardingPlan):
-            options["previous"] = _as_plan(options["previous"], collections, options.get("optimizer", Optimizer.SGD))
+            options["previous"] = _as_plan(options["previous"], collections, options["optimizer"])
     plan = None
     with ranks.together():
         if ranks.rank == 0:
-            plan = careful_plan(topology, tables, **{"optimizer": Optimizer.SGD} | options)
+            plan = careful_plan(topology, [_without(each, options["optimizer"]) for each in tables], **options)
     shared = ranks.share(plan)
     return shared if plan is None else plan
+
+
+def successor(running: Plan, plan: Plan, names: Collection[str]) -> Plan:
+    """The plan of all tables, once these of them move to another plan. That may also be one for all."""
+    require_plan("plan", plan)
+    moved = running.job.tables if set(running) <= set(plan) else map(running.job.table, names)
+    tables = [replace(each, rows=plan.job.table(each.name).rows) if each.name in plan else each for each in moved]
+    plan = _adopted(plan, [replace(each, optimizer=None) for each in tables])
+    if len(plan) < len(running):
+        changed = (replace(each, optimizer=plan.job.optimizer_of(each)) for each in plan.job.tables)
+        others = (each for each in running.job.tables if each.name not in plan)
+        job = _with_tables(running, [*others, *(_without(each, running.job.optimizer) for each in changed)])
+        plan = _checked(job, tuple((plan if each.name in plan else running)[each.name] for each in job.tables))
+    return plan
 
 
 def part_of(plan: Plan, names: Collection[str]) -> Plan:
@@ -51,6 +69,11 @@ def part_of(plan: Plan, names: Collection[str]) -> Plan:
         return plan
     job = _with_tables(plan, [plan.job.table(name) for name in names])
     return priced_plan(job, tuple(plan[table.name] for table in job.tables))
+
+
+def _without(table: Table, optimizer: Optimizer | str) -> Table:
+    """A table names its optimizer only if that is not the job's, so that equal jobs have one fingerprint."""
+    return replace(table, optimizer=None) if table.optimizer == optimizer else table
 
 
 def _as_topology(given: object, ranks: Ranks) -> Topology:
@@ -68,7 +91,7 @@ def _as_plan(theirs: ShardingPlan, collections: Sequence[FoundCollection], optim
     tables, placements = [], {}
     for collection in collections:
         for found in collection.tables:
-            if sharding := theirs.plan.get(collection.paths[0], {}).get(found.config.name):
+            if sharding := theirs.plan.get(collection.sharded_at, {}).get(found.config.name):
                 placement = placements[found.table.name] = placement_of_sharding(found.table, sharding, None)
                 rows, dim = (placement.shards.array[:, 1:3] + placement.shards.array[:, 3:]).max(axis=0)
                 tables.append(replace(found.table, rows=rows, dim=dim))
@@ -86,17 +109,22 @@ def _adopted(plan: Plan, tables: Sequence[Table], **options: Any) -> Plan:
     differences = [text for table in tables if (text := _difference(plan, table))]
     differences += [f"{name!r} is not in the model" for name in sorted(set(plan) - {table.name for table in tables})]
     if differences:
-        more = f"; and {len(differences) - _MOST_DIFFERENCES} more" * (len(differences) > _MOST_DIFFERENCES)
+        more = f"; and {len(differences) - _MOST_DIFFERENCES} more" if len(differences) > _MOST_DIFFERENCES else ""
         listed = "; ".join(differences[:_MOST_DIFFERENCES])
         raise PlanMismatch(f"the plan is for other tables than the model's: {listed}{more}")
-    tables = [_with_traffic(table, plan.job.table(table.name)) for table in tables]
+    optimizer = options.get("optimizer", plan.job.optimizer)
+    tables = [_as_planned(table, plan.job.table(table.name), optimizer) for table in tables]
     if all(table == plan.job.table(table.name) for table in tables) and all(
         value == getattr(plan.job, key) for key, value in options.items()
     ):
         return plan
-    model = cost_model_of(_with_tables(plan, tables, **options))
+    return _checked(_with_tables(plan, tables, **options), plan.placements)
+
+
+def _checked(job: Job, placements: tuple[Placement, ...]) -> Plan:
+    model = cost_model_of(job)
     try:
-        return Plan(model.job, plan.placements, check(model, plan.placements))
+        return Plan(model.job, placements, check(model, placements))
     except InvalidInput as error:
         raise PlanMismatch(f"the plan does not suit this model, optimizer and batch size: {error}") from None
 
@@ -110,9 +138,14 @@ def _difference(plan: Plan, table: Table) -> str | None:
     return None
 
 
-def _with_traffic(table: Table, planned: Table) -> Table:
+def _as_planned(table: Table, planned: Table, optimizer: Optimizer | str) -> Table:
     """A plan may quantise a table for inference, and may list its features in another order or under other names."""
-    table = replace(table, module=planned.module, dtype=planned.dtype if planned.dtype.is_integer else table.dtype)
+    table = replace(
+        table,
+        module=planned.module,
+        dtype=planned.dtype if planned.dtype.is_integer else table.dtype,
+        optimizer=planned.optimizer if table.optimizer in (None, planned.optimizer or optimizer) else table.optimizer,
+    )
     if len(table.feature_names) != len(planned.feature_names):
         return table
     features = planned.feature_names if set(planned.feature_names) == set(table.feature_names) else table.feature_names

@@ -1,69 +1,77 @@
-"""One handle on all of a model's sharded tables."""
+"""Handles on a model's sharded tables: on all of them, or on those of one collection."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch.distributed.algorithms import Joinable
 
+from optplan.analysis.difference import PlanDiff
 from optplan.plan import Plan
-from optplan.torchrec.sharded.collections import ShardedCollection
+from optplan.runtime import ShardedEmbeddings
+from optplan.torchrec.sharded.plans import part_of, successor
+from optplan.torchrec.sharded.rates import KeyedFusedOptimizer
+from optplan.torchrec.sharded.shared_lookups import SharedLookups
 
 
-class ShardedTables(Joinable):
-    """What `shard` leaves in `model.sharded_tables`. `Join` takes it, and every rank must make the same calls.
+def _of_runtime(name: str) -> Any:
+    return property(attrgetter(f"runtime.{name}"), doc=f"`ShardedEmbeddings.{name}`, for all the model's tables.")
 
-    Attributes:
-        plan: The plan of all the tables.
-        collections: The module that stands for each collection, by its path. Each is a `ShardedEmbeddings`.
-    """
 
-    def __init__(self, plan: Plan, collections: Mapping[str, ShardedCollection]) -> None:
-        super().__init__()
-        self.plan, self.collections = plan, dict(collections)
-        self._first = next(iter(collections.values()))
+class TablesHandle(Joinable):
+    """Stands for the tables of some collections. `Join` takes it, and every rank must make the same calls."""
+
+    def __init__(self, lookups: SharedLookups, fused_optimizer: KeyedFusedOptimizer, paths: Sequence[str]) -> None:
+        Joinable.__init__(self)
+        self._lookups, self.fused_optimizer, self._paths = lookups, fused_optimizer, paths
+        self._names = [name for path in paths for name in lookups.tables[path]]
+
+    @property
+    def runtime(self) -> ShardedEmbeddings:
+        """The one module that runs all the model's tables."""
+        return self._lookups.runtime
+
+    @property
+    def plan(self) -> Plan:
+        return part_of(self.runtime.plan, self._names)
 
     @property
     def learning_rate(self) -> float | None:
-        """It may be set at any time. Tables with a rate of their own keep that."""
-        return self._first.learning_rate
+        """It may be set at any time. Rates from the model or its sharders keep their ratios, and `per_table`'s stay."""
+        return self.fused_optimizer.rate(self._names)
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        for collection in self.collections.values():
-            collection.learning_rate = value
+        self.fused_optimizer.set_rate(self._names, value)
 
     def prefetch(self, features: Any) -> None:
-        """Starts to distribute the `KeyedJaggedTensor` that every collection will get in the next forward."""
-        for collection in self.collections.values():
-            collection.prefetch(features)
+        """Starts to distribute the `KeyedJaggedTensor` that these collections will get in the next forward."""
+        self._lookups.prefetch(self._paths, features)
 
-    def sync(self) -> None:
-        """Averages the replicas' weights and optimizer state now."""
-        for collection in self.collections.values():
-            collection.sync()
+    def reshard(self, plan: Plan) -> PlanDiff:
+        """Moves to another plan for these tables, in which they may have other numbers of rows."""
+        with self.runtime.ranks.together():
+            whole = successor(self.runtime.plan, plan, self._names)
+        return self.runtime.reshard(whole)
 
-    def close(self) -> None:
-        """Releases the tables' memory and files."""
-        for collection in self.collections.values():
-            collection.close()
+    device, lookups = _of_runtime("device"), _of_runtime("lookups")
+    full_weight, full_optimizer_state = _of_runtime("full_weight"), _of_runtime("full_optimizer_state")
+    save, load, sync, close = _of_runtime("save"), _of_runtime("load"), _of_runtime("sync"), _of_runtime("close")
+    timed, cache_counters, flush = _of_runtime("timed"), _of_runtime("cache_counters"), _of_runtime("flush")
+    join_hook, join_parts = _of_runtime("join_hook"), _of_runtime("join_parts")
+    join_device, join_process_group = _of_runtime("join_device"), _of_runtime("join_process_group")
 
-    @property
-    def join_parts(self) -> list[ShardedCollection]:
-        """These take its place in a `Join`."""
-        return list(self.collections.values())
 
-    def join_hook(self, **options: Any) -> Any:
-        return self._first.join_hook(**options)
+class ShardedTables(TablesHandle):
+    """What `shard` leaves in `model.sharded_tables`.
 
-    @property
-    def join_device(self) -> torch.device:
-        return self._first.join_device
+    Attributes:
+        collections: The module that stands for each collection, by its path.
+    """
 
-    @property
-    def join_process_group(self) -> dist.ProcessGroup | None:
-        return self._first.join_process_group
+    def __init__(self, lookups: SharedLookups, optimizer: KeyedFusedOptimizer, collections: Mapping[str, Any]) -> None:
+        super().__init__(lookups, optimizer, list(collections))
+        self.collections = dict(collections)
 
     def __repr__(self) -> str:
         return f"<ShardedTables of {list(self.collections)}, under {self.plan!r}>"

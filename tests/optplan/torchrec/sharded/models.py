@@ -4,10 +4,12 @@ import torch
 import torch.distributed as dist
 import torchrec
 from torch import nn
-from torchrec import EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from torch.distributed.tensor import DTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM
 
 from optplan import Topology
+from optplan.runtime.training.parameters import TableParameter
 from tests.optplan.torchrec.training import random_features
 
 RATE = 0.1
@@ -20,14 +22,24 @@ def here():
     return Topology(dist.get_world_size() if dist.is_initialized() else 1, device="cpu")
 
 
+def bags(names="abc", device="cpu", **config):
+    torch.manual_seed(0)
+    configs = [EmbeddingBagConfig(10, 4, name, **config) for name in names]
+    return EmbeddingBagCollection(configs, device=torch.device(device))
+
+
+def first_rows(names="abc"):
+    return KeyedJaggedTensor(list(names), torch.zeros(len(names)).long(), lengths=torch.ones(len(names)).int())
+
+
 class Dlrm(nn.Module):
     """TorchRec's DLRM with its loss."""
 
     def __init__(self, device="cpu"):
         super().__init__()
         configs = [EmbeddingBagConfig(*shape, name, feature_names=[name]) for name, shape in DLRM_SHAPES.items()]
-        bags = torchrec.EmbeddingBagCollection(configs, device=torch.device(device))
-        self.dlrm = DLRM(bags, 4, [8, 16], [8, 1], dense_device=torch.device(device))
+        tables = EmbeddingBagCollection(configs, device=torch.device(device))
+        self.dlrm = DLRM(tables, 4, [8, 16], [8, 1], dense_device=torch.device(device))
 
     @staticmethod
     def batch(step, rank):
@@ -52,8 +64,8 @@ class Several(nn.Module):
             EmbeddingConfig(40, 8, "item", feature_names=["c"]),
             EmbeddingConfig(45, 8, "tag", feature_names=["c", "b"]),
         ]
-        self.bags = self.alias = torchrec.EmbeddingBagCollection(plain, device=device)
-        self.weighted = torchrec.EmbeddingBagCollection([EmbeddingBagConfig(70, 12, "c")], True, device)
+        self.bags = self.alias = EmbeddingBagCollection(plain, device=device)
+        self.weighted = EmbeddingBagCollection([EmbeddingBagConfig(70, 12, "c")], True, device)
         self.sequences = torchrec.EmbeddingCollection(sequences, device, need_indices=True)
         self.top = nn.Linear(8, 1, device=device)
 
@@ -75,7 +87,7 @@ class WeightsApart(Several):
     """`DistributedModelParallel` would apply a batch's weights even in a collection that is not weighted."""
 
     def for_bags(self, features):
-        return torchrec.KeyedJaggedTensor(features.keys(), features.values(), lengths=features.lengths())
+        return KeyedJaggedTensor(features.keys(), features.values(), lengths=features.lengths())
 
 
 def seeded(kind, device="cpu"):
@@ -114,8 +126,23 @@ def train_unsharded(kind, steps_by_rank):
 
 
 def whole_weights(model):
-    weights = {name: weight.detach() for name, weight in model.named_parameters()}
-    for path, collection in model.sharded_tables.collections.items():
-        for name, config in collection.configs.items():
-            weights[f"{path}.{collection.tables_key}.{config.name}.weight".lstrip(".")] = collection.full_weight(name)
-    return weights
+    def whole(weight):
+        if isinstance(weight, TableParameter):
+            return weight.owner.full_weight(weight.table.name)
+        return weight.full_tensor().detach() if isinstance(weight, DTensor) else weight.detach().clone()
+
+    return {name: whole(weight) for name, weight in model.named_parameters()}
+
+
+def assert_trains_as_unsharded(model, unsharded, loss_of, steps, make_optimizer, run=None):
+    """`loss_of(model, step, rank)` runs a forward. `run` is what wraps the sharded model."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    ours, theirs = make_optimizer(model.parameters()), make_optimizer(unsharded.parameters())
+    for step in range(steps):
+        loss, expected = loss_of(run or model, step, rank), [loss_of(unsharded, step, each) for each in range(size)]
+        torch.testing.assert_close(loss, expected[rank])
+        for total, optimizer in ((loss, ours), (sum(expected) / size, theirs)):
+            total.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(whole_weights(model), whole_weights(unsharded), rtol=0, atol=2e-5)

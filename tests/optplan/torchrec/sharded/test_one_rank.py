@@ -11,31 +11,14 @@ import torchrec
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import comm_ops
-from torchrec.distributed.planner import Topology as TorchRecTopology
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim import apply_optimizer_in_backward
 
 from optplan import InvalidInput, PlanMismatch, Table, Topology, optimize
 from optplan.runtime import TableSettings
 from optplan.runtime.step.step import Step
 from optplan.torchrec import load_checkpoint, profile_batches, save_checkpoint, shard
-from tests.optplan.torchrec.sharded.models import QUICK, Dlrm, Several, here, seeded, whole_weights
+from tests.optplan.torchrec.sharded.models import QUICK, Several, bags, first_rows, here, seeded, whole_weights
 from tests.optplan.torchrec.test_training import ManagedCollision
-
-
-def bags(names="abc", device="cpu", **config):
-    torch.manual_seed(0)
-    return EmbeddingBagCollection(
-        [EmbeddingBagConfig(10, 4, name, **config) for name in names], device=torch.device(device)
-    )
-
-
-def changes(model):
-    """How far one step with a gradient of one moves row 0 of each table."""
-    before = whole_weights(model)
-    model(KeyedJaggedTensor(list("abc"), torch.zeros(3).long(), lengths=torch.ones(3).int())).values().sum().backward()
-    return [(before[key] - after)[0, 0].item() for key, after in whole_weights(model).items()]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -55,7 +38,7 @@ def test_the_outputs_are_torchrecs(mode):
     for key, each in unsharded.sequences(features).items():
         for part in ("values", "lengths", "offsets", "weights"):
             torch.testing.assert_close(getattr(sequences[key], part)(), getattr(each, part)())
-    assert [name for name, _ in model.named_parameters()] == ["top.weight", "top.bias"]
+    assert [name for name, _ in model.named_parameters()] == [name for name, _ in unsharded.named_parameters()]
     assert model.bags.embedding_bag_configs()[1].name == model.sequences.embedding_configs()[0].name == "item"
 
 
@@ -69,7 +52,7 @@ def test_a_keyed_tensor_holds_the_very_memory_that_the_step_filled():
     with mock.patch.object(Step, "forward", forward):
         pooled = model.bags(Several.batch(0, 0))
 
-    assert [tensor.data_ptr() for tensor in made] == [pooled.values().data_ptr()]
+    assert [tensor.data_ptr() for tensor in made if tensor.numel()] == [pooled.values().data_ptr()]
 
 
 @pytest.mark.parametrize("need_indices", [False, True])
@@ -93,44 +76,72 @@ def test_deduplicated_bags_are_expanded(need_indices):
     torch.testing.assert_close(shard(bags("ab"), here(), **QUICK)(features).values(), bags("ab")(features).values())
 
 
-def test_training_follows_the_models_marks_unless_an_argument_says_otherwise():
-    def marked():
-        model = bags()
-        apply_optimizer_in_backward(torch.optim.SGD, model.embedding_bags["a"].parameters(), {"lr": 0.5})
-        model.embedding_bags["c"].requires_grad_(False)
-        return model
+def test_a_collection_keeps_its_hooks_and_its_mode():
+    model = bags().eval()
+    hook = model.register_forward_hook(lambda module, given, pooled: pooled.keys())
 
-    per_table = {"a": TableSettings(frozen=True), "[bc]": TableSettings(learning_rate=2, frozen=False)}
-    plain = shard(bags(), TorchRecTopology(1, "cpu"), **QUICK)
+    model = shard(model, here(), **QUICK)
 
-    assert changes(plain) == pytest.approx([0.01] * 3, abs=1e-6)
-    assert changes(shard(marked(), here(), **QUICK)) == pytest.approx([0.5, 0.01, 0], abs=1e-6)
-    assert changes(shard(marked(), here(), learning_rate=1, **QUICK)) == pytest.approx([1, 1, 0])
-    assert changes(shard(marked(), here(), per_table=per_table, **QUICK)) == pytest.approx([0, 2, 2])
-    plain.sharded_tables.learning_rate = 3
-    assert changes(plain) == pytest.approx([3] * 3)
+    assert model(first_rows()) == list("abc") and not model.training
+    hook.remove()
+    assert type(model(first_rows())) is torchrec.KeyedTensor
+
+
+def test_a_batch_that_contradicts_itself_is_refused():
+    ids, lengths = torch.tensor([1, 7, 8, 9]), torch.ones(4).int()
+
+    with pytest.raises(InvalidInput, match="length_per_key"):
+        shard(bags("ab"), here(), **QUICK)(KeyedJaggedTensor(["a", "b"], ids, lengths=lengths, length_per_key=[1, 3]))
+
+
+def test_compact_features_come_as_their_distinct_rows():
+    unsharded, features = seeded(Several), Several.batch(0, 0)
+    model = shard(seeded(Several), here(), compact=["b", "c@item"], learning_rate=1, **QUICK)
+
+    found, expected = model.sequences(features), unsharded.sequences(features)
+    for key in ("b", "c@item"):
+        assert len(found[key].rows) == len(expected[key].weights().unique())
+        torch.testing.assert_close(found[key].rows[found[key].inverse], expected[key].values())
+        for part in ("lengths", "offsets", "weights"):
+            torch.testing.assert_close(getattr(found[key], part)(), getattr(expected[key], part)())
+    found["b"].rows[found["b"].inverse].square().sum().backward()
+    expected["b"].values().square().sum().backward()
+
+    weight = unsharded.sequences.embeddings["tag"].weight
+    torch.testing.assert_close(model.sequences.full_weight("tag"), weight - weight.grad)
+    torch.testing.assert_close(found["c@tag"].values(), expected["c@tag"].values())
+    assert [table.name for table in model.sharded_tables.plan.job.tables if table.compact] == ["sequences.item"]
+    with pytest.raises(InvalidInput, match="no EmbeddingCollection has a feature 'a'"):
+        shard(seeded(Several), here(), compact=["a"], **QUICK)
+
+
+@pytest.mark.parametrize("names", ["ab", "abc"])
+def test_reshard_grows_a_table(names):
+    unsharded = nn.ModuleDict({"first": bags("ab"), "second": bags("c")})
+    config, model = unsharded["first"].embedding_bag_configs()[0], shard(unsharded, here(), learning_rate=1, **QUICK)
+    before, handle = whole_weights(model), model.sharded_tables if names == "abc" else model["first"]
+
+    handle.reshard(optimize(here(), [Table(name, 25 if name == "a" else 10, 4) for name in names], **QUICK))
+
+    assert model.sharded_tables.plan.job.table("a").rows == model["first"].plan.job.table("a").rows == 25
+    assert [each.num_embeddings for each in model["first"].embedding_bag_configs()] == [25, 10]
+    assert (model["first"].embedding_bags["a"].num_embeddings, config.num_embeddings) == (25, 10)
+    torch.testing.assert_close({name: weight[:10] for name, weight in whole_weights(model).items()}, before)
+    pooled = model["first"](KeyedJaggedTensor(["a", "b"], torch.tensor([24, 0]), lengths=torch.ones(2).int()))
+    torch.testing.assert_close(pooled["a"], handle.full_weight("a")[24:])
+    with pytest.raises(PlanMismatch, match="'a' is 25 x 4, not 25 x 8"):
+        handle.reshard(optimize(here(), [Table(name, 25, 8) for name in names], **QUICK))
 
 
 def test_a_plan_needs_only_the_tables_names_and_sizes():
     plan = optimize(here(), [Table(name, 10, 4, feature_names=f"old_{name}") for name in "abc"], **QUICK)
 
     assert shard(bags(), plan).sharded_tables.plan.job.optimizer == "rowwise_adagrad"
-    assert changes(shard(bags(), plan, optimizer="sgd", learning_rate=0.5)) == pytest.approx([0.5] * 3)
+    assert shard(bags(), plan, optimizer="sgd").sharded_tables.plan.job.optimizer == "sgd"
     with pytest.raises(PlanMismatch, match="'d' is not in the plan; 'c' is not in the model"):
         shard(bags("abd"), plan)
     with pytest.raises(InvalidInput, match="time_limit is for planning"):
         shard(bags(), plan, time_limit=1)
-
-
-def test_a_dense_part_on_the_meta_device_is_started():
-    model = seeded(Dlrm, "meta")
-    model.scale = nn.Parameter(torch.ones(1, device="meta"))
-
-    with pytest.warns(UserWarning, match="Dlrm: on the meta device without a reset_parameters"):
-        shard(model, here(), **QUICK)
-
-    assert model(Dlrm.batch(0, 0)).isfinite()
-    assert all(weight.any() for weight in model.dlrm.parameters())
 
 
 class Counted(nn.Module):
@@ -175,12 +186,14 @@ def with_optimizers(*choices):
     return model
 
 
+def with_inner(change):
+    model = bags()
+    change(model.embedding_bags["b"])
+    return model
+
+
 REFUSALS = {
     r"'m.second' \(ManagedCollisionEmbeddingCollection\)": lambda: ManagedCollision().model("meta"),
-    r"'m' \(FeatureProcessedEmbeddingBagCollection\)": lambda: FeatureProcessedEmbeddingBagCollection(
-        EmbeddingBagCollection([EmbeddingBagConfig(10, 4, "a")], is_weighted=True),
-        PositionWeightedModuleCollection({"a": 5}),
-    ),
     r"'m' \(Subclass\)": lambda: Subclass([EmbeddingBagConfig(10, 4, "a")]),
     "sharded already": lambda: shard(bags(), here(), **QUICK),
     "table 'a': .* not BF16": lambda: bags(data_type=torchrec.DataType.BF16),
@@ -188,7 +201,15 @@ REFUSALS = {
     "table 'a': another module shares": tied,
     "table 'a': .* its optimizer, LAMB": lambda: with_optimizers((torchrec.optim.LAMB, {})),
     "table 'a': .* momentum=0.9": lambda: with_optimizers((torch.optim.SGD, {"momentum": 0.9})),
-    "one optimizer for all tables, but .* 'a' has adagrad": lambda: with_optimizers((torch.optim.Adagrad, {})),
+    "table 'b': .* padding_idx=0": lambda: with_inner(lambda inner: setattr(inner, "padding_idx", 0)),
+    "table 'b': .* max_norm=1": lambda: with_inner(lambda inner: setattr(inner, "max_norm", 1)),
+    "table 'b': .* scale_grad_by_freq": lambda: with_inner(lambda inner: setattr(inner, "scale_grad_by_freq", True)),
+    "table 'b': .* mode max, but its config says sum": lambda: with_inner(lambda inner: setattr(inner, "mode", "max")),
+    "table 'b': .* dtype torch.float64": lambda: with_inner(nn.Module.double),
+    r"table 'b': .* shape \(3, 4\)": lambda: with_inner(lambda inner: setattr(inner.weight, "data", torch.ones(3, 4))),
+    "table 'b': .* call the hooks": lambda: with_inner(lambda inner: inner.register_forward_hook(print)),
+    "table 'b': .* one's weight": lambda: with_inner(lambda inner: inner.weight.register_hook(print)),
+    "table 'b': .* not a plain nn.EmbeddingBag": lambda: with_inner(nn.utils.parametrizations.weight_norm),
 }
 
 

@@ -117,7 +117,7 @@ def test_a_model_that_sends_less_trains_and_resumes(on_ranks, tmp_path):
 
 
 def distributions():
-    model = shard(seeded(Several), here(), **QUICK)
+    model = shard(seeded(Several), here(), learning_rate=RATE, **QUICK)
     with mock.patch.object(InputDist, "distribute", autospec=True, side_effect=InputDist.distribute) as spy:
         train(DistributedDataParallel(model), Several, range(3), model.sharded_tables.prefetch)
     model.sharded_tables.close()
@@ -125,7 +125,7 @@ def distributions():
 
 
 def test_each_prefetched_batch_is_distributed_once(on_ranks):
-    assert on_ranks(2, distributions) == [[False] * 3 + [True] * 6] * 2
+    assert on_ranks(2, distributions) == [[False, True, True]] * 2
 
 
 def marked(kind, optimizer, device="meta"):
@@ -184,7 +184,7 @@ def test_a_job_comes_from_torchrec_and_goes_back_with_the_same_losses(on_ranks, 
 
 def adam_job(path, saves):
     """Every rank has rank 0's batches, so that the world size does not matter."""
-    model = shard(seeded(Dlrm, "cpu" if saves else "meta"), every_type(), optimizer="adam", eps=EPS)
+    model = shard(seeded(Dlrm, "cpu" if saves else "meta"), every_type(), optimizer="adam", learning_rate=0.01, eps=EPS)
 
     def run(steps):
         for step in steps:
