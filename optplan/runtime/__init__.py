@@ -5,7 +5,7 @@ from optplan.runtime.agreement import collective_optimize
 from optplan.runtime.embeddings import ShardedEmbeddings
 from optplan.runtime.inputs.batch import Batch
 from optplan.runtime.lookups.table_settings import TableSettings
-from optplan.runtime.step.outputs import CompactRows
+from optplan.runtime.routing.named_outputs import CompactRows
 from optplan.runtime.training.optimizers import RowwiseAdagrad
 
 __all__ = ["Batch", "CompactRows", "RowwiseAdagrad", "ShardedEmbeddings", "TableSettings", "collective_optimize"]

@@ -32,6 +32,7 @@ from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
 from optplan.runtime.lookups.table_settings import TableSettings, checked_betas, checked_eps, checked_patterns
 from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.named_outputs import checked_concatenations
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.state import table_state
 from optplan.runtime.state.blocks import LocalTable
@@ -40,7 +41,6 @@ from optplan.runtime.state.optimizer_state import hold_table_state
 from optplan.runtime.state.reshard import Move
 from optplan.runtime.state.table_module import TableModule, add_at
 from optplan.runtime.step.join import Shadow, adapt_join
-from optplan.runtime.step.outputs import checked_concatenations
 from optplan.runtime.step.prefetch import Prefetcher
 from optplan.runtime.step.runner import StepRunner
 from optplan.runtime.step.step import Step

@@ -22,7 +22,7 @@ from optplan.runtime.comm.tensors import (
     to_device,
 )
 from optplan.runtime.inputs.batch import Batch, KeyedBatch, as_batch
-from optplan.runtime.routing.routing import Routing
+from optplan.runtime.routing.named_outputs import NamedOutputs
 
 _MAX_IDS = 2**31 - 1  # FBGEMM counts the ids of a batch in 32 bits
 _READINGS = 16  # the orders of features, and sets of tables, that are remembered
@@ -68,7 +68,7 @@ class BatchChecker:
         concatenated: For each tensor that joins several outputs, their indices in `Routing.outputs`.
     """
 
-    def __init__(self, routing: Routing, concatenated: Mapping[str, Sequence[int]], device: torch.device) -> None:
+    def __init__(self, routing: NamedOutputs, concatenated: Mapping[str, Sequence[int]], device: torch.device) -> None:
         self._concatenated, self._device = concatenated, device
         self._reads = [(routing.features[output.feature], output.table) for output in routing.outputs]
         self._largest_batches = routing.largest_batches if device.type == "cuda" else None

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from optplan.runtime.comm.deduplicate import Deduplicator
-from optplan.runtime.comm.tensors import gather_segments, starts_of, to_device
+from optplan.runtime.comm.tensors import gather_segments, offsets_of, ranges, starts_of, to_device
 from optplan.runtime.inputs.batch_checks import CheckedBatch
-from optplan.runtime.routing.routing import Routing
+from optplan.runtime.routing.named_outputs import NamedOutputs
 
 _BAG = 32  # the distinct ids are cut into bags of this length, since a GPU splits ids among holders bag by bag
 
@@ -17,7 +17,7 @@ _BAG = 32  # the distinct ids are cut into bags of this length, since a GPU spli
 class Compactor:
     """`outputs` are indices into `Routing.outputs`. Any sharding type and exchange serves them."""
 
-    def __init__(self, routing: Routing, outputs: Sequence[int], device: torch.device) -> None:
+    def __init__(self, routing: NamedOutputs, outputs: Sequence[int], device: torch.device) -> None:
         self._outputs = list(outputs)
         self._deduplicator = Deduplicator([(0, routing.outputs[index].table.rows) for index in outputs], device)
 
@@ -42,3 +42,14 @@ class Compactor:
         )
         # Autograd counts the changes to views of one tensor together, and callers may change theirs.
         return compacted, {index: inverse.data for index, inverse in zip(self._outputs, inverses, strict=True)}
+
+
+def expansions_of(batch: CheckedBatch, routing: NamedOutputs) -> dict[int, Tensor]:
+    """For each output whose bags came de-duplicated, the row of it that each sample or id gets."""
+    expansions = dict(batch.inverse_indices)
+    for index, bags in batch.inverse_indices.items():
+        if routing.outputs[index].table.is_sequence:
+            lengths = gather_segments(batch.lengths, batch.bags, batch.positions[[index]])
+            chosen = lengths.index_select(0, bags)
+            expansions[index] = ranges(offsets_of(lengths).index_select(0, bags), chosen, int(chosen.sum()))
+    return expansions

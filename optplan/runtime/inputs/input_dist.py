@@ -14,15 +14,13 @@ from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.comm.tensors import (
     empty,
     gather_segments,
-    offsets_of,
-    ranges,
     remembering_upload,
     starts_of,
     to_device,
 )
 from optplan.runtime.inputs.batch_checks import BatchChecker, CheckedBatch
 from optplan.runtime.inputs.bucketize import Bucketizer, Buckets
-from optplan.runtime.inputs.compaction import Compactor
+from optplan.runtime.inputs.compaction import Compactor, expansions_of
 from optplan.runtime.inputs.lookup_bags import LookupBags
 from optplan.runtime.inputs.row_requests import NOTHING, RowRequests
 from optplan.runtime.inputs.weight_routes import WeightRoutes
@@ -129,7 +127,7 @@ class InputDist:
         routes, flags, inverses = self.routes, _PREFETCHED * is_prefetch, {}
         try:
             batch = self._checker.check(given, tables)
-            expansions = self._expansions(batch)
+            expansions = expansions_of(batch, self._routing)
             if self._compactor:
                 batch, inverses = self._compactor.run(batch)
                 inverses |= {i: inverses[i].index_select(0, expansions.pop(i)) for i in inverses if i in expansions}
@@ -220,15 +218,6 @@ class InputDist:
         if not len(means := self._routing.means):
             return None
         return gather_segments(batch.lengths, batch.bags, batch.positions[means], self._upload).float().clamp_(min=1)
-
-    def _expansions(self, batch: CheckedBatch) -> dict[int, Tensor]:
-        expansions = dict(batch.inverse_indices)
-        for index, bags in batch.inverse_indices.items():
-            if self._routing.outputs[index].table.is_sequence:
-                lengths = gather_segments(batch.lengths, batch.bags, batch.positions[[index]])
-                chosen = lengths.index_select(0, bags)
-                expansions[index] = ranges(offsets_of(lengths).index_select(0, bags), chosen, int(chosen.sum()))
-        return expansions
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[Ints]:

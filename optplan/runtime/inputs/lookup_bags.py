@@ -49,12 +49,13 @@ class LookupBags:
         """
         key, index = self._paddings.get(kind, (None, None))
         if key != bags.tobytes():
-            index = None if bags.min() == bags.max() > 0 else _padding_index(bags, offsets.device)
+            index = None if bags.min() == bags.max() > 0 else padding_index(bags, offsets.device)
             self._paddings[kind] = bags.tobytes(), index
         return offsets if index is None else offsets.index_select(0, index)
 
 
-def _padding_index(bags: Ints, device: torch.device) -> Tensor:
+def padding_index(bags: Ints, device: torch.device) -> Tensor:
+    """Which offsets give each feature as many bags as the fullest."""
     starts = to_device(starts_of(bags), device)
     index = torch.minimum(starts[:-1, None] + torch.arange(max(bags.max(), 1), device=device), starts[1:, None])
     return torch.cat([index.view(-1), starts[-1:]])

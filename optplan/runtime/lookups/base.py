@@ -1,7 +1,7 @@
 """What the runtime asks of a compute kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -77,11 +77,15 @@ class Lookup(ABC):
 
     They agree in kernel, data type, optimizer, and whether they are weighted or sequence tables. Sequence tables and
     cached kernels also agree in padded width, and under row-wise Adagrad all agree in the part of it that is padding.
+
+    Attributes:
+        note_rows: If it is set, it must be told the shard and the rows of whatever changes weights outside a step.
     """
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         self.shards = tuple(shards)
         self.context = context
+        self.note_rows: Callable[[int, Tensor], None] | None = None
 
     @abstractmethod
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:

@@ -8,17 +8,14 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from optplan.models.costs.memory import SCALE_AND_BIAS_BYTES
 from optplan.runtime.lookups.base import Bags, Context, LocalShard
 from optplan.runtime.lookups.optimizers import OptimizerSettings
-from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, sparse_type
+from optplan.runtime.lookups.packing import pack, packed_bytes, unpack
+from optplan.runtime.lookups.tbe import TbeLookup, sparse_type
 
 
 class QuantLookup(TbeLookup):
-    """`write` quantises each row of a shard over its own range, and `read` gives the values that lookups see.
-
-    FBGEMM's quantiser puts the scale and bias after a row and its TBE wants them before, so both roll the bytes.
-    """
+    """`write` quantises each row of a shard over its own range, and `read` gives the values that lookups see."""
 
     def __init__(self, shards: Sequence[LocalShard], context: Context) -> None:
         super().__init__(shards, context)
@@ -42,32 +39,30 @@ class QuantLookup(TbeLookup):
         return self.tbe(bags.ids, bags.offsets, bags.weights)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
-        return [self._unpacked(shard, self._packed(shard)[start:stop])]
+        local = self.shards[shard]
+        return [unpack(self._packed(shard)[start:stop], local.width, local.table.dtype)]
 
     def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
-        return [self._unpacked(shard, self._packed(shard).index_select(0, rows))]
+        local = self.shards[shard]
+        return [unpack(self._packed(shard).index_select(0, rows), local.width, local.table.dtype)]
 
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
-        local = self.shards[shard]
-        dtype, rows = local.table.dtype, values[0].to(self.context.device, torch.float32)
-        padding = rows[:, :1].expand(-1, local.padded_width - local.width)  # zeros could widen a row's range
-        rows = torch.cat([rows, padding], 1).contiguous()
-        if dtype.is_integer:
-            packed = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(rows, dtype.bits)
-            packed = packed.roll(SCALE_AND_BIAS_BYTES, 1)
+        self.write_packed(shard, slice(start, start + len(values[0])), self._pack(shard, values[0]))
+
+    def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
+        self.write_packed(shard, rows, self._pack(shard, values[0]))
+
+    def write_packed(self, shard: int, rows: slice | Tensor, packed: Tensor) -> None:
+        """Stores rows that are packed already, from any device."""
+        if isinstance(rows, slice):
+            self._packed(shard)[rows].copy_(packed)
         else:
-            packed = rows.to(TORCH_TYPES[dtype]).view(torch.uint8)
-        self._packed(shard)[start : start + len(rows)].copy_(packed)
+            super().scatter(shard, rows.to(self.context.device), [packed.to(self.context.device)])
+
+    def _pack(self, shard: int, rows: Tensor) -> Tensor:
+        return pack(rows.to(self.context.device), self.shards[shard].table.dtype)
 
     def _packed(self, shard: int) -> Tensor:
-        """The bytes of each row, without those that align it on CUDA."""
+        """The bytes of each row, without those that pad it. No output has the columns of those."""
         local = self.shards[shard]
-        size = local.padded_width * local.table.dtype.bits // 8 + SCALE_AND_BIAS_BYTES * local.table.dtype.is_integer
-        return self.tensors(shard)[0][:, :size]
-
-    def _unpacked(self, shard: int, packed: Tensor) -> Tensor:
-        local = self.shards[shard]
-        if not (dtype := local.table.dtype).is_integer:
-            return packed.view(TORCH_TYPES[dtype])[:, : local.width]
-        packed = packed.roll(-SCALE_AND_BIAS_BYTES, 1)
-        return torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(packed, dtype.bits)[:, : local.width]
+        return self.tensors(shard)[0][:, : packed_bytes(local.width, local.table.dtype)]

@@ -9,21 +9,13 @@ import numpy as np
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import ComputeKernel, Exchange, Pooling, ShardingType
-from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.runtime.lookups.base import LocalShard, padded
 from optplan.runtime.lookups.table_settings import TableSettings, settings_by_table
 from optplan.runtime.routing.lookup_kinds import LookupKind, LookupKinds
-
-
-class Output(NamedTuple):
-    """An output is the vectors of one feature from one table. `feature` is an index into `Routing.features`."""
-
-    key: str
-    table: Table
-    feature: int
+from optplan.runtime.routing.named_outputs import NamedOutputs
 
 
 class Stack(NamedTuple):
@@ -101,26 +93,22 @@ class ShardGroup:
             )
 
 
-class Routing:
+class Routing(NamedOutputs):
     """A plan as one rank sees it. All ranks list the shard groups, and number the TBEs' features, in the same order.
 
     Ranks are those of one replica.
 
     Attributes:
-        features: The names of the features that a batch must have.
         stacks: Where the distinct rows arrive.
         means: The outputs whose holders send sums that are yet to be divided by the lengths of their bags.
         consumers: The ranks in the order of a TBE's bags. This one is last, so that what it sends lies together.
         held: This rank's shard groups for each of its lookups.
         held_features: The features of this rank's TBEs, one TBE after the other. `features_per_lookup` counts them.
-        largest_batches: The most bags that the feature of each output may have in a rank's batch, on CUDA.
     """
 
     def __init__(self, plan: Plan, rank: int, per_table: Mapping[str, TableSettings] | None = None) -> None:
         self.plan, self.rank, self.world_size = plan, rank, plan.job.replica.world_size
-        self.features, self.outputs = _outputs(plan.job.tables)
-        if len({output.key for output in self.outputs}) < len(self.outputs):
-            raise InvalidInput("two outputs would have the same name, of the form feature@table; rename a feature")
+        super().__init__(plan.job.tables)
         self.consumers = np.append(np.delete(np.arange(self.world_size), rank), rank)
         kinds, outputs_of = LookupKinds(plan.job), defaultdict(list)
         for index, output in enumerate(self.outputs):
@@ -133,7 +121,6 @@ class Routing:
             [o.table.pooling is Pooling.MEAN and i not in stacked for i, o in enumerate(self.outputs)]
         )
         self.held: dict[LookupKind, list[ShardGroup]] = {}
-        self.largest_batches = np.full(len(self.outputs), np.iinfo(np.int64).max)
         for group in self.groups:
             read = self.tbe_features.output[group.features]
             self.largest_batches[read] = self.largest_batches[read].clip(max=kinds.largest_batch(group.kind))
@@ -220,17 +207,3 @@ class Routing:
                 tuple(ranks),
                 ColumnBlock(table, columns[0], widths[0], (*first_rows, table.rows), placement.cache_load_factor),
             )
-
-
-def _outputs(tables: tuple[Table, ...]) -> tuple[list[str], list[Output]]:
-    """A feature that several tables read has an output for each, named as TorchRec names them."""
-    readers: dict[str, int] = defaultdict(int)
-    for table in tables:
-        for name in table.feature_names:
-            readers[name] += 1
-    index = {name: place for place, name in enumerate(readers)}
-    return list(readers), [
-        Output(name if readers[name] == 1 else f"{name}@{table.name}", table, index[name])
-        for table in tables
-        for name in table.feature_names
-    ]

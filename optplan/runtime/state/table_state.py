@@ -51,6 +51,9 @@ class HeldShard(NamedTuple):
         return self.lookup.gather(self.place, rows.to(self.lookup.context.device) - self.rows.start)
 
     def write(self, rows: Rows, values: Sequence[Tensor]) -> None:
+        if self.lookup.note_rows:
+            listed = torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+            self.lookup.note_rows(self.place, listed.to(self.lookup.context.device) - self.rows.start)
         if isinstance(rows, range):
             self.lookup.write(self.place, rows.start - self.rows.start, values)
             return

@@ -131,8 +131,8 @@ class KeptGradients:
         sums: dict[PhaseKey, list[_Sum]] = defaultdict(list)
         with runner.guard():
             for kind, gradients, own in self._by_settings(settings):
-                if runner.averager:
-                    runner.averager.note(kind, gradients.bags)
+                for record in runner.records:
+                    record.note_bags(gradients.lookup, gradients.bags)
                 if own.initial_sum and not own.steps:
                     _start_sums(gradients.lookup, settings, own)
                 if kind.kernel is ComputeKernel.DENSE:

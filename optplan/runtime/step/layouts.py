@@ -15,10 +15,11 @@ from optplan.runtime.comm.timer import Scheduler
 from optplan.runtime.inputs.input_dist import Inputs, Sizes
 from optplan.runtime.routing.id_routes import IdRoutes
 from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.named_outputs import CompactRows
 from optplan.runtime.routing.routing import Routing, ShardGroup
 from optplan.runtime.routing.vector_routes import VectorRoutes
 from optplan.runtime.step.output_dist import LookupLayout, OutputDist
-from optplan.runtime.step.outputs import CompactRows, Outputs, Targets
+from optplan.runtime.step.outputs import Outputs, Targets
 
 _LAYOUTS = 4  # such as those of training, of evaluation, and of the short last batch of each
 

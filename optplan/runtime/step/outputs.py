@@ -1,62 +1,20 @@
 """The tensors that a step returns, and where each feature's vectors lie in them."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.errors import InvalidInput
-from optplan.models.common.limits import MAX_SHARDS
-from optplan.models.common.validation import listed, mapping, suggestion, text
 from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.matrix_copy import DIVIDED, WRITTEN_IN_ORDER
 from optplan.runtime.comm.runs import Places
 from optplan.runtime.comm.tensors import starts_of
 from optplan.runtime.inputs.input_dist import Inputs, Sizes
+from optplan.runtime.routing.named_outputs import concatenated_outputs
 from optplan.runtime.routing.routing import Routing
-
-
-class CompactRows(NamedTuple):
-    """A sequence feature's vectors, with each distinct one once. `rows[inverse]` has a vector for each id.
-
-    Attributes:
-        rows: `[distinct ids, dim]`, in no particular order. The table's gradient goes through them.
-        inverse: For each id of the feature, the number of its row.
-    """
-
-    rows: Tensor
-    inverse: Tensor
-
-
-def checked_concatenations(given: object) -> dict[str, list[str]]:
-    """Copies the argument `concatenate`."""
-    return {
-        text("a name in concatenate", name): list(map(str, listed(f"concatenate[{name!r}]", keys, MAX_SHARDS)))
-        for name, keys in mapping("concatenate", given).items()
-    }
-
-
-def compact_outputs(given: object, routing: Routing) -> list[int]:
-    """The outputs that the argument `compact` names, as indices into `Routing.outputs`."""
-    if given is None:
-        return [index for index, output in enumerate(routing.outputs) if output.table.compact]
-    named: dict[str, list[int]] = {}
-    for index, output in enumerate(routing.outputs):
-        for name in {output.key, routing.features[output.feature]}:
-            named.setdefault(name, []).append(index)
-    chosen = set()
-    for name in listed("compact", given, MAX_SHARDS):
-        if text("a name in compact", name) not in named:
-            raise InvalidInput(f"compact: no feature or output is named {name!r}; {suggestion(name, named)}")
-        if not (sequences := [index for index in named[name] if routing.outputs[index].table.is_sequence]):
-            raise InvalidInput(f"compact: {name!r} is pooled, and only a table with pooling='none' gives a sequence")
-        chosen.update(sequences)
-    return sorted(chosen)
 
 
 class Outputs:
@@ -74,7 +32,7 @@ class Outputs:
 
     def __init__(self, routing: Routing, concatenate: Mapping[str, Sequence[str]]) -> None:
         self._routing, outputs = routing, routing.outputs
-        self.concatenated = _indices_of(concatenate, routing)
+        self.concatenated = concatenated_outputs(concatenate, routing)
         dims = [*(output.table.dim for output in outputs), *(stack.dim for stack in routing.stacks)]
         taken = {index for indices in self.concatenated.values() for index in indices}
         alone, views = [index for index in range(len(outputs)) if index not in taken], _views(routing, taken)
@@ -158,21 +116,3 @@ def _views(routing: Routing, concatenated: Collection[int]) -> set[int]:
         if group.holders != (routing.rank,):
             homes.setdefault("incoming", set()).update(targets)
     return {index for held in homes.values() if held <= whole for index in held}
-
-
-def _indices_of(concatenate: Mapping[str, Sequence[str]], routing: Routing) -> dict[str, list[int]]:
-    index = {output.key: place for place, output in enumerate(routing.outputs)}
-    times = Counter(key for keys in concatenate.values() for key in keys)
-    for name, keys in concatenate.items():
-        if not keys:
-            raise InvalidInput(f"concatenate[{name!r}] lists no outputs")
-        if name in index and name not in times:
-            raise InvalidInput(f"concatenate[{name!r}] has the name of another output")
-        for key in keys:
-            if key not in index:
-                raise InvalidInput(f"concatenate[{name!r}]: no output is named {key!r}; {suggestion(key, index)}")
-            if times[key] > 1:
-                raise InvalidInput(f"concatenate[{name!r}]: output {key!r} is listed {times[key]} times")
-            if routing.outputs[index[key]].table.is_sequence:
-                raise InvalidInput(f"concatenate[{name!r}]: output {key!r} is a sequence, and not one vector a sample")
-    return {name: [index[key] for key in keys] for name, keys in concatenate.items()}

@@ -14,10 +14,11 @@ from optplan.runtime.comm.watchdog import Watchdog
 from optplan.runtime.inputs.input_dist import InputDist
 from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.routing.named_outputs import compact_outputs
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.step.averaging import Averager
 from optplan.runtime.step.layouts import Layouts
-from optplan.runtime.step.outputs import Outputs, compact_outputs
+from optplan.runtime.step.outputs import Outputs
 
 _REPLICA_SYNC = PhaseKey(Stage.REPLICA_SYNC)
 
@@ -30,6 +31,7 @@ class StepRunner:
 
     Attributes:
         output_tables: The table of each feature in each output, by that output's name.
+        records: Each is told of the rows that a step changes.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class StepRunner:
         uses_files = any(group.kind.kernel is ComputeKernel.KEY_VALUE for group in routing.groups)
         self.guard: Guard = replicas.everyone.together if uses_files else nullcontext
         self.averager = Averager(lookups, job, replicas.across, self.guard, context, steps) if averages(job) else None
+        self.records = [self.averager.touched] if self.averager else []
 
     @property
     def has_drifted(self) -> bool:
@@ -72,6 +75,6 @@ class StepRunner:
         """Closes the other lookups. Outputs that a caller still has must not keep their memory alive."""
         retired = [lookup for lookup in self.lookups.values() if lookup not in keep]
         self.is_retired, self.lookups, self.buffers = True, {}, Buffers(self.context.device)
-        self.averager = None
+        self.averager, self.records = None, []
         for lookup in retired:
             lookup.close()

@@ -12,7 +12,7 @@ from optplan.runtime.inputs.weight_routes import WeightRoutes
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.lookup_kinds import LookupKind
-from optplan.runtime.step.outputs import CompactRows
+from optplan.runtime.routing.named_outputs import CompactRows
 from optplan.runtime.step.pooling import Pooling
 from optplan.runtime.step.runner import StepRunner
 

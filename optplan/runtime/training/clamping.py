@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.lookups.table_settings import TableSettings
-from optplan.runtime.step.outputs import CompactRows
+from optplan.runtime.routing.named_outputs import CompactRows
 from optplan.runtime.step.runner import StepRunner
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from optplan import InvalidInput, Optimizer, OptplanError, ShardingType, Table, Topology, diff
 from optplan.runtime import Batch, ShardedEmbeddings, TableSettings
-from optplan.runtime.lookups import base, managed
+from optplan.runtime.lookups import base, managed, touched
 from optplan.runtime.lookups.cache import KeyValueLookup, StorageError
 from optplan.runtime.state import reshard
 from optplan.runtime.step import averaging
@@ -59,7 +59,7 @@ def train_with_little_room(plan):
     settings = {"small": TableSettings(frozen=True), "large": TableSettings(weight_decay=0.5)}
     with (
         patch.object(averaging, "BLOCK_VALUES", 300),
-        patch.object(averaging, "MOST_LISTED_IDS", 10),
+        patch.object(touched, "LEAST_ROOM", 10),
         patch.object(base, "CHUNK_VALUES", 100),
     ):
         run = SideBySide(plan, per_table=settings).train(2, prefetch=True)
@@ -68,7 +68,7 @@ def train_with_little_room(plan):
         run.train(4, prefetch=True).compare_state()
 
 
-def test_sync_starts_a_new_count_and_long_lists_and_large_sums_are_cut(on_ranks):
+def test_sync_starts_a_new_count_and_long_lists_become_marks_and_large_sums_are_cut(on_ranks):
     plan = plan_of(4, FEW, "row_wise", optimizer="adagrad", replicas=2, sync_every=3)
     on_ranks(4, train_with_little_room, plan)
     on_ranks(4, pretending, train_with_little_room, plan)
