@@ -1,13 +1,11 @@
 """Reads text and TOML files in whatever encoding they were saved."""
 
-import math
+import json
 import os
 import re
 import tomllib
 import warnings
-from typing import Any
-
-from charset_normalizer import CharsetMatch, from_bytes
+from typing import Any, NamedTuple
 
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.units import format_bytes
@@ -17,7 +15,7 @@ FilePath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 128 * 2**20
 MAX_TOML_BYTES = 16 * 2**20
 
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_WINDOWS = "windows-1252"
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -39,9 +37,29 @@ def require_path(given: object) -> None:
         raise InvalidInput(f"expected the path of a file, not {type(given).__name__}")
 
 
+class Decoded(NamedTuple):
+    """`start` is the number of bytes that a byte order mark takes."""
+
+    text: str
+    encoding: str
+    start: int
+
+
+def decode(data: bytes) -> Decoded | None:
+    """Reads Unicode, or else Windows-1252. A guess from the statistics of prose would misread names and numbers."""
+    from bs4 import UnicodeDammit  # it takes a tenth of a second to import
+
+    found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), _WINDOWS])
+    encoding, start = found.original_encoding or "", len(data) - len(found.markup)
+    if not found.markup:
+        return Decoded("", "utf-8", start)
+    is_ours = encoding.startswith(("utf-", _WINDOWS)) and not found.contains_replacement_characters
+    return Decoded(found.unicode_markup or "", encoding, start) if is_ours else None
+
+
 def read_text(path: FilePath, limit: int = MAX_TEXT_BYTES) -> str:
     """Reads a file of at most `limit` bytes, and turns every line ending into a newline."""
-    text = _decode(path, _read_bytes(path, limit))
+    text = _text_of(path, _read_bytes(path, limit))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InvalidInput(f"{path}, line {line}: holds a NUL byte, so it is not text")
@@ -84,22 +102,12 @@ def _read_bytes(path: FilePath, limit: int) -> bytes:
     return bytes(data)
 
 
-def _decode(path: FilePath, data: bytes) -> str:
+def _text_of(path: FilePath, data: bytes) -> str:
     for signature, description in _BINARY_FORMATS.items():
         if data.startswith(signature):
             raise InvalidInput(f"{path}: is {description}")
-    # Names and numbers are not prose, so no reading is dropped for looking messy, and `best()` would misread some.
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    reading = max(readings, key=_likelihood, default=None)
-    if reading is None or not re.search(r"[\0-\x7f]|^$", str(reading)):  # each of our formats has some ASCII
+    if (found := decode(data)) is None:
         raise InvalidInput(f"{path}: is not text in an encoding that can be recognised; save it as UTF-8")
-    if reading.encoding == "cp1252" and "\0" not in str(reading):
+    if found.encoding == _WINDOWS and "\0" not in found.text:
         warnings.warn(f"{path}: is not UTF-8, so it was read as Windows-1252", stacklevel=2)
-    return str(reading)
-
-
-def _likelihood(reading: CharsetMatch) -> tuple[bool, bool, bool, int]:
-    """Ranks readings by a byte order mark, then by having few NULs, by being UTF-8, and by their Latin letters."""
-    start = str(reading)[:400]
-    latin = len(start.encode("latin-1", "ignore"))
-    return reading.bom, start.count("\0") <= len(start) / 4, reading.encoding == "utf_8", latin
+    return found.text

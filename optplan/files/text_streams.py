@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-import charset_normalizer
+from optplan.models.common.text_files import FilePath, decode
 
-from optplan.models.common.text_files import FilePath
-
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _SAMPLE_BYTES = 4096
+_UTF_8 = "", "utf-8", 0
 
 
 @contextmanager
@@ -21,6 +19,12 @@ def open_text(path: FilePath) -> Iterator[IO[str]]:
         file: Any = stack.enter_context(open(path, "rb"))
         if file.peek(2).startswith(b"\x1f\x8b"):
             file = stack.enter_context(gzip.open(file))
-        found = charset_normalizer.from_bytes(file.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES], cp_isolation=_UNICODE).best()
-        encoding = found.encoding if found and found.encoding != "utf_8" else "utf_8_sig"
+        first = file.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
+        sample = first.lstrip(b"\0")  # a log that was emptied while it was open starts with NULs
+        file.read(len(first) - len(sample))
+        sample = sample[: len(sample) // 4 * 4]
+        while len(sample) > 4 and sample[-1] >= 0x80:  # so that it ends on a whole character
+            sample = sample[:-4]
+        _, encoding, start = decode(sample) or _UTF_8
+        file.read(start)
         yield stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace"))

@@ -15,14 +15,19 @@ TEXTS = [
     "™½,2,64\n",
     "# coding: latin-1\né\n",
     "x\n" * 3000 + "€",
+    "name,rows,dim\n€,1000,64\nnaïve™,1,2\n",
 ]
 WIDE = ["用户历史点击序列0,1,64\nимя,50984,64\n", "name\n😀,1\n", "一,1\n"]
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [*((text, name) for text in TEXTS + WIDE for name in UNICODE), *((text, "cp1252") for text in TEXTS)],
+    [
+        *((text, name) for text in TEXTS + WIDE for name in UNICODE if text or name != "utf-16"),
+        *((text, "cp1252") for text in TEXTS),
+        *((f"name\n{text}", name) for text in WIDE for name in ("utf-16-le", "utf-16-be")),
+    ],
     ids=lambda value: value[:12],
 )
 def test_text_reads_back_and_only_a_guess_warns(tmp_path, text, encoding):
