@@ -1,6 +1,6 @@
 """Shards a recommendation model's embedding tables over a cluster, with a proof of how good the plan is."""
 
-from optplan import examples, plots, released_paths
+from optplan import examples, plots, released_pickles
 from optplan.analysis.difference import diff
 from optplan.files import read_job, read_tables
 from optplan.models.common.enums import ComputeKernel, Optimizer, ShardingType
@@ -15,6 +15,7 @@ from optplan.plan import Plan
 from optplan.planning.capacity import sweep
 from optplan.planning.comparison import compare
 from optplan.planning.optimize import optimize
+from optplan.planning.sizing import size_tables
 from optplan.store import PlanStore
 
 __all__ = [
@@ -45,7 +46,8 @@ __all__ = [
     "plots",
     "read_job",
     "read_tables",
+    "size_tables",
     "sweep",
 ]
 
-released_paths.install()
+released_pickles.install()

@@ -1,5 +1,6 @@
 """The plan that users hold: its data, with the methods that read, write, print and explain it."""
 
+import io
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ from optplan.display.summary import describe_size, format_gap, format_ms, plan_s
 from optplan.display.text import Block, Printable, as_text
 from optplan.files.atomic import atomic_writer
 from optplan.files.placements import GivenPlacement, as_placements
-from optplan.files.plan_file import read_plan, write_plan
+from optplan.files.plan_file import parse_plan, read_plan, write_plan
 from optplan.models.common.errors import InvalidInput
 from optplan.models.common.text_files import FilePath
 from optplan.models.costs.checker import check
@@ -85,6 +86,15 @@ class Plan(PricedPlan, Printable):
     def __repr__(self) -> str:
         figures = f"{format_ms(self.critical_path_ms)} ms, gap {format_gap(self.gap)}, {self.status}"
         return f"<Plan: {describe_size(self.job)}, {figures}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A plan pickles as its file. That has only the name of a user's perf model, which other ranks may lack."""
+        with io.StringIO() as file:
+            write_plan(self, file)
+            return {"file": file.getvalue(), "replayed": self.replayed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(parse_plan("a pickled plan", state["file"], Plan)), replayed=state["replayed"])
 
     def _blocks(self) -> list[Block]:
         return plan_summary(self)

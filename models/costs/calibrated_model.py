@@ -15,6 +15,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.models.costs import wire
 from optplan.models.costs.cache import expected_distinct_rows
 from optplan.models.costs.cost_model import CostModel, Setup
+from optplan.models.costs.id_map import map_seconds
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.costs.torchrec_model import TorchRecModel
 from optplan.models.inputs.calibration import ACTIVITIES
@@ -36,6 +37,7 @@ class CalibratedModel(CostModel):
 
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
         times = self._times(batch, holder_units(batch, self._calibration.cache, self._calibration.widest_in_loop))
+        times = replace(times, fwd_compute=times.fwd_compute + 1000 * map_seconds(batch))
         if not batch.kernel.is_offloaded:
             return times
         # A calibration times rows in fast memory, so TorchRec's formulas say what offloading them adds.

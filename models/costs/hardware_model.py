@@ -12,6 +12,7 @@ from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.costs import collectives, wire
 from optplan.models.costs.cache import expected_distinct_rows, has_miss_curve, missed_rows
 from optplan.models.costs.cost_model import CostModel, Setup
+from optplan.models.costs.id_map import map_seconds
 from optplan.models.costs.memory import fetched_bytes_per_row, optimizer_bytes_per_row, weight_bytes_per_row
 from optplan.models.costs.prefetch import fetch_seconds
 from optplan.models.costs.runtimes import runtime_of
@@ -57,7 +58,7 @@ class HardwareModel(CostModel):
             None,
             input_dist=self._runtime.input_bytes(batch) * collectives.all_to_all(topology).per_byte,
             prefetch=np.where(is_prefetched, misses, 0.0),
-            fwd_compute=lookup_seconds(batch) + link_forward + caching,
+            fwd_compute=lookup_seconds(batch) + link_forward + caching + map_seconds(batch),
             fwd_comms=sent * per_byte + pass_over_sums * self._runtime.adds_sums_itself,
             bwd_comms=(sent + wire.all_reduced_bytes(batch)) * per_byte + pass_over_sums * GRADIENT_COPY_PASSES,
             bwd_compute=gradient_seconds(batch) + _update_seconds(batch) + link_backward,

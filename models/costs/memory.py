@@ -6,8 +6,10 @@ import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats
 from optplan.models.common.enums import ComputeKernel, Device, Memory, Optimizer
+from optplan.models.costs import id_map
 from optplan.models.costs.cache import cache_slots, has_miss_curve, scratch_rows
 from optplan.models.costs.shard_batch import ShardBatch
+from optplan.models.inputs.table import Table
 
 CACHE_TAG_BYTES = 16
 
@@ -36,6 +38,21 @@ class ShardMemory(NamedTuple):
 
 def shard_memory(batch: ShardBatch, buffers: Floats) -> ShardMemory:
     """`buffers` is what a step needs for each shard in fast memory."""
+    memory = _rows_memory(batch, buffers)
+    if batch.tables.raw.any():
+        memory.used[Memory.DDR] = memory.used.get(Memory.DDR, 0) + np.ceil(id_map.map_bytes(batch))
+    return memory
+
+
+def stored_bytes_per_row(table: Table, optimizer: Optimizer) -> int:
+    """A whole row's weights and optimizer state, and its part of any map of raw ids."""
+    width = table.dim + -table.dim % table.dtype.width_multiple
+    states = width * STATES_PER_WEIGHT[optimizer] + (optimizer is Optimizer.ROWWISE_ADAGRAD)
+    beside = SCALE_AND_BIAS_BYTES if table.dtype.is_integer else states * STATE_BYTES
+    return width * table.dtype.bits // 8 + beside + id_map.BYTES_PER_ROW * table.is_raw
+
+
+def _rows_memory(batch: ShardBatch, buffers: Floats) -> ShardMemory:
     fast, rows = batch.job.replica.fast_memory, batch.shards.rows.astype(np.float64)
     buffers = np.ceil(buffers) * (rows > 0)
     if batch.kernel is ComputeKernel.QUANT:

@@ -40,6 +40,7 @@ class TableColumns(Columns):
     compact: Flags
     distinct: Floats
     may_ask_any_holder: Flags
+    raw: Flags
 
     @classmethod
     def of(cls, job: Job) -> "TableColumns":
@@ -53,7 +54,7 @@ class TableColumns(Columns):
             shape = table.rows, table.dim, table.dtype.bits / 8, table.dtype.width_multiple
             traffic = ids, ids if table.is_sequence else filled_bags, sum(bags * size for _, bags, size in features)
             asking = is_compact(job, table), distinct, may_ask_any_holder(job, table)
-            rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), *asking
+            rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), *asking, table.is_raw
             rows.append((module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, *rest))
         return cls(*map(np.array, zip(*rows, strict=True)))
 

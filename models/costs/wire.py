@@ -18,7 +18,7 @@ def vector_bytes(job: Job) -> int:
 
 def id_bytes(job: Job) -> int:
     """The bytes of an id. A bag's length and an id's weight travel in the same message, and are as wide."""
-    return 4 if job.most_rows < 2**31 else 8
+    return 4 if job.id_limit < 2**31 else 8
 
 
 def input_bytes(batch: ShardBatch) -> Floats:

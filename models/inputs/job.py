@@ -165,8 +165,9 @@ class Job(Checked):
         return {}
 
     @cached_property
-    def most_rows(self) -> int:
-        return max(table.rows for table in self.tables)
+    def id_limit(self) -> int:
+        """Every id of every table is below this."""
+        return max(table.id_range.stop for table in self.tables)
 
     @property
     def unnamed_cost_model(self) -> str:

@@ -19,6 +19,7 @@ from optplan.models.sharding.torchrec_candidates import safe_splits
 CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75)
 
 _FEWEST_PIECES_TRIED = 8
+_FEWEST_HASHED_ROWS = 2500  # a shard of this many fills before 90% of the table does only by a five-sigma chance
 _BY_EXCHANGE = (ShardingType.TABLE_WISE, ShardingType.ROW_WISE)  # the other sharded types exchange as the first does
 _WHOLE_ON_ONE_RANK = (ShardingType.TABLE_WISE, ShardingType.COLUMN_WISE, ShardingType.TABLE_COLUMN_WISE)
 
@@ -42,15 +43,8 @@ def splits_of_tables(
     for table in job.tables:
         constraints = job.constraints_of(table.name)
         exchanges = tuple(exchanges_of(job, table, constraints, kind, tries_distinct_rows) for kind in _BY_EXCHANGE)
-        key = (
-            table.module,
-            table.dim,
-            table.is_sequence,
-            table.ids,
-            constraints,
-            _load_factors(job, table, constraints),
-            exchanges,
-        )
+        shape = table.dim, table.is_sequence, table.is_raw and table.rows
+        key = table.module, shape, constraints, _load_factors(job, table, constraints), exchanges
         if key not in known:
             known[key] = splits_of(job, table, constraints, tries_distinct_rows)
         splits.append(known[key])
@@ -126,6 +120,9 @@ def _default_types(job: Job) -> list[ShardingType]:
 def _check_type(job: Job, table: Table, constraints: Constraints, sharding_type: ShardingType) -> None:
     if table.is_sequence and (sharding_type.fills_host or sharding_type is ShardingType.TABLE_COLUMN_WISE):
         raise InvalidInput("a sequence table must be table-wise, column-wise, row-wise or data-parallel")
+    is_thin = sharding_type.splits_rows and table.rows < _FEWEST_HASHED_ROWS * span_of(sharding_type, job.replica)
+    if table.is_raw and is_thin and not constraints.sharding_types:
+        raise InvalidInput("a hash would fill such small row shards unevenly")
     if is_compact(job, table) and constraints.exchanges == (Exchange.OUTPUTS,):
         raise InvalidInput("a compact table exchanges distinct rows")
     if sharding_type is ShardingType.DATA_PARALLEL and constraints.exchanges == (Exchange.DISTINCT_ROWS,):

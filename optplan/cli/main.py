@@ -19,6 +19,7 @@ from optplan.models.common.validation import suggestion
 COMMANDS = {
     "plan": "find the best sharding plan for a job",
     "profile": "measure sample batches, so that plans size caches and see skewed ids",
+    "size": "find the capacities of tables of raw ids, for a miss rate or for so much memory",
     "calibrate": "time this hardware, so that plans answer to the clock",
     "compare": "run every solver on a job, side by side",
     "sweep": "plan a job for several GPUs and cluster sizes, and find the smallest that fits",

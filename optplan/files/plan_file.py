@@ -32,14 +32,18 @@ def write_plan(plan: PricedPlan, file: TextIO) -> None:
     file.write("{\n" + "".join(f'"{key}": {json.dumps(value)},\n' for key, value in header.items()))
     file.write(f'"inputs": {json.dumps(inputs)[:-1]}, "tables": [\n{tables}\n]}},\n"placements": [')
     for index, placement in enumerate(plan.placements):
-        file.write(",\n" * bool(index) or "\n")
+        file.write(",\n" if index else "\n")
         file.write(placement_json(placement))
     file.write("\n]}\n")
 
 
 def read_plan(path: FilePath, kind: type[AnyPlan]) -> AnyPlan:
+    return parse_plan(path, read_text(path, MAX_PLAN_BYTES), kind)
+
+
+def parse_plan(path: FilePath, text: str, kind: type[AnyPlan]) -> AnyPlan:
     try:
-        document = json.loads(read_text(path, MAX_PLAN_BYTES), object_hook=_compacted)
+        document = json.loads(text, object_hook=_compacted)
     except json.JSONDecodeError as error:
         raise InvalidInput(
             f"{path}, line {error.lineno}: not a plan file, or a damaged one: not valid JSON ({error.msg})"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from optplan.models.common.enums import Memory, Runtime
 from optplan.models.common.errors import InvalidInput
@@ -18,7 +18,6 @@ from optplan.models.sharding.placement import Placement
 from optplan.models.step.phases import Phase
 from optplan.result.fingerprint import fingerprint
 from optplan.result.key_order import KeyOrder, seats_of
-from optplan.result.serialization import decode_perf_model, encode
 from optplan.solvers.control.settings import OPTIMAL_GAP, Progress
 
 
@@ -154,12 +153,6 @@ class PricedPlan:
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle, like a file, holds only the name of a user's perf model, whose class other ranks may lack."""
-        job = self.job.but(perf_model=decode_perf_model(encode(self.job.perf_model)))
-        figures = self.price, self.lower_bound_ms, self.report
-        return type(self), (job, self.placements, *figures, self.replayed, None, self.key_order)
 
 
 AnyPlan = TypeVar("AnyPlan", bound=PricedPlan)

@@ -32,6 +32,16 @@ def test_replicas_are_not_chosen_for_it():
     assert optimize(Topology(4, local_world_size=1), TABLES, replicas="auto", solver="greedy").replicas == 1
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_its_map_takes_time_and_the_hosts_memory(device):
+    whole = {"*": Constraints(sharding_types=["table_wise"], exchanges=["outputs"])}
+    plain, raw = (
+        optimize(Topology(1, device=device), [Table("t", 10**6, 8, ids=ids)], constraints=whole)
+        for ids in ("rows", "raw")
+    )
+    assert 72e6 <= raw.ddr_bytes[0] - plain.ddr_bytes[0] <= 73e6 and raw.critical_path_ms > plain.critical_path_ms
+
+
 def test_a_tables_file_says_which_ids_are_raw(tmp_path):
     (tmp_path / "tables.csv").write_text("name,rows,dim,ids\ntiny,10,8,raw\nplain,10,8,\n")
     assert read_tables(tmp_path / "tables.csv") == TABLES

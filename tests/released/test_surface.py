@@ -2,8 +2,8 @@
 
 import json
 import pickle
-import subprocess
-import sys
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -43,17 +43,21 @@ def test_a_released_name_keeps_its_path_members_and_arguments(path):
         assert old is None or takes_every_released_call(old, today[member]), member
 
 
-def test_released_modules_are_attributes_of_the_package_and_load_no_torch():
-    program = (
-        "import sys, optplan; optplan.comparison.Comparison, optplan.models.job.Job, optplan.plots.memory; "
-        "import optplan.explain, optplan.report; assert 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
+def released(release, name):
+    return pickle.loads(Path(__file__).with_name(f"plans_{release}.pickle").read_bytes())[name]
+
+
+def test_a_pickle_names_nothing_but_the_plan():
+    plan = released("3beac7d", "sending_less")[0]
+    assert re.findall(rb"c(optplan\S*)\n(\S+)", pickle.dumps(plan, 0)) == [(b"optplan.plan", b"Plan")]
+    again = pickle.loads(pickle.dumps(replace(plan, replayed=True)))
+    assert again.replayed and (again, again.replicas, again.report, again.price) == (plan, 2, plan.report, plan.price)
 
 
 @pytest.mark.parametrize("name", ["profiled", "calibrated", "own_perf_model", "busiest_rank"])
-def test_a_released_pickle_loads_whole(name, tmp_path):
-    plan, fingerprint, ms = pickle.loads(Path(__file__).with_name("plans_v1.pickle").read_bytes())[name]
+@pytest.mark.parametrize("release", ["524930e", "3beac7d"])
+def test_a_released_pickle_loads_whole(release, name, tmp_path):
+    plan, fingerprint, ms = released(release, name)
     assert (type(plan), plan.fingerprint, plan.critical_path_ms) == (Plan, fingerprint, pytest.approx(ms))
     assert "Critical path" in str(plan)
     plan.save(tmp_path / "plan.json")

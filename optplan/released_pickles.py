@@ -1,4 +1,7 @@
-"""Keeps the import paths of earlier releases alive, for the programs and pickles that name them."""
+"""A migration for the plans that earlier releases pickled, which name the modules that their classes were in.
+
+`tests/released` has such pickles. If a class that they name moves, its old module belongs here.
+"""
 
 import importlib
 import sys
@@ -6,18 +9,11 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# Each released module, and the module that has its names today. Both are below `optplan`.
+# Each module that such a pickle names, and the module that has its classes today. Both are below `optplan`.
 MOVED = {
-    "comparison": "planning.comparison",
-    "difference": "analysis.difference",
-    "explain": "analysis.explain",
-    "report": "display.report",
-    "serialization": "result.serialization",
-    "transfers": "models.costs.transfers",
     "models.calibration": "models.inputs.calibration",
     "models.constraints": "models.inputs.constraints",
     "models.enums": "models.common.enums",
-    "models.errors": "models.common.errors",
     "models.job": "models.inputs.job",
     "models.perf_models": "models.step.perf_models",
     "models.placement": "models.sharding.placement",
@@ -26,12 +22,8 @@ MOVED = {
     "models.table": "models.inputs.table",
     "models.topology": "models.inputs.topology",
     "models.traffic": "models.inputs.traffic",
+    "serialization": "result.serialization",
     "solvers.settings": "solvers.control.settings",
-    "runtime.bench": "measure.bench",
-    "runtime.bench.timing": "measure.timing",
-    "runtime.cache": "runtime.lookups.cache",
-    "runtime.calibration": "measure.calibration",
-    "runtime.calibration.probes": "measure.calibration.probes",
 }
 
 
@@ -42,7 +34,7 @@ class _MovedModules(MetaPathFinder, Loader):
         package, _dot, path = name.partition(".")
         if package != "optplan" or path not in MOVED:
             return None
-        return ModuleSpec(name, self, loader_state=f"optplan.{MOVED[path]}", is_package=True)
+        return ModuleSpec(name, self, loader_state=f"optplan.{MOVED[path]}")
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
@@ -51,8 +43,4 @@ class _MovedModules(MetaPathFinder, Loader):
 
 
 def install() -> None:
-    """Also imports the paths that need no torch, because `import optplan` made them attributes of their packages."""
     sys.meta_path.insert(0, _MovedModules())
-    for path in MOVED:
-        if not path.startswith("runtime"):
-            importlib.import_module(f"optplan.{path}")
