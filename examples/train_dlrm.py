@@ -54,7 +54,7 @@ def main() -> None:
     plan = collective_optimize(topology, TABLES, batch_size=BATCH_SIZE, time_limit=1)
     embeddings = ShardedEmbeddings(plan, learning_rate=0.1)
     model = nn.parallel.DistributedDataParallel(Dlrm(embeddings).to(embeddings.device))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # the MLPs only: backward updates the tables
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # it passes over the tables, which have a rate
     if dist.get_rank() == 0:
         print(plan, end="\n\n")
 
