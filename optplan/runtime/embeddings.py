@@ -255,26 +255,35 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         names = table_state.state_names(self.plan, table)
         return {name: self._gather(table, part) for part, name in enumerate(names, 1)}
 
-    def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
+    def save(
+        self, path: FilePath, extra: dict[str, Any] | None = None, *, tables: Collection[str] | None = None
+    ) -> None:
         """Writes a checkpoint to a folder that all ranks share. Until it is complete, the last one there stays usable.
 
         `extra` is any other state, as values, state dicts, or objects that have a `state_dict`. Replicas are averaged
-        first.
+        first. `tables` names those to save, by default all.
         """
         from optplan.runtime.state.checkpoint.model_state import RuntimeState
         from optplan.runtime.state.checkpoint.save import save  # torch's part takes a second to import
 
-        save(Path(path), RuntimeState(self, has_only_tables=True), extra)
+        save(Path(path), RuntimeState(self, has_only_tables=True, tables=tables), extra)
 
-    def load(self, path: FilePath, extra: dict[str, Any] | None = None, *, weights_only: bool = False) -> None:
+    def load(
+        self,
+        path: FilePath,
+        extra: dict[str, Any] | None = None,
+        *,
+        weights_only: bool = False,
+        tables: Collection[str] | None = None,
+    ) -> None:
         """Reads a checkpoint that was saved under any plan and world size, and fills `extra` in place.
 
-        With `weights_only`, the optimizer starts anew and keeps its learning rate.
+        With `weights_only`, the optimizer starts anew and keeps its learning rate. `tables` names those to load.
         """
         from optplan.runtime.state.checkpoint.load import load
         from optplan.runtime.state.checkpoint.model_state import RuntimeState
 
-        state = RuntimeState(self, has_only_tables=True)
+        state = RuntimeState(self, has_only_tables=True, tables=tables)
         if weights_only or self.plan.job.inference:
             load(Path(path), state, extra, optimizer_key=None, restarts=True)
         else:

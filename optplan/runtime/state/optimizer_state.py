@@ -139,6 +139,11 @@ class _Loader:
     def take_tables(self, optimizer: Optimizer, packed: StateDict) -> StateDict:
         self._pending, states, groups = [], dict(packed["state"]), list(packed["param_groups"])
         for place, (own, saved) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
+            if "own_rate" in saved and "maximize" in saved:  # the first is only the fused one's, the second torch's
+                raise InvalidInput(
+                    "set_state_dict has mixed the groups of fused_optimizer and of another optimizer that holds the "
+                    "same tables; save fused_optimizer.state_dict() under a key of its own"
+                )
             # An optimizer that was saved without the tables has only the other parameters.
             is_table = [isinstance(parameter, TableParameter) for parameter in own["params"]]
             if any(is_table) and is_table.count(False) == len(saved["params"]):

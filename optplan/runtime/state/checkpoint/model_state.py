@@ -1,9 +1,9 @@
 """What a checkpoint holds of a model, as one rank sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -71,11 +71,13 @@ class ModelState(ABC):
 class RuntimeState(ModelState):
     """That of a module with tables on the runtime, where even a data-parallel table has the tables' optimizer."""
 
-    def __init__(self, model: nn.Module, has_only_tables: bool) -> None:
+    def __init__(self, model: nn.Module, has_only_tables: bool, tables: Collection[str] | None = None) -> None:
+        """`tables` chooses among those of a `ShardedEmbeddings`."""
         self.module, self.has_only_tables, self.tables, self.dense = model, has_only_tables, {}, {}
+        tables = None if tables is None else {cast(Any, model).plan.job.table(name).name for name in tables}
         first_keys: dict[TableParameter, str] = {}
         for key, value in model.state_dict().items():
-            if matrix := live_matrix(value):
+            if (matrix := live_matrix(value)) and (tables is None or matrix.parameter.table_name in tables):
                 table = matrix.owner.local_table(matrix.parameter.table_name)
                 is_first = first_keys.setdefault(matrix.parameter, key) == key
                 states = {FUSED_NAMES.get(name, name): by_row for name, by_row in table.states.items() if is_first}

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from optplan import Plan
+from optplan import InvalidInput, Plan
 from tests.optplan.runtime.plans import place, plan_of, topology_of
 from tests.optplan.runtime.state.jobs import OPTIMIZERS, TABLES, Job
 
@@ -64,6 +64,19 @@ class GetStateDict:
         job.schedule.last_epoch = state["epoch"]
 
 
+class Statefuls:
+    """torch makes no state for a fresh Adam this way, so it takes one step first, as it would without sharding."""
+
+    def save(self, job, path):
+        dcp.save({"model": job.model, "optimizer": job.optimizer, "rate": job.schedule}, checkpoint_id=path)
+
+    def load(self, job, path):
+        job.train([0])
+        state = {"model": job.model, "optimizer": job.optimizer, "rate": {"last_epoch": 0}}
+        dcp.load(state, checkpoint_id=path)
+        job.schedule.last_epoch = state["rate"]["last_epoch"]
+
+
 class AsyncSave(GetStateDict):
     """The job trains on, and so changes its tables, before they are written."""
 
@@ -100,7 +113,7 @@ class OwnWithObjects:
 
 
 ANY_PLAN = [GetStateDict(), OwnWithStateDicts(), OwnWithObjects()]
-WAYS = [TorchSave(), DeepCopy(), AsyncSave(False), AsyncSave(True), *ANY_PLAN]
+WAYS = [TorchSave(), DeepCopy(), AsyncSave(False), AsyncSave(True), Statefuls(), *ANY_PLAN]
 
 
 def random_plan(world_size, seed, optimizer, **options):
@@ -140,6 +153,21 @@ def test_on_one_rank_too(tmp_path):
 
 def test_and_between_two_averagings_of_replicas(on_ranks, tmp_path):
     on_ranks(2, resume_exactly, random_plan(2, 4, "adagrad", replicas=2, sync_every=3), tmp_path)
+
+
+def test_tables_that_backward_steps_resume_from_their_fused_optimizer(tmp_path):
+    first, second = (Job(plan_of(1, TABLES, optimizer="adam"), "adagrad", seed, learning_rate=0.1) for seed in (0, 1))
+    first.embeddings.learning_rate = 0.03
+    first.train(range(2))
+    way, fused = TorchSave(), copy.deepcopy(first.embeddings.fused_optimizer.state_dict())
+    way.save(first, tmp_path)
+    way.load(second, tmp_path)
+    second.embeddings.fused_optimizer.load_state_dict(fused)
+    assert second.train(range(2, 5)) == first.train(range(2, 5))
+    both = [first.optimizer, first.embeddings.fused_optimizer]
+    model, optimizers = get_state_dict(first.model, both)
+    with pytest.raises(InvalidInput, match="a key of its own"):
+        set_state_dict(first.model, both, model_state_dict=model, optim_state_dict=optimizers)
 
 
 def run_part(plan, kind, way, path, saves, wrap=None):

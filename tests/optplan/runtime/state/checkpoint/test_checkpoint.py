@@ -138,6 +138,19 @@ def test_version_1_still_loads():
     assert_close(loaded, {"weight": -row_4.expand(6, 8), "sum": 4 * row_4})
 
 
+def test_version_2_still_loads():
+    """It has the same, and some extra state."""
+    plan, extra = plan_of(1, TABLES, "table_wise", optimizer="rowwise_adagrad"), {}
+    assert_close(load(plan, VERSION_1.with_name("version_2"), extra=extra), load(plan, VERSION_1), atol=0, rtol=0)
+    assert_close(extra, {"seen": {4: torch.ones(2)}})
+
+
+def test_a_ranks_file_of_version_1_still_loads():
+    """It has the last three rows of the table."""
+    table = torch.load(VERSION_1.with_name("rank_file_1.pt"))["t"]
+    assert table.shape == (6, 8) and torch.equal(table[3:], torch.arange(24.0).view(3, 8))
+
+
 def edit_manifest(folder, **changes):
     (folder / VERSION_1_FILE).write_text(json.dumps(json.loads((folder / VERSION_1_FILE).read_text()) | changes))
 
@@ -233,6 +246,17 @@ def test_tables_alone_do_not_replace_a_jobs_own_checkpoint(tmp_path):
     dcp.save({"dense": torch.ones(3)}, checkpoint_id=tmp_path)
     with pytest.raises(InvalidInput, match="a folder of their own"):
         ShardedEmbeddings(plan_of(1, TABLES)).save(tmp_path)
+
+
+def test_some_tables_may_be_saved_or_loaded_alone(tmp_path):
+    plan = plan_of(1, [Table(name, 6, 8) for name in "abc"])
+    saved, loaded = ShardedEmbeddings(plan, seed=1), ShardedEmbeddings(plan)
+    expected = all_state(loaded) | {"a": all_state(saved)["a"]}
+    saved.save(tmp_path, tables=["a", "b"])
+    with pytest.raises(PlanMismatch, match="no table 'c'"):
+        loaded.load(tmp_path)
+    loaded.load(tmp_path, tables=["a"])
+    assert_close(all_state(loaded), expected, atol=0, rtol=0)
 
 
 def test_weights_only_starts_the_optimizer_anew():
