@@ -1,8 +1,8 @@
 """The names of a model's outputs, as its collections give them and as the runtime does."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
@@ -11,6 +11,7 @@ from optplan.models.common.limits import MAX_SHARDS
 from optplan.models.common.validation import listed, suggestion
 from optplan.models.inputs.table import Table
 from optplan.plan import Plan
+from optplan.result.key_order import in_key_order
 from optplan.torchrec.sharded.found import FoundCollection
 
 
@@ -49,3 +50,13 @@ def compact_outputs(compact: object, given: object, outputs: Sequence[Output]) -
     for name in (name for name in names if name not in known):
         raise InvalidInput(f"compact: no EmbeddingCollection has a feature {name!r}; {suggestion(name, known)}")
     return [output for output in sequences if output.key in names or output.feature in names]
+
+
+def in_order_of(plan: Plan, outputs: Sequence[Output], fused_params: Mapping[str, Mapping[str, Any]]) -> list[Output]:
+    """A collection's outputs in the order that TorchRec gave them, if the plan keeps one. Its TBEs decide that."""
+    given = {output.table.name: fused_params[output.table.name] for output in outputs}
+    settings = {name: repr(sorted(own.items())) for name, own in given.items()}
+    prefetches = any(own.get("prefetch_pipeline") for own in given.values())
+    order = in_key_order(plan.key_order, plan.job, list(given), settings, prefetches)
+    places = {name: place for place, name in enumerate(order)}
+    return sorted(outputs, key=lambda output: places[output.table.name])

@@ -7,7 +7,7 @@ from typing import Any
 from torchrec.distributed.planner import Topology as TorchRecTopology
 from torchrec.distributed.types import ShardingPlan
 
-from optplan.models.common.enums import Optimizer
+from optplan.models.common.enums import Optimizer, Runtime
 from optplan.models.common.errors import InvalidInput, PlanMismatch
 from optplan.models.costs.checker import check
 from optplan.models.costs.registry import cost_model_of
@@ -60,7 +60,7 @@ def successor(running: Plan, plan: Plan, names: Collection[str]) -> Plan:
         others = (each for each in running.job.tables if each.name not in plan)
         job = _with_tables(running, [*others, *(_without(each, running.job.optimizer) for each in changed)])
         plan = _checked(job, tuple((plan if each.name in plan else running)[each.name] for each in job.tables))
-    return plan
+    return plan if plan.key_order == running.key_order else replace(plan, key_order=running.key_order)
 
 
 def part_of(plan: Plan, names: Collection[str]) -> Plan:
@@ -98,7 +98,7 @@ def _as_plan(theirs: ShardingPlan, collections: Sequence[FoundCollection], optim
     if not tables:
         raise PlanMismatch("the previous sharding plan has none of this model's tables")
     world_size = max(placement.shards.ranks.max() for placement in placements.values()) + 1
-    job = Job(Topology(world_size, warn=False), tables, optimizer=optimizer)
+    job = Job(Topology(world_size, warn=False), tables, optimizer=optimizer, runtime=Runtime.TORCHREC)
     return priced_plan(job, tuple(placements[table.name] for table in job.tables))
 
 
@@ -118,7 +118,7 @@ def _adopted(plan: Plan, tables: Sequence[Table], **options: Any) -> Plan:
         value == getattr(plan.job, key) for key, value in options.items()
     ):
         return plan
-    return _checked(_with_tables(plan, tables, **options), plan.placements)
+    return replace(_checked(_with_tables(plan, tables, **options), plan.placements), key_order=plan.key_order)
 
 
 def _checked(job: Job, placements: tuple[Placement, ...]) -> Plan:

@@ -24,7 +24,7 @@ from optplan.torchrec.sharded.collections import ShardedBags, ShardedSequences, 
 from optplan.torchrec.sharded.dense_gradients import DenseGradients
 from optplan.torchrec.sharded.found import FoundCollection, find_collections
 from optplan.torchrec.sharded.initial_weights import initialize
-from optplan.torchrec.sharded.outputs import Output, compact_outputs, outputs_of
+from optplan.torchrec.sharded.outputs import Output, compact_outputs, in_order_of, outputs_of
 from optplan.torchrec.sharded.pipeline import adapt_pipelines
 from optplan.torchrec.sharded.plans import plan_for
 from optplan.torchrec.sharded.rates import KeyedFusedOptimizer
@@ -95,6 +95,7 @@ def shard(
     plan = plan_for(found, tables, topology_or_plan, ranks, **planning)
     with ranks.together():
         training = training.with_per_table({} if per_table is None else per_table, plan.job)
+    outputs = [in_order_of(plan, each, training.fused_params) for each in outputs]
     options: dict[str, Any] = {key: value for key, value in rates.items() if value is not None}
     options |= {"seed": seed, "storage_dir": storage_dir, "process_group": process_group, "device": device}
     options |= {"compact": [output.name for output in compacted]}

@@ -46,6 +46,7 @@ class SharedLookups:
         self._scope: nn.Module | None = None
         self._made: list[_Lookup] = []
         self._called: set[str] = set()
+        self._shared = 0
 
     def share_within(self, model: nn.Module) -> None:
         """A forward is the outermost call of a module that has several of the collections."""
@@ -68,10 +69,10 @@ class SharedLookups:
             same[0].takers.add(path)
         if self._scope is not None:
             self._called.add(path)
-        for each in same:
-            if each.guesses.pop(path, None) == self._state(path):
-                return each.outputs
-        return self._look_up_anew(path, batch)
+        served = next((each for each in same if each.guesses.pop(path, None) == self._state(path)), None)
+        if self._made:
+            self._note_call(is_shared=served is not None)
+        return self._look_up_anew(path, batch) if served is None else served.outputs
 
     def prefetch(self, paths: Collection[str], batch: Any) -> None:
         """Starts to distribute the batch that these collections will get, unless another will look up for them."""
@@ -94,6 +95,13 @@ class SharedLookups:
                 _Lookup(turn, _Snapshot(batch), outputs if guessed else {}, guesses, self._followers[turn])
             )
         return outputs
+
+    def _note_call(self, is_shared: bool) -> None:
+        """A rank that looks up where the others share would wait for them for ever, unless the watchdog can tell."""
+        if not self.runtime.is_joining:  # a rank that has joined notes only the runtime's own calls
+            self._shared += is_shared
+            with self.runtime._runner.watchdog.call(f"a collection ({self._shared} shared so far; see share_lookups)"):
+                pass
 
     def _guess(self, turn: Turn) -> set[str]:
         return self._followers.get(turn, set() if turn[1] else self.tables.keys() - self._called - {turn[0]})

@@ -41,6 +41,7 @@ class Training:
         optimizers: Those that the model gives to tables, by their names.
         unrated: The tables that the model wants stepped in backward, though nothing has given their rate.
         frozen: Those whose weights require no gradient.
+        fused_params: All that TorchRec would pass to each table's TBE.
         rated: Those whose rate is the model's. `with_per_table` finds them.
     """
 
@@ -49,6 +50,7 @@ class Training:
     settings: Mapping[str, TableSettings]
     unrated: frozenset[str]
     frozen: frozenset[str]
+    fused_params: Mapping[str, Mapping[str, Any]]
     rated: frozenset[str] = frozenset()
 
     @classmethod
@@ -60,12 +62,15 @@ class Training:
         **arguments: Any,
     ) -> "Training":
         """`arguments` are fields of `TableSettings`, which win over the model's unless they are `None`."""
-        fused_params, optimizers, settings = _fused_params(sharders), {}, {}
+        by_type, optimizers, settings, fused_params = _fused_params(sharders), {}, {}, {}
         overruled: dict[str, Any] = {field: None for field, value in arguments.items() if value is not None}
         for collection in collections:
             for found in collection.tables:
+                marked = getattr(found.weight, "_optimizer_kwargs", [{}])[0]  # which wins, as in TorchRec
+                given = _as_fbgemm(by_type.get(collection.sharded_as, {})) | _as_fbgemm(marked)
                 with about(f"cannot shard table {found.table.name!r}"):
-                    kind, own = _read(found, fused_params.get(collection.sharded_as, {}))
+                    kind, own = _read(found, given)
+                fused_params[found.table.name] = given
                 settings[found.table.name] = replace(own, **overruled)
                 if kind is not None:
                     optimizers[found.table.name] = kind
@@ -76,7 +81,7 @@ class Training:
         elif optimizer is not None and (has_all or has_rate):  # otherwise it is for the tables that have none
             optimizers = {}
         frozen = (found.table.name for each in collections for found in each.tables if not found.weight.requires_grad)
-        return cls(optimizer, optimizers, settings, unrated, frozenset(frozen))
+        return cls(optimizer, optimizers, settings, unrated, frozenset(frozen), fused_params)
 
     def with_per_table(self, per_table: Mapping[str, TableSettings], job: Job) -> "Training":
         """`per_table` wins over what the model says."""
@@ -100,11 +105,8 @@ def _fused_params(sharders: Sequence[Any]) -> dict[type, Mapping[str, Any]]:
     return {each.module_type: getattr(each, "fused_params", None) or {} for each in sharders}
 
 
-def _read(found: FoundTable, fused_params: Mapping[str, Any]) -> tuple[Optimizer | None, TableSettings]:
-    """As in TorchRec, what `apply_optimizer_in_backward` was given wins over the sharder's `fused_params`."""
-    classes = getattr(found.weight, "_optimizer_classes", [])
-    given = _as_fbgemm(fused_params) | _as_fbgemm(getattr(found.weight, "_optimizer_kwargs", [{}])[0])
-    fused = optimizer_of(found.weight, fused_params)
+def _read(found: FoundTable, given: Mapping[str, Any]) -> tuple[Optimizer | None, TableSettings]:
+    classes, fused = getattr(found.weight, "_optimizer_classes", []), optimizer_of(found.weight, given)
     if not fused.is_ours or len(classes) > 1:
         name = " with ".join(each.__name__ for each in classes) or given["optimizer"]
         raise InvalidInput(f"the runtime does not have its optimizer, {name}")

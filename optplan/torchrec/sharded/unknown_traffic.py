@@ -54,7 +54,7 @@ def _safer(ours: Plan, previous: Plan | None, guesses: Guesses) -> tuple[Plan, s
     with suppress(InvalidInput, PlannerError):  # that plan does not suit the job, so there is no choice
         model = cost_model_of(ours.job).with_replicas(ours.replicas)
         placements = _kept(previous, ours) if previous else stock_placements(_one_replica(ours))
-        baseline = Plan(model.job, placements, check(model, placements))
+        baseline = Plan(model.job, placements, check(model, placements), key_order=ours.key_order)
         if not is_never_slower(ours, baseline, guesses):
             return baseline, "The previous plan is kept" if previous else "The plan is TorchRec's"
     return ours, "The plan is for these guesses"

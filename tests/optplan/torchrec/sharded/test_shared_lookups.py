@@ -1,17 +1,21 @@
 """Collections that get one batch share their collectives, and whatever else a model does with them stays right."""
 
 import random
+from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 
 pytest.importorskip("torchrec")
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 
-from optplan import Constraints
+from optplan import Constraints, OptplanError
+from optplan.runtime.comm import watchdog
 from optplan.torchrec import shard
 from tests.optplan.runtime.traffic import distributed_calls
 from tests.optplan.torchrec.sharded.models import QUICK, assert_trains_as_unsharded, here, seeded, whole_weights
@@ -159,3 +163,21 @@ def a_copy_on_some_ranks():
 
 def test_collections_that_once_got_different_batches_need_not_agree_again(on_ranks):
     on_ranks(2, a_copy_on_some_ranks)
+
+
+def a_sudden_copy_on_one_rank(step_of_copy):
+    """Without a backward, the ranks' forwards would pair up wrongly until one rank has a forward left over."""
+    with mock.patch.object(watchdog, "PATIENCE_SECONDS", 0.1):
+        model = shard(seeded(Three), here(), constraints={"*": Constraints(sharding_types="table_wise")}, **QUICK)
+        raises = pytest.raises(OptplanError, match=r"out of step.* see share_lookups")
+        with raises if dist.get_rank() else suppress(OptplanError):
+            for step in range(3):
+                features = batch(step)
+                copy = KeyedJaggedTensor(features.keys(), features.values(), lengths=features.lengths())
+                model([("small", features), ("large", copy if dist.get_rank() and step == step_of_copy else features)])
+        dist.barrier()
+
+
+@pytest.mark.parametrize("step_of_copy", [1, 2])
+def test_ranks_that_disagree_on_sharing_raise_and_do_not_hang(on_ranks, step_of_copy):
+    on_ranks(2, a_sudden_copy_on_one_rank, step_of_copy)
