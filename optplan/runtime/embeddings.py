@@ -30,6 +30,7 @@ from optplan.runtime.comm.watchdog import Watchdog
 from optplan.runtime.inputs.input_dist import BadBatch
 from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
+from optplan.runtime.lookups.raw.stats import IdStats
 from optplan.runtime.lookups.table_settings import TableSettings, checked_betas, checked_eps, checked_patterns
 from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.named_outputs import checked_concatenations
@@ -38,7 +39,11 @@ from optplan.runtime.state import table_state
 from optplan.runtime.state.blocks import LocalTable
 from optplan.runtime.state.lone_loads import LoneLoads
 from optplan.runtime.state.optimizer_state import hold_table_state
-from optplan.runtime.state.reshard import Move
+from optplan.runtime.state.raw.arrange import arrange, fill
+from optplan.runtime.state.raw.live import LiveSource
+from optplan.runtime.state.raw.table import RawTable
+from optplan.runtime.state.reshard import Move, recut_tables
+from optplan.runtime.state.rows import RowAccess
 from optplan.runtime.state.table_module import TableModule, add_at
 from optplan.runtime.step.join import Shadow, adapt_join
 from optplan.runtime.step.prefetch import Prefetcher
@@ -132,6 +137,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self._trainer = Trainer(self, fused_optimizer, on_adoption=hold_table_state)
         self.loads, self.lone_loads = 0, LoneLoads(ranks, self._name)
         self._local_tables: dict[str, LocalTable] = {}
+        self._raw_tables: dict[str, RawTable] = {}
         self.table_modules: dict[str, TableModule] = {}
         self._attach(runner)
         adapt_join()
@@ -255,6 +261,23 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         names = table_state.state_names(self.plan, table)
         return {name: self._gather(table, part) for part, name in enumerate(names, 1)}
 
+    @torch.inference_mode(False)
+    def read_rows(self, table: str, ids: Tensor | Sequence[int]) -> Tensor:
+        """Copies of these ids' rows, and zeros for a raw id that has none. Every rank calls it, with any ids."""
+        return self._row_access(table).read(ids)
+
+    @torch.inference_mode(False)
+    def write_rows(self, table: str, ids: Tensor | Sequence[int], values: Tensor | np.ndarray) -> None:
+        """Sets these ids' weights, and admits the raw ones at once. Every rank calls it, with any ids.
+
+        Of several values for one id, the last of the last rank wins.
+        """
+        self._row_access(table).write(ids, values)
+
+    def id_stats(self, table: str) -> IdStats:
+        """What has become of a table's raw ids so far, over all ranks. Every rank must call it."""
+        return sum(self._ranks.gather(self.raw_table(table).stats()), IdStats())
+
     def save(
         self, path: FilePath, extra: dict[str, Any] | None = None, *, tables: Collection[str] | None = None
     ) -> None:
@@ -275,19 +298,23 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         *,
         weights_only: bool = False,
         tables: Collection[str] | None = None,
+        grow: bool = False,
+        drop_coldest: bool = False,
     ) -> None:
         """Reads a checkpoint that was saved under any plan and world size, and fills `extra` in place.
 
-        With `weights_only`, the optimizer starts anew and keeps its learning rate. `tables` names those to load.
+        With `weights_only`, the optimizer starts anew and keeps its learning rate. With `grow`, an ordinary table may
+        have more rows than were saved. With `drop_coldest`, one of raw ids drops those that it has no room for.
+        `tables` names those to load.
         """
         from optplan.runtime.state.checkpoint.load import load
         from optplan.runtime.state.checkpoint.model_state import RuntimeState
 
         state = RuntimeState(self, has_only_tables=True, tables=tables)
         if weights_only or self.plan.job.inference:
-            load(Path(path), state, extra, optimizer_key=None, restarts=True)
+            load(Path(path), state, extra, optimizer_key=None, restarts=True, grow=grow, drop_coldest=drop_coldest)
         else:
-            load(Path(path), state, extra)
+            load(Path(path), state, extra, grow=grow, drop_coldest=drop_coldest)
 
     def local_table(self, table: str) -> LocalTable:
         """What this rank holds of a table, which yields and takes blocks of rows. It needs no other rank."""
@@ -295,6 +322,14 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         lookups = self._open_runner().lookups
         self._local_tables = self._local_tables or table_state.local_tables(self.plan, lookups.values(), self._context)
         return self._local_tables[table]
+
+    def raw_table(self, table: str) -> RawTable:
+        """What this rank knows of a table's raw ids. It needs no other rank."""
+        if not self.plan.job.table(table).is_raw:
+            raise InvalidInput(f"table {table!r} has no raw ids")
+        runner = self._open_runner()
+        self._raw_tables = self._raw_tables or self._raw_tables_of(runner)
+        return self._raw_tables[table]
 
     def drift(self, table: str) -> int:
         """How many updates the replicas of a table have had since they were last averaged."""
@@ -304,6 +339,8 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         """Is called when a table has been loaded, with the `drift` that it had."""
         self.loads += 1
         self.lone_loads.note()
+        if self.plan.job.table(table).is_raw:  # a kept gradient is for slots that now have other ids
+            self._trainer.forget([table])
         if self._runner.averager:
             self._runner.averager.resume(table, drift)
 
@@ -323,10 +360,18 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self.sync()
         change, states = diff(self.plan, plan), partial(table_state.optimizer_of, self.plan)
         is_same = {name: name in self.plan and states(name) is table_state.optimizer_of(plan, name) for name in plan}
+        recut = recut_tables(self.plan, plan)
+        reusable = {kind: lookup for kind, lookup in old.lookups.items() if not (kind.is_raw and recut)}
         with ExitStack() as on_failure:
-            runner = self._build(plan, old.lookups, {n: old.steps[n] if is_same[n] else 0 for n in plan}, on_failure)
+            runner = self._build(plan, reusable, {n: old.steps[n] if is_same[n] else 0 for n in plan}, on_failure)
             built = [lookup for lookup in runner.lookups.values() if lookup not in self.lookups]
-            Move(change, old_shards, table_state.held_shards(built), self._ranks, self._context).run()
+            Move(change, old_shards, table_state.held_shards(built), self._ranks, self._context, recut).run()
+            for name, target in self._raw_tables_of(runner).items():
+                if name in self.plan:
+                    source = LiveSource(
+                        self.raw_table(name), self.local_table(name), is_same[name], self._ranks, self.device
+                    )
+                    fill(target, source, arrange(target, source, self._ranks, drop_coldest=False))
             on_failure.pop_all()
         runner.scheduler = old.scheduler
         self._attach(runner)
@@ -363,7 +408,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self._prefetcher.drop()
         self._trainer.forget(self.plan)
         self._runner.retire(keep=())
-        self._local_tables = {}
+        self._local_tables, self._raw_tables = {}, {}
         self._close_groups()
 
     def extra_repr(self) -> str:
@@ -379,7 +424,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def _attach(self, runner: StepRunner) -> None:
         self._trainer.attach(runner, self._per_table)
         old, self.table_modules = self.table_modules, {}
-        self._local_tables = {}
+        self._local_tables, self._raw_tables = {}, {}
         self._modules.clear()
         for name, parameter in self.table_parameters.items():
             self.table_modules[name] = old.get(name) or TableModule(parameter)
@@ -404,7 +449,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
                 if kind in reusable and reusable[kind].shards == shards:
                     lookups[kind] = reusable[kind]
                 else:
-                    lookups[kind] = make_lookup(kind.kernel, shards, context)
+                    lookups[kind] = make_lookup(kind.kernel, shards, context, kind.settings)
                     on_failure.callback(lookups[kind].close)
             return StepRunner(
                 routing, lookups, self._concatenate, *self._groups[count], context, steps, self._watchdog, self._compact
@@ -435,6 +480,15 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def _held(self) -> dict[str, list[table_state.HeldShard]]:
         self._prefetcher.wait()
         return table_state.held_shards(self._open_runner().lookups.values())
+
+    def _row_access(self, table: str) -> RowAccess:
+        with self._ranks.together():
+            raw = self.raw_table(table) if self.plan.job.table(table).is_raw else None
+        return RowAccess(table, self._open_runner(), self._held()[table], raw)
+
+    def _raw_tables_of(self, runner: StepRunner) -> dict[str, RawTable]:
+        held, drop = table_state.held_shards(runner.lookups.values()), self._prefetcher.drop
+        return {name: RawTable(name, runner, held[name], drop) for name in runner.locator.tables}
 
     def _gather(self, table: str, part: int) -> Tensor:
         held, replicas = self._held()[table], self._runner.replicas

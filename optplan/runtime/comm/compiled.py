@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.compiling import cached_njit
+from optplan.runtime.comm.hashing import mixed
 
 NOWHERE = -1
 AHEAD = 12  # a loop that jumps about a large array asks for the memory that it needs this many turns later
@@ -105,7 +106,7 @@ def distinct(ids: NDArray[Any]) -> tuple[Ints, NDArray[np.int32]]:
     count, last = np.uint32(0), np.uint64(size - 1)
     for index in range(len(ids)):
         row = rows[0] = ids[index]
-        bucket = np.uint64(hash_of(row) * size >> 32)
+        bucket = mixed(row) & last
         while rows[buckets[bucket]] != row:
             bucket = (bucket + np.uint64(1)) & last
         is_new = np.uint32(buckets[bucket] == 0)
@@ -113,3 +114,10 @@ def distinct(ids: NDArray[Any]) -> tuple[Ints, NDArray[np.int32]]:
         place = np.uint32(buckets[bucket] + is_new * count)
         buckets[bucket], rows[place], places[index] = place, row, place - 1
     return rows[1 : count + 1], places
+
+
+@compiled
+def spread(slots: Ints, places: NDArray[np.int32], ids: NDArray[Any]) -> None:
+    """Writes into `ids` the slot of each id, from the places that `distinct` found."""
+    for index in range(len(places)):
+        ids[index] = slots[np.uint32(places[index])]

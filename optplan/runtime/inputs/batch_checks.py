@@ -52,7 +52,7 @@ class _Reading(NamedTuple):
 
     Attributes:
         positions: As in `CheckedBatch`.
-        rows: For each of the batch's features, those of the smallest table that reads it, or -1 if none does.
+        rows: For each of the batch's features, those of the smallest table that reads it, or -1 if any id will do.
         weighted_feature: One that needs weights, if there is any.
     """
 
@@ -148,7 +148,7 @@ class BatchChecker:
         rows = reading.rows[reading.positions]
         for index in np.flatnonzero(largest >= rows.view(np.uint64)).tolist():
             name, table = self._reads[index]
-            if table.rows == rows[index]:
+            if table.rows == rows[index] and not table.is_raw:
                 raise InvalidInput(
                     f"feature {name!r}: id {largest.view(np.int64)[index]} is outside table {table.name!r}, "
                     f"whose rows are 0 to {table.rows - 1}"
@@ -185,7 +185,8 @@ class BatchChecker:
                 if times[name] != 1:
                     raise InvalidInput(f"feature {name!r} must be in the batch once, but is there {times[name]} times")
                 place = positions[index] = position[name]
-                rows[place] = table.rows if rows[place] < 0 else min(rows[place], table.rows)
+                if not table.is_raw:
+                    rows[place] = table.rows if rows[place] < 0 else min(rows[place], table.rows)
                 weighted = weighted or (name if table.weighted else None)
         if len(self._readings) == _READINGS:
             self._readings.clear()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.hashing import keys_of_ids
 from optplan.runtime.comm.tensors import gather_segments, offsets_of, remembering_upload, segment_numbers, starts_of
 from optplan.runtime.inputs.batch_checks import CheckedBatch
 from optplan.runtime.inputs.bucketize_cpu import split_ids
@@ -14,7 +15,7 @@ from optplan.runtime.routing.id_routes import RowSplit
 
 
 class Buckets(NamedTuple):
-    """The bags that each holder gets of each feature, with ids that count from the holder's first row.
+    """The bags that each holder gets of each feature, with ids as `IdRanges` describes them.
 
     `bags` and `counts` (of ids, and still on the device) have the size of each bucket. `origins` says where each id
     came from: its place in its feature for sequence tables, and in the batch where the weights need a gradient.
@@ -50,6 +51,7 @@ class Bucketizer:
             np.column_stack([starts_of(batch.bags)[order], batch.bags[order]]),
             np.column_stack([starts_of(batch.counts)[order], batch.counts[order]]),
             self._bounds,
+            split.is_hashed,
             split.is_sequence,
             tracks,
         )
@@ -73,11 +75,11 @@ class Bucketizer:
         if not len(ids):
             counts = ids.new_zeros(len(bags))
             return Buckets(lengths.repeat(self._holders), ids, weights, bags, counts, ids if tracks else None)
-        lengths, ids, weights, _, places = torch.ops.fbgemm.block_bucketize_sparse_features(
+        lengths, rows, weights, _, places = torch.ops.fbgemm.block_bucketize_sparse_features(
             lengths,
-            ids,
+            keys_of_ids(ids) if split.is_hashed else ids,
             bucketize_pos=False,
-            sequence=tracks,
+            sequence=tracks or split.is_hashed,
             block_sizes=self._first_sizes,
             my_size=self._holders,
             weights=weights,
@@ -85,6 +87,7 @@ class Bucketizer:
             max_B=int(bags.max()),
             block_bucketize_pos=self._device_bounds,
         )
+        ids = rows.index_copy_(0, places, ids) if split.is_hashed else rows
         counts = offsets_of(lengths).index_select(0, upload(starts_of(bags))).diff()
         return Buckets(lengths, ids, weights, bags, counts, self._origins(batch, order, places) if tracks else None)
 

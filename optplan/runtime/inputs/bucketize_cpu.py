@@ -3,6 +3,7 @@
 import numpy as np
 
 from optplan.models.common.compiling import cached_njit
+from optplan.runtime.comm.hashing import key_of_id
 
 
 @cached_njit(nogil=True)
@@ -13,6 +14,7 @@ def split_ids(
     bag_spans: np.ndarray,
     id_spans: np.ndarray,
     bounds: np.ndarray,
+    is_hashed: bool,
     is_sequence: bool,
     tracks: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -28,6 +30,7 @@ def split_ids(
         for bag in range(bag_spans[feature, 1]):
             for _ in range(lengths[bag_spans[feature, 0] + bag]):
                 row, holder, span = ids[shift + done_ids], 0, holders
+                row = key_of_id(row) if is_hashed else row
                 while span > 1:  # a binary search whose steps do not depend on the id
                     half = span >> 1
                     holder += half * (row >= bounds[feature, holder + half])
@@ -50,7 +53,7 @@ def split_ids(
             holder = int(holder_of[done_ids])
             place = cursors[holder * features + feature]
             cursors[holder * features + feature] = place + 1
-            split[place] = ids[source] - bounds[feature, holder]
+            split[place] = ids[source] if is_hashed else ids[source] - bounds[feature, holder]
             if len(weights):
                 split_weights[place] = weights[source]
             if tracks:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from optplan.runtime.comm.deduplicate import Deduplicator
+from optplan.runtime.comm.id_ranges import IdRanges
 from optplan.runtime.comm.tensors import gather_segments, offsets_of, ranges, starts_of, to_device
 from optplan.runtime.inputs.batch_checks import CheckedBatch
 from optplan.runtime.routing.named_outputs import NamedOutputs
@@ -19,7 +20,8 @@ class Compactor:
 
     def __init__(self, routing: NamedOutputs, outputs: Sequence[int], device: torch.device) -> None:
         self._outputs = list(outputs)
-        self._deduplicator = Deduplicator([(0, routing.outputs[index].table.rows) for index in outputs], device)
+        tables = [routing.outputs[index].table for index in outputs]
+        self._deduplicator = Deduplicator([IdRanges.of((0, table.rows), table.is_raw) for table in tables], device)
 
     def run(self, batch: CheckedBatch) -> tuple[CheckedBatch, dict[int, Tensor]]:
         """A batch in which each of the outputs reads a new feature, and the place in that of each id that it had."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Ints
 from optplan.models.costs import wire
+from optplan.runtime.comm.id_ranges import IdRanges
 from optplan.runtime.comm.matrix_copy import ByRow
 from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.comm.tensors import (
@@ -119,6 +120,12 @@ class InputDist:
         is_narrow = wire.id_bytes(routing.plan.job) == 4
         self._id_type, self._weight_type = (torch.int32, torch.float32) if is_narrow else (torch.int64, torch.float64)
         self._lookup_bags = LookupBags(routing, self.routes, self._weight_type)
+
+    def reroute(self, table: str, ranges: IdRanges) -> None:
+        """Sends a table's raw ids by other ranges of keys from now on."""
+        self._routing.key_ranges[table] = ranges
+        self._bucketizers = [Bucketizer(split, self._device) for split in IdRoutes(self._routing).row_splits]
+        self._requests = self._requests and RowRequests(self._routing, self._device)
 
     def distribute(
         self, given: Any, is_prefetch: bool = False, tables: Collection[str] | None = None

@@ -41,7 +41,8 @@ class RowRequests:
         tables = [name for stack in self._stacks for name in stack.row_bounds]
         self._features_per_table = np.array([len(routing.plan.job.table(name).feature_names) for name in tables])
         self._holders = np.array([sum(len(each) - 1 for each in stack.row_bounds.values()) for stack in self._stacks])
-        self._deduplicator = Deduplicator([each for s in self._stacks for each in s.row_bounds.values()], device)
+        ranges = [routing.id_ranges(*table) for stack in self._stacks for table in stack.row_bounds.items()]
+        self._deduplicator = Deduplicator(ranges, device)
         self._upload = remembering_upload(device)
 
     def split(self, batch: CheckedBatch) -> tuple[Buckets, Tensor]:

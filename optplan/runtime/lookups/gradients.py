@@ -85,6 +85,8 @@ class BagGradients:
         """For each shard, the distinct rows that were looked up and their gradients. On a GPU, each one stalls."""
         for part in self._parts():
             rows, totals = self._sum_on_cpu(part) if self.values.is_cpu else self._sum_on_device(part)
+            if part.shard.table.is_raw:  # the row after the last stands for the ids that have none
+                rows, totals = rows[rows < part.shard.rows], totals[rows < part.shard.rows]
             yield rows, totals[:, : part.shard.width]
 
     def of_id_weights(self) -> Tensor:

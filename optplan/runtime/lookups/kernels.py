@@ -1,6 +1,7 @@
 """Which lookup runs each compute kernel."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from optplan.models.common.enums import ComputeKernel
 from optplan.runtime.lookups.base import Context, LocalShard, Lookup
@@ -8,9 +9,18 @@ from optplan.runtime.lookups.dense import DenseLookup, LargeDenseLookup, is_larg
 from optplan.runtime.lookups.fused import fused_lookup
 from optplan.runtime.lookups.managed import CachedManagedLookup, ManagedLookup
 from optplan.runtime.lookups.quant import QuantLookup
+from optplan.runtime.lookups.raw.lookup import RawLookup
+from optplan.runtime.lookups.table_settings import DEFAULT_SETTINGS, TableSettings
 
 
-def make_lookup(kernel: ComputeKernel, shards: Sequence[LocalShard], context: Context) -> Lookup:
+def make_lookup(
+    kernel: ComputeKernel, shards: Sequence[LocalShard], context: Context, settings: TableSettings = DEFAULT_SETTINGS
+) -> Lookup:
+    make = partial(_lookup_of_rows, kernel, context)
+    return RawLookup(shards, context, settings, make) if shards[0].table.is_raw else make(shards)
+
+
+def _lookup_of_rows(kernel: ComputeKernel, context: Context, shards: Sequence[LocalShard]) -> Lookup:
     match kernel:
         case ComputeKernel.DENSE:
             return (LargeDenseLookup if is_large(shards[0].table) else DenseLookup)(shards, context)

@@ -2,11 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
 from typing import Any
 
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.validation import flag, freeze, instance, mapping, number, one_or_many, suggestion
+from optplan.models.common.validation import (
+    choice,
+    flag,
+    freeze,
+    instance,
+    mapping,
+    number,
+    one_or_many,
+    suggestion,
+    whole_number,
+)
 from optplan.models.inputs.job import Job
+
+
+class Eviction(StrEnum):
+    LRU = "lru"
+    LFU = "lfu"
 
 
 def checked_learning_rate(value: object) -> float:
@@ -35,6 +51,9 @@ class TableSettings:
         eps: What Adagrad and Adam add to their denominators, in place of the module's or the optimizer's.
         betas: The decay rates of Adam's two moments, likewise.
         max_gradient: Clamps each value of the gradient of the table's outputs, once it is divided by the ranks.
+        admit_after: A raw id gets a row in this many-th forward in training that has it. By default, in the first.
+        evict: Which raw id loses its row to a new one: the least recently used, "lru", or the least often, "lfu".
+        max_age: A raw id loses its row once this many steps have gone without it.
     """
 
     learning_rate: float | None = None
@@ -43,6 +62,9 @@ class TableSettings:
     eps: float | None = None
     betas: tuple[float, float] | None = None
     max_gradient: float | None = None
+    admit_after: int | None = None
+    evict: str | None = None
+    max_age: int | None = None
 
     def __post_init__(self) -> None:
         checks: dict[str, Callable[[Any], Any]] = {
@@ -52,6 +74,9 @@ class TableSettings:
             "eps": checked_eps,
             "betas": checked_betas,
             "max_gradient": lambda value: number("max_gradient", value, 0, 1e30),
+            "admit_after": lambda value: whole_number("admit_after", value, 1, 100_000),
+            "evict": lambda value: choice("evict", value, Eviction).value,
+            "max_age": lambda value: whole_number("max_age", value, 1, 2**31),
         }
         freeze(self, **{field: checks[field](value) for field, value in vars(self).items() if value is not None})
 
@@ -66,6 +91,11 @@ def checked_patterns(per_table: object, job: Job) -> dict[str, TableSettings]:
         patterns[str(pattern)] = instance(f"per_table for {pattern!r}", settings, TableSettings)
         if not job.names_matching(str(pattern)):
             raise InvalidInput(f"per_table for {pattern!r} matches no table; {suggestion(pattern, job.table_index)}")
+        is_for_raw_ids = settings.admit_after or settings.evict or settings.max_age
+        if is_for_raw_ids and not any(job.table(name).is_raw for name in job.names_matching(str(pattern))):
+            raise InvalidInput(
+                f"per_table for {pattern!r} sets admit_after, evict or max_age, which need a table with ids='raw'"
+            )
     return patterns
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import compiled
 from optplan.runtime.comm.deduplicate import Deduplicator
+from optplan.runtime.comm.id_ranges import IdRanges
 from optplan.runtime.comm.tensors import gather_segments, segment_numbers, starts_of, to_device
 from optplan.runtime.lookups.base import Bags, Lookup
 
@@ -43,7 +44,7 @@ class TouchedRows:
             self.shards += [(lookup, place) for place in range(len(features))]
         sizes = [lookup.shards[place].rows + 1 for lookup, place in self.shards]
         self._starts = starts_of(np.array(sizes, np.int64))
-        self._deduplicator = Deduplicator([(0, size) for size in sizes], device)
+        self._deduplicator = Deduplicator([IdRanges((0, size)) for size in sizes], device)
         self.clear()
 
     @property

@@ -20,13 +20,14 @@ class Field(IntEnum):
 
 
 class RowSplit(NamedTuple):
-    """Features of TBEs whose ids are split in one call, among equally many holders. `bounds` has each one's rows."""
+    """Features of TBEs whose ids are split in one call, among equally many holders. The rest is as in `IdRanges`."""
 
     features: Ints
     outputs: Ints
     bounds: Ints
     weighted: bool
     is_sequence: bool
+    is_hashed: bool = False
 
 
 class IdRoutes:
@@ -91,17 +92,18 @@ class IdRoutes:
         alike = defaultdict(list)
         for group in self._routing.groups:
             if len(group.holders) > 1 and group.exchange is Exchange.OUTPUTS:
-                alike[len(group.holders), group.kind.weighted, group.kind.is_sequence].append(group)
+                alike[len(group.holders), group.kind.weighted, group.kind.is_sequence, group.kind.is_raw].append(group)
         splits = []
-        for (holders, weighted, is_sequence), groups in alike.items():
+        for (holders, *alike_in), groups in alike.items():
             features = joined(group.features for group in groups)
             sources = self.source_count + np.arange(holders * len(features)).reshape(holders, -1)
             ends = np.cumsum([len(group.features) for group in groups])
             self.sources |= zip(groups, np.split(sources, ends[:-1], axis=1), strict=True)
             self.source_count += sources.size
-            bounds = [block.row_bounds for group in groups for block in group.blocks for _ in block.table.feature_names]
+            blocks = [block for group in groups for block in group.blocks for _ in block.table.feature_names]
+            bounds = [self._routing.id_ranges(block.table.name, block.row_bounds).bounds for block in blocks]
             outputs = self._routing.tbe_features.output[features]
-            splits.append(RowSplit(features, outputs, np.array(bounds), weighted, is_sequence))
+            splits.append(RowSplit(features, outputs, np.array(bounds), *alike_in))
         return splits
 
     def _number_requests(self) -> None:

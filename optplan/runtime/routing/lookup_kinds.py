@@ -29,6 +29,7 @@ class LookupKind(NamedTuple):
     optimizer: Optimizer
     is_sequence: bool
     weighted: bool
+    is_raw: bool
     dtype: DataType | None
     padded_width: int | None
     unpadded_part: float | None
@@ -73,6 +74,7 @@ def _lookup_kind(job: Job, table: Table, width: int, kernel: ComputeKernel, sett
         optimizer=job.optimizer_of(table.name),
         is_sequence=table.is_sequence,
         weighted=table.weighted,
+        is_raw=table.is_raw,
         dtype=None if kernel is ComputeKernel.QUANT and not table.is_sequence else table.dtype,
         padded_width=padded_width if table.is_sequence or kernel.is_cached else None,
         unpadded_part=width / padded_width

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.enums import ComputeKernel, Exchange, Pooling, ShardingType
+from optplan.models.common.errors import InvalidInput
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
+from optplan.runtime.comm.id_ranges import IdRanges
 from optplan.runtime.lookups.base import LocalShard, padded
 from optplan.runtime.lookups.table_settings import TableSettings, settings_by_table
 from optplan.runtime.routing.lookup_kinds import LookupKind, LookupKinds
@@ -99,6 +101,7 @@ class Routing(NamedOutputs):
     Ranks are those of one replica.
 
     Attributes:
+        key_ranges: For each table of raw ids, those of each holder. A load may move them, so that all ids fit.
         stacks: Where the distinct rows arrive.
         means: The outputs whose holders send sums that are yet to be divided by the lengths of their bags.
         consumers: The ranks in the order of a TBE's bags. This one is last, so that what it sends lies together.
@@ -114,6 +117,10 @@ class Routing(NamedOutputs):
         for index, output in enumerate(self.outputs):
             outputs_of[output.table.name].append(index)
         self.groups = self._groups(kinds, settings_by_table(per_table or {}, plan.job))
+        blocks = [block for group in self.groups for block in group.blocks if block.table.is_raw]
+        self.key_ranges = {block.table.name: IdRanges.of(block.row_bounds, is_raw=True) for block in blocks}
+        if len({(block.table.name, block.row_bounds) for block in blocks}) > len(self.key_ranges):
+            raise InvalidInput("all column shards of a table of raw ids must split its rows alike")
         self.stacks = self._stacks(outputs_of)
         self.tbe_features = self._number_features(outputs_of)
         stacked = {index for stack in self.stacks for index in stack.outputs}
@@ -130,6 +137,9 @@ class Routing(NamedOutputs):
         self.held_features = np.array([number for numbers in by_lookup for number in numbers], np.int64)
         self.features_per_lookup = np.array(list(map(len, by_lookup)), np.int64)
         self.has_padding = bool((self.tbe_features.width < self.tbe_features.padded_width).any())
+
+    def id_ranges(self, table: str, row_bounds: tuple[int, ...]) -> IdRanges:
+        return self.key_ranges.get(table) or IdRanges(row_bounds)
 
     def shards_of(self, kind: LookupKind) -> tuple[LocalShard, ...]:
         shards = tuple(shard for group in self.held[kind] for shard in group.shards_on(self.rank))
@@ -151,9 +161,8 @@ class Routing(NamedOutputs):
         for placement in sorted(self.plan.placements, key=self._place_in_lookup):
             table = self.plan.job.table(placement.table)
             if placement.exchange is Exchange.DISTINCT_ROWS:
-                table = Table(
-                    table.name, table.rows, table.dim, pooling=Pooling.NONE, dtype=table.dtype, module=table.module
-                )
+                kept: dict[str, Any] = {"dtype": table.dtype, "module": table.module, "ids": table.ids}
+                table = Table(table.name, table.rows, table.dim, pooling=Pooling.NONE, **kept)
             is_replicated = placement.sharding_type is ShardingType.DATA_PARALLEL
             for holders, block in self._blocks(table, placement):
                 everywhere = placement.shards.ranks.tolist() if is_replicated else list(holders)

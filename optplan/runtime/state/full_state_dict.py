@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from optplan.runtime.state.live import STEP, WEIGHT, live_matrix
+from optplan.runtime.state.raw.live import IdMatrix
 
 
 def gather_in_full_state_dicts() -> None:
@@ -29,6 +30,9 @@ def _wrap(module: Any) -> None:
 def _gathered(value: Any, options: dict[str, Any]) -> Any:
     if isinstance(value, dict):
         return {key: _gathered(each, options) for key, each in value.items()}
+    if isinstance(ids := getattr(value, "matrix", None), IdMatrix):
+        whole = ids.gathered()
+        return None if options.get("ranks_only") and dist.get_rank() not in options["ranks_only"] else whole
     if (matrix := live_matrix(value)) is None:
         return value
     if matrix.value == STEP:

@@ -1,7 +1,7 @@
 """Moves live weights and optimizer state from one plan's lookups to another's."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple, cast
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from optplan.analysis.difference import PlanDiff
+from optplan.models.common.errors import InvalidInput
+from optplan.plan import Plan
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.lookups.base import Context, row_chunks
 from optplan.runtime.lookups.initial_weights import initial_rows
@@ -39,10 +41,14 @@ class _Message(NamedTuple):
 class Move:
     """Sends the diff's transfers and nothing else. In each round, every rank fills at most one chunk.
 
-    The old plan's replicas must be equal, since a rank takes its rows from whichever it was part of.
+    The old plan's replicas must be equal, since a rank takes its rows from whichever it was part of. The `skipped`
+    tables start anew.
     """
 
-    def __init__(self, change: PlanDiff, old: Held, new: Held, ranks: Ranks, context: Context) -> None:
+    def __init__(
+        self, change: PlanDiff, old: Held, new: Held, ranks: Ranks, context: Context, skipped: Collection[str] = ()
+    ) -> None:
+        self._skipped = skipped
         self._change, self._old, self._new, self._ranks, self._context = change, old, new, ranks, context
         self._messages = self._cut_transfers()
 
@@ -60,6 +66,8 @@ class Move:
     def _cut_transfers(self) -> dict[_Chunk, list[_Message]]:
         messages, replica_size = defaultdict(list), self._change.new.job.replica.world_size
         for name, source, destination, (row, column), (height, width) in self._change.transfers:
+            if name in self._skipped:
+                continue
             shards = self._change.new[name].shards.array
             ranks, _, lefts, _, widths = shards.T
             is_target = (ranks == destination % replica_size) & (lefts <= column) & (column < lefts + widths)
@@ -103,7 +111,7 @@ class Move:
 
     def _fill_locally(self, name: str, shard: HeldShard) -> None:
         """Fills the chunks that need nothing from another rank."""
-        if name not in self._change.old:
+        if name not in self._change.old or name in self._skipped:
             shard.lookup.initialize(shard.place)
             return
         for rows in shard.chunks():
@@ -128,6 +136,22 @@ class Move:
         """Of the state that moves. Another optimizer starts anew."""
         old, new = (optimizer_of(plan, name) for plan in (self._change.old, self._change.new))
         return state_widths(new, width) if old is new else []
+
+
+def recut_tables(old: Plan, new: Plan) -> set[str]:
+    """The tables of raw ids whose rows are split anew, so that their ids leave their slots."""
+    recut = set()
+    for after in (table for table in new.job.tables if table.name in old):
+        name, before = after.name, old.job.table(after.name)
+        if (before.is_raw or after.is_raw) and (before.ids, before.dim) != (after.ids, after.dim):
+            raise InvalidInput(f"table {name!r}: reshard cannot change whether ids are raw, nor a raw table's dim")
+        if after.is_raw and _heights(old, name) != _heights(new, name):
+            recut.add(name)
+    return recut
+
+
+def _heights(plan: Plan, table: str) -> list[int]:
+    return plan[table].shards.column_blocks()[0][:, 3].tolist()
 
 
 def _fill(held: HeldShard, rows: range, blocks: Sequence[Block]) -> None:

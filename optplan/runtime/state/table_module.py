@@ -7,6 +7,9 @@ from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 
 from optplan.runtime.state.full_state_dict import gather_in_full_state_dicts
 from optplan.runtime.state.live import WEIGHT, live_tensor
+from optplan.runtime.state.raw.live import id_tensors
+from optplan.runtime.state.raw.table import ANOTHER_SPLIT, BOUNDS, PARTS
+from optplan.runtime.state.table_tensor import TableTensor
 from optplan.runtime.training.parameters import TableParameter
 
 
@@ -25,6 +28,11 @@ class TableModule(nn.Module):
     def embedding_dim(self) -> int:
         return self.weight.table.dim
 
+    def __getattr__(self, name: str) -> Any:
+        """torch's `get_model_state_dict` looks up each key of a state dict as an attribute."""
+        ids = id_tensors(self.weight) if name in PARTS else {}
+        return ids[name] if name in ids else super().__getattr__(name)
+
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
@@ -35,6 +43,7 @@ class TableModule(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         gather_in_full_state_dicts()
         destination[prefix + WEIGHT] = live_tensor(self.weight)
+        destination.update({prefix + part: tensor for part, tensor in id_tensors(self.weight).items()})
 
     def _load_from_state_dict(
         self,
@@ -47,16 +56,30 @@ class TableModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         others: list[str] = []
-        rest = {key: value for key, value in state_dict.items() if key != prefix + WEIGHT}
+        ids = {prefix + part: tensor for part, tensor in id_tensors(self.weight).items()}
+        rest = {key: value for key, value in state_dict.items() if key != prefix + WEIGHT and key not in ids}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, others, unexpected_keys, error_msgs)
         own, given = live_tensor(self.weight), state_dict.get(prefix + WEIGHT, self.weight)
         if given is self.weight:  # which `set_state_dict` also puts in for what a full state dict lacks
             missing_keys.append(prefix + WEIGHT)
             self.weight.owner.lone_loads.note()  # a rank may be given only the tables that it holds
-        elif fault := own.fault_of(given):
+        elif fault := _fault_of_ids(ids, state_dict, prefix) or own.fault_of(given):
             error_msgs.append(f"cannot load {prefix + WEIGHT}: {fault}")
         else:
             own.load(given)
+            for key, tensor in ids.items():
+                tensor.load(state_dict[key])
+
+
+def _fault_of_ids(ids: dict[str, TableTensor], state_dict: dict[str, Any], prefix: str) -> str | None:
+    """Rows mean nothing without their raw ids, so a table takes all of its entries or none."""
+    if lacking := ids.keys() - state_dict.keys():
+        return f"its rows need their raw ids, and {min(lacking)} is missing"
+    if not ids and prefix + BOUNDS in state_dict:
+        return "it was saved with raw ids, and now has none"
+    if ids and ids[prefix + BOUNDS][:, 0].tolist() != state_dict[prefix + BOUNDS][:, 0].tolist():
+        return ANOTHER_SPLIT
+    return next(filter(None, (tensor.fault_of(state_dict[key]) for key, tensor in ids.items())), None)
 
 
 def add_at(parent: nn.Module, path: str, module: nn.Module) -> None:

@@ -126,6 +126,8 @@ def _check_shapes(plan: Plan, weights: Mapping[str, Any]) -> None:
         raise InvalidInput(f"weights must map a table's name to its weights, not be a {type(weights).__name__}")
     for name, given in weights.items():
         table = plan.job.table(name)
+        if table.is_raw:
+            raise InvalidInput(f"table {name!r} has raw ids, which its weights would lack; give both to write_rows")
         if not isinstance(given, Tensor | np.ndarray) or tuple(given.shape) != (table.rows, table.dim):
             found = f"of shape {list(given.shape)}" if hasattr(given, "shape") else f"a {type(given).__name__}"
             raise InvalidInput(

@@ -113,7 +113,7 @@ class Shadow(JoinHook):
             # After the last order, this ends a prefetch that only some ranks began.
             step = self._start_step(Batch(self._runner.routing.features, nothing, nothing, nothing.float()))
             if call != Call.NONE:
-                self._steps[number] = step, step.forward({})
+                self._steps[number] = step, step.forward({}, order.trained)
                 self._steps.pop(number - _OPEN_STEPS, None)
             return
         kept.settle(order.factors)

@@ -21,6 +21,7 @@ from optplan.runtime.lookups.dense import Block, DenseLookup, LargeDenseLookup
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.step.locator import Hold
 from optplan.runtime.step.runner import StepRunner
 
 Factors = Mapping[str, Tensor | float]
@@ -48,10 +49,15 @@ class KeptGradients:
         self._runner = runner
         self._batches: dict[LookupKind, list[BagGradients]] = {}
         self._tables: set[str] = set()
+        self._holds: dict[str, list[Hold]] = {}  # for each table of raw ids whose gradient has yet to be applied
 
     def add(self, batch: Mapping[LookupKind, BagGradients], tables: Collection[str]) -> None:
         """Keeps these tables' part of a batch."""
         self._tables.update(tables)
+        locator = self._runner.locator
+        hold = locator.hold({kind: gradients.bags for kind, gradients in batch.items()})
+        for name in filter(tables.__contains__, locator.tables):
+            self._holds.setdefault(name, []).append(hold)
         for kind, gradients in _only(batch, tables):
             self._batches.setdefault(kind, []).append(gradients)
 
@@ -61,7 +67,7 @@ class KeptGradients:
             self._batches = {}
         elif len(factors) < len(self._tables):
             self._batches = {kind: [gradients] for kind, gradients in _only(self._joined(), factors)}
-        self._tables = set(factors)
+        self._tables, self._holds = set(factors), {name: own for name, own in self._holds.items() if name in factors}
         if changes := {name: factor for name, factor in factors.items() if isinstance(factor, Tensor) or factor != 1}:
             for gradients in self._joined().values():
                 gradients.scale(changes)
@@ -145,6 +151,8 @@ class KeptGradients:
             self._update(sums, updates)
         for name, own in settings.items():
             runner.steps[name] = own.steps + 1
+            self._holds.pop(name, None)
+        runner.locator.note_step(settings)
         if runner.averager:
             with runner.scheduler.phase(_REPLICA_SYNC):
                 runner.averager.after_step(settings, runner.buffers)

@@ -39,7 +39,7 @@ class Order(NamedTuple):
     Attributes:
         number: That of the forward, also for its backward; or the order of the norms.
         factors: How the kept gradients are to be settled first.
-        trained: The tables whose gradients a backward keeps.
+        trained: The tables whose gradients a backward keeps, or that admit raw ids in a forward.
         settings: Of the tables to update.
     """
 

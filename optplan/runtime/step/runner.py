@@ -18,6 +18,7 @@ from optplan.runtime.routing.named_outputs import compact_outputs
 from optplan.runtime.routing.routing import Routing
 from optplan.runtime.step.averaging import Averager
 from optplan.runtime.step.layouts import Layouts
+from optplan.runtime.step.locator import Locator
 from optplan.runtime.step.outputs import Outputs
 
 _REPLICA_SYNC = PhaseKey(Stage.REPLICA_SYNC)
@@ -53,6 +54,7 @@ class StepRunner:
         self.output_tables |= {name: [own[i].table for i in indices] for name, indices in outputs.concatenated.items()}
         chosen = compact_outputs(compact, routing)
         self.input_dist = InputDist(routing, outputs.concatenated, id_replicas, context.device, chosen)
+        self.locator = Locator(routing, lookups, replicas.everyone, context.device)
         self.layouts = Layouts(routing, self.input_dist.routes, outputs)
         self.buffers, self.scheduler, self.is_retired = Buffers(context.device), Scheduler(), False
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
@@ -75,6 +77,6 @@ class StepRunner:
         """Closes the other lookups. Outputs that a caller still has must not keep their memory alive."""
         retired = [lookup for lookup in self.lookups.values() if lookup not in keep]
         self.is_retired, self.lookups, self.buffers = True, {}, Buffers(self.context.device)
-        self.averager, self.records = None, []
+        self.averager, self.records, self.locator = None, [], Locator(self.routing, {}, self.ranks, self.context.device)
         for lookup in retired:
             lookup.close()

@@ -1,6 +1,6 @@
 """One batch's way through the sharded tables: lookups and output distribution, forward and backward."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.named_outputs import CompactRows
+from optplan.runtime.step.locator import Hold
 from optplan.runtime.step.pooling import Pooling
 from optplan.runtime.step.runner import StepRunner
 
@@ -20,7 +21,7 @@ _FORWARD_COMPUTE, _BACKWARD_COMPUTE = PhaseKey(Stage.FORWARD_COMPUTE), PhaseKey(
 
 
 class Step:
-    """The forward of one distributed batch, and any number of backward passes. None of them changes a table.
+    """The forward of one distributed batch, and any number of backward passes. None of them updates a table.
 
     Args:
         meanwhile: Is called in backward once the gradients are on their way.
@@ -33,17 +34,24 @@ class Step:
         self._runner, self._inputs, self._meanwhile = runner, inputs, meanwhile
         self._layout, self.id_weights = runner.layouts.of(inputs), inputs.learned_weights
         self._poolings: list[Pooling] = []
+        self._bags, self._version = inputs.bags, 0
+        self._hold: Hold | None = None
         self.weight_gradient: Tensor | None = None
 
-    def forward(self, expected: Mapping[str, OptimizerSettings]) -> list[Tensor]:
-        """`expected` has the settings with which tables are likely to be updated from this batch."""
+    def forward(self, expected: Mapping[str, OptimizerSettings], training: Collection[str] = ()) -> list[Tensor]:
+        """`expected` has the settings with which tables are likely to be updated from this batch.
+
+        The tables in `training` admit and evict raw ids.
+        """
         runner, scheduler, layout, made = self._runner, self._runner.scheduler, self._layout, []
         runner.buffers.start_step()
         runner.buffers.make_room(layout.made_bytes)
         with runner.guard(), scheduler.phase(_FORWARD_COMPUTE):
+            self._bags = runner.locator.locate(self._inputs.bags, training, expected)
+            self._hold, self._version = runner.locator.hold(self._bags), runner.locator.version
             for kind, lookup in runner.lookups.items():
                 settings = next(filter(None, (expected.get(shard.table.name) for shard in lookup.shards)), None)
-                made.append(lookup.forward(self._inputs.bags[kind], settings))
+                made.append(lookup.forward(self._bags[kind], settings))
         stacks, tensors = layout.forward(made, self._inputs, scheduler, runner.ranks, runner.buffers)
         if stacks:
             with scheduler.phase(_FORWARD_COMPUTE):
@@ -64,8 +72,8 @@ class Step:
         members = zip(self._layout.outputs.members[len(routing.stacks) :], gradients, strict=True)
         return {routing.outputs[i].table.name for indices, given in members if given is not None for i in indices}
 
-    def backward(self, given: Sequence[Tensor | None]) -> dict[LookupKind, BagGradients]:
-        """Takes the gradients of what `forward` gave to the lookups that made it."""
+    def backward(self, given: Sequence[Tensor | None], is_retained: bool = False) -> dict[LookupKind, BagGradients]:
+        """Takes the gradients of what `forward` gave to the lookups that made it. If `is_retained`, more will come."""
         runner, scheduler, layout, inputs = self._runner, self._runner.scheduler, self._layout, self._inputs
         if runner.is_retired:
             raise OptplanError("the embeddings were resharded or closed between this forward and its backward")
@@ -78,7 +86,10 @@ class Step:
             with scheduler.phase(_BACKWARD_COMPUTE):
                 gradients, of_weights = self._with_stacks(gradients)
         by_lookup = layout.backward(gradients, inputs, scheduler, runner.ranks, runner.buffers)
-        found = {kind: BagGradients(each, inputs.bags[kind], by_lookup[kind]) for kind, each in runner.lookups.items()}
+        if self._version != runner.locator.version:
+            self._bags = runner.locator.confirm(inputs.bags, self._bags)
+        self._hold = self._hold if is_retained else None
+        found = {kind: BagGradients(each, self._bags[kind], by_lookup[kind]) for kind, each in runner.lookups.items()}
         if inputs.weight_routes:
             self._send_weight_gradients(found, of_weights, inputs.weight_routes)
         if self._meanwhile:

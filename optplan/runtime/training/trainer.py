@@ -55,6 +55,7 @@ class Trainer:
         self._factors: dict[str, Tensor | float] = {}  # for each table that has a gradient, what is yet to scale it
         self._norms: tuple[float, dict[str, Tensor]] | None = None  # of one order, before those factors
         self._applied: set[str] = set()  # the tables whose gradient has made a step, and is not yet zeroed
+        self._overtaken: set[str] = set()  # those among them whose rows may since have gone to other raw ids
         self._due: Settings = {}  # for the end of the running backward
         self._running_backward: Callable[[], object] = lambda: None
         self._forwards = 0
@@ -104,11 +105,14 @@ class Trainer:
         for optimizer in self.optimizers if inputs else ():
             with suppress(InvalidInput):  # a forward needs no optimizer, and backward will say what is wrong
                 expected |= self._settings_from(optimizer, trained)
-        with self._ordering(Order(Call.FORWARD if inputs else Call.FORWARD_ONLY, number)):
+        admitting = {name for name in self.runner.locator.tables if name in trained and self.is_training(name)}
+        self._overtaken |= self._applied & admitting
+        with self._ordering(Order(Call.FORWARD if inputs else Call.FORWARD_ONLY, number, trained=admitting)):
             step = start_step()
             if inputs or (step.id_weights is not None and torch.is_grad_enabled()):
                 backward = partial(self._backward, step, number, expected)
-                tensors = StepFunction.apply(partial(step.forward, expected), backward, step.id_weights, *inputs)
+                forward = partial(step.forward, expected, admitting)
+                tensors = StepFunction.apply(forward, backward, step.id_weights, *inputs)
             else:
                 with torch.no_grad():
                     tensors = step.forward({})
@@ -120,6 +124,11 @@ class Trainer:
         """Steps the tables of one of the user's optimizers."""
         if optimizer is self.fused_optimizer or not (settings := self._settings_from(optimizer, self._factors)):
             return
+        if stale := self._overtaken & self._applied & settings.keys():
+            raise OptplanError(
+                f"the gradient of table {min(stale)!r} has made a step already, and its raw ids may have lost their "
+                "rows since; call zero_grad() on the tables' optimizer after each step()"
+            )
         # To an optimizer with `fused=True`, a `GradScaler` leaves the skipping and the unscaling.
         if getattr(optimizer, "found_inf", None):
             return
@@ -128,6 +137,10 @@ class Trainer:
                 self.scale(name, 1 / scale)
         self._apply(settings)
         self._applied.update(settings)
+
+    def is_training(self, table: str) -> bool:
+        """Whether a table's module is not in `eval()`. After `shard`, the model has that module, but not its owner."""
+        return (owner := self.owner()) is not None and owner.table_modules[table].training
 
     def has_gradient(self, table: str) -> bool:
         return table in self._factors and not self.hides_gradients
@@ -152,6 +165,7 @@ class Trainer:
         for name in tables:
             self._factors.pop(name, None)
             self._applied.discard(name)
+            self._overtaken.discard(name)
         if not self._factors:
             self.kept.settle({})
 
@@ -189,7 +203,8 @@ class Trainer:
             self._due = {}
             self._running_backward = weakref.ref(AfterBackward(self._end_backward)) if due else lambda: None
         with self._settled(Call.LAST_BACKWARD if is_last else Call.BACKWARD, number, trained=trained):
-            self.kept.add(step.backward(gradients), trained)
+            is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+            self.kept.add(step.backward(gradients, is_retained), trained)
         self._factors |= dict.fromkeys(trained, 1.0)
         self._due = due | self._due
         return step.weight_gradient

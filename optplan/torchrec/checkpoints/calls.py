@@ -55,6 +55,8 @@ def load_checkpoint(
     *,
     dense_optimizer: torch.optim.Optimizer | None = None,
     extra: dict[str, Any] | None = None,
+    grow: bool = False,
+    drop_coldest: bool = False,
 ) -> None:
     """Loads the weights and the optimizer's state that were saved under any plan and world size.
 
@@ -66,6 +68,8 @@ def load_checkpoint(
         optimizer_key: `None` loads the weights alone.
         dense_optimizer: Its state is loaded too, and follows a table that moves into or out of data-parallel.
         extra: It is filled in place with all that was saved under its keys.
+        grow: Lets a table have more rows than were saved. The new ones stay as they are.
+        drop_coldest: Lets a table of raw ids drop those that it has no room for.
 
     Raises:
         InvalidInput: The checkpoint is damaged or does not match. Every rank gets the error, and nothing has changed.
@@ -76,7 +80,7 @@ def load_checkpoint(
             warnings.warn(f"{path}: {note}", CheckpointWarning, stacklevel=6)
 
     state, dense = _prepare(path, model, model_key, optimizer_key, dense_optimizer)
-    load(Path(path), state, extra, dense, model_key, optimizer_key, review=warn)
+    load(Path(path), state, extra, dense, model_key, optimizer_key, grow=grow, drop_coldest=drop_coldest, review=warn)
 
 
 def _prepare(

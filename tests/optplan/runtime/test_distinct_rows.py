@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from optplan import Optimizer, ShardingType, Table
 from optplan.runtime import Batch, ShardedEmbeddings, TableSettings
 from optplan.runtime.comm.deduplicate import Deduplicator
+from optplan.runtime.comm.id_ranges import IdRanges
 from optplan.runtime.inputs import input_dist
 from optplan.runtime.step import messages
 from tests.optplan.runtime.lookups import test_managed, test_quant
@@ -131,8 +132,8 @@ def test_both_ways_to_deduplicate_find_each_range_its_ids(seed):
     ]
     flat, sizes = torch.tensor([row for each in ids for row in each], dtype=torch.int64), np.array(list(map(len, ids)))
     with pretend_device():
-        sorting = Deduplicator(bounds, GPU).run(flat.to(GPU), sizes)
-    for found, counts, places in (sorting, Deduplicator(bounds, flat.device).run(flat, sizes)):
+        sorting = Deduplicator(list(map(IdRanges, bounds)), GPU).run(flat.to(GPU), sizes)
+    for found, counts, places in (sorting, Deduplicator(list(map(IdRanges, bounds)), flat.device).run(flat, sizes)):
         ranges = [(table, first) for table, edges in enumerate(bounds) for first in edges[:-1]]
         listed = [each for each, count in zip(ranges, counts.tolist(), strict=True) for _ in range(count)]
         named = [(table, first + row) for (table, first), row in zip(listed, found.tolist(), strict=False)]

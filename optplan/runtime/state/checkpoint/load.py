@@ -1,6 +1,7 @@
 """Fills a model from a checkpoint, whatever plan that was saved under."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,19 @@ from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint._traverse import set_element
 
-from optplan.runtime.state.blocks import LocalTable
+from optplan.runtime.state.blocks import LocalTable, overlap
 from optplan.runtime.state.checkpoint.errors import naming_failures, refuse
 from optplan.runtime.state.checkpoint.extra import Extra
 from optplan.runtime.state.checkpoint.manifest import MODEL, OPTIMIZER
 from optplan.runtime.state.checkpoint.matching import Match, SavedState, StoredState
 from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, DenseState, ModelState
+from optplan.runtime.state.checkpoint.raw_ids import SavedSource, saved_parts
 from optplan.runtime.state.checkpoint.saved import DAMAGED, Saved
 from optplan.runtime.state.checkpoint.stored import Stored
 from optplan.runtime.state.checkpoint.table_names import under_keys_of
 from optplan.runtime.state.live import STEP
 from optplan.runtime.state.optimizer_state import FIRST_STATE
+from optplan.runtime.state.raw.arrange import arrange, fill
 
 
 @torch.inference_mode(False)
@@ -33,12 +36,16 @@ def load(
     optimizer_key: str | None = OPTIMIZER,
     *,
     restarts: bool = False,
+    grow: bool = False,
+    drop_coldest: bool = False,
     review: Callable[[Match], None] = lambda match: None,
 ) -> None:
     """Checks all of the checkpoint on all ranks before it changes anything.
 
     Args:
         optimizer_key: With `None`, the optimizer's state stays as it is, or starts anew if `restarts`.
+        grow: Lets an ordinary table have more rows than were saved. Those keep their weights.
+        drop_coldest: Lets a table of raw ids drop those that it has no room for.
         review: Hears of what will not carry over as it was, and may raise.
     """
     ranks = state.ranks
@@ -50,7 +57,7 @@ def load(
         fitted = saved
         if saved.manifest.has_only_tables or state.has_only_tables:
             fitted = under_keys_of(state, saved, model_key, optimizer_key)
-        match = Match(fitted, state, dense.states, model_key, optimizer_key)
+        match = Match(fitted, state, dense.states, model_key, optimizer_key, grow)
         review(match)
         needed = {key: fitted.values[key] for key in match.keys()}  # noqa: SIM118
     saved.verify([*needed.values(), *(others.needed if others else ())], ranks)
@@ -64,13 +71,25 @@ def load(
         if others:
             others.prepare()
 
+    def reader(key: str) -> Callable[[range, range], list[Tensor]]:
+        source = {} if restarts else match.sources.get(key)
+        return partial(_read_table, needed, f"{model_key}.{key}", state.tables[key], source)
+
+    raw = {}
+    for key, ids in state.raw_tables.items():
+        saved_ids = SavedSource(saved_parts(needed, f"{model_key}.{key}"), state.tables[key].shape[1], reader(key))
+        raw[key] = saved_ids, arrange(ids, saved_ids, ranks, drop_coldest)
+
     with ranks.together(), naming_failures(folder, "the checkpoint was only partly loaded"):
         values, paths = flatten_state_dict(state.dense)
         for key, value in values.items():
             set_element(state.dense, paths[key], _loaded(needed[f"{model_key}.{key}"], value))
         # Of a shared collection's paths, the first must win: TorchRec may have left another unsharded and untrained.
         for key, table in reversed(state.tables.items()):
-            _load_table(needed, f"{model_key}.{key}", table, {} if restarts else match.sources.get(key))
+            if key in raw:
+                fill(state.raw_tables[key], *raw[key])
+            if key not in raw or raw[key][1].keeps_slots:
+                _load_table(table, reader(key), (needed[f"{model_key}.{key}"].shape or ())[0])
         for key, labels in match.dense_values.items():
             own = dense.states[key]
             own.values.update({label: _dense_value(needed[stored], own, label) for label, stored in labels.items()})
@@ -108,15 +127,23 @@ def _count(stored: Stored) -> int:
     return int(torch.as_tensor(stored.value()).max())
 
 
-def _load_table(values: Mapping[str, Stored], key: str, table: LocalTable, source: SavedState | None) -> None:
-    """Without a source, the table's state is left as it is, and with an empty one it starts anew."""
+def _load_table(table: LocalTable, read: Callable[[range, range], list[Tensor]], saved_rows: int) -> None:
+    """The rows that a table has gained stay as they are."""
     for shard, rows in table.spans():
-        if source:
-            states = [_read_state(values, key, source[name], rows, shard.columns) for name in table.states]
-        else:
-            kept = () if source is None else table.states.values()
-            states = [torch.zeros(len(rows), 1 if by_row else len(shard.columns)) for by_row in kept]
-        shard.write(rows, [values[key].read(rows, shard.columns), *states])
+        if rows := overlap(rows, range(saved_rows)):
+            shard.write(rows, read(rows, shard.columns))
+
+
+def _read_table(
+    values: Mapping[str, Stored], key: str, table: LocalTable, source: SavedState | None, rows: range, columns: range
+) -> list[Tensor]:
+    """Without a source it gives no state, and with an empty one, a state that starts anew."""
+    if source:
+        states = [_read_state(values, key, source[name], rows, columns) for name in table.states]
+    else:
+        kept = () if source is None else table.states.values()
+        states = [torch.zeros(len(rows), 1 if by_row else len(columns)) for by_row in kept]
+    return [values[key].read(rows, columns), *states]
 
 
 def _dense_value(stored: Stored, own: DenseState, label: str) -> Any:

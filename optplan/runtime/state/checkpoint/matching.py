@@ -11,6 +11,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from optplan.runtime.state.blocks import LocalTable, States
 from optplan.runtime.state.checkpoint.errors import MOST_FAULTS, refuse
 from optplan.runtime.state.checkpoint.model_state import DenseState, ModelState, label_of
+from optplan.runtime.state.checkpoint.raw_ids import id_faults, part_keys, saved_parts
 from optplan.runtime.state.checkpoint.saved import Saved
 from optplan.runtime.state.live import STEP
 from optplan.runtime.state.optimizer_state import FIRST_STATE, FUSED_NAMES
@@ -31,6 +32,9 @@ SavedState = Mapping[str, StoredState]
 class Match:
     """Raises `InvalidInput` unless the checkpoint fits. It changes nothing.
 
+    Args:
+        grow: Whether an ordinary table may have more rows than were saved.
+
     Attributes:
         sources: The saved state of each table. It is empty where the state must start anew.
         into_dense: The saved state of each table that has become data-parallel, where the dense optimizer can take it.
@@ -48,7 +52,9 @@ class Match:
         dense: Mapping[str, DenseState],
         model_key: str,
         optimizer_key: str | None,
+        grow: bool = False,
     ) -> None:
+        self._grow = grow
         self._saved, self._values, self._state, self._model_key = saved, saved.values, state, model_key
         self.sources: dict[str, SavedState] = {}
         self.into_dense: dict[str, SavedState] = {}
@@ -76,6 +82,8 @@ class Match:
         yield from (each.key for found in (self.sources | self.into_dense).values() for each in found.values())
         yield from (key for labels in self.dense_values.values() for key in labels.values())
         yield from self.step_keys.values()
+        for table in self._state.raw_tables:
+            yield from (key for key in part_keys(f"{self._model_key}.{table}").values() if key in self._values)
 
     def _weight_faults(self) -> Iterator[str]:
         prefix = f"{self._model_key}."
@@ -89,13 +97,24 @@ class Match:
             shape = tuple(value.shape) if isinstance(value, Tensor | LocalTable) else None
             if (stored := self._values.get(prefix + key)) is None:
                 yield f"it lacks {key!r}"
-            elif fault := self._shape_fault(prefix + key, shape):
+            elif faults := list(self._table_faults(key, value, stored.shape)) if key in self._state.tables else []:
+                yield from faults
+            elif key not in self._state.tables and (fault := self._shape_fault(prefix + key, shape)):
                 yield fault
             elif shape and stored.dtype.is_floating_point != value.dtype.is_floating_point:
                 yield f"{key!r} was saved as {stored.dtype}, and is {value.dtype}"
             elif isinstance(value, ShardedTensor) and _offsets(value) != stored.chunks.keys():
                 yield f"{key!r} is a map of ids that each rank keeps, and was saved by another number of ranks"
-        yield from (f"the model lacks {key!r}" for key in keys if key not in values)
+        of_ids = {part for table in self._state.tables for part in part_keys(table).values()}
+        yield from (f"the model lacks {key!r}" for key in keys if key not in values and key not in of_ids)
+
+    def _table_faults(self, key: str, table: LocalTable, saved: tuple[int, ...] | None) -> Iterator[str]:
+        """Whether raw ids fit depends on how many there are, and not on the rows that were saved."""
+        (rows, dim), is_raw, full_key = table.shape, key in self._state.raw_tables, f"{self._model_key}.{key}"
+        height = saved[0] if saved and saved[1:] == (dim,) else rows
+        yield from id_faults(key, saved_parts(self._values, full_key), is_raw, height)
+        if fault := self._shape_fault(full_key, (height if is_raw or (self._grow and height < rows) else rows, dim)):
+            yield f"{fault}; if the table has grown, pass grow=True" if height < rows and not self._grow else fault
 
     def _shape_fault(self, key: str, shape: tuple[int, ...] | None) -> str | None:
         if (stored := self._values[key]).shape != shape:

@@ -12,6 +12,8 @@ from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.state.blocks import LocalTable
 from optplan.runtime.state.live import STEP, live_matrix
 from optplan.runtime.state.optimizer_state import FUSED_NAMES, FusedState
+from optplan.runtime.state.raw.live import IdMatrix
+from optplan.runtime.state.raw.table import RawTable
 from optplan.runtime.training.parameters import TableParameter
 
 Rates = Mapping[str, tuple[float, float | None]]
@@ -39,6 +41,7 @@ class ModelState(ABC):
         tables: Their states have TorchRec's names. A table with several keys has its states under the first.
         dense: It includes TorchRec's `data_parallel` tables, whose names `data_parallel` gives by key.
         table_parameters: Of the tables on the runtime, each under its first key.
+        raw_tables: Those among `tables` that have raw ids.
         has_only_tables: Whether the model is a `ShardedEmbeddings`.
     """
 
@@ -48,6 +51,7 @@ class ModelState(ABC):
     dense: dict[str, Any]
     data_parallel: Mapping[str, str] = {}
     table_parameters: Mapping[str, TableParameter] = {}
+    raw_tables: Mapping[str, RawTable] = {}
     has_only_tables = False
 
     @abstractmethod
@@ -76,13 +80,16 @@ class RuntimeState(ModelState):
         self.module, self.has_only_tables, self.tables, self.dense = model, has_only_tables, {}, {}
         tables = None if tables is None else {cast(Any, model).plan.job.table(name).name for name in tables}
         first_keys: dict[TableParameter, str] = {}
+        self.raw_tables = raw_tables = dict[str, RawTable]()
         for key, value in model.state_dict().items():
             if (matrix := live_matrix(value)) and (tables is None or matrix.parameter.table_name in tables):
                 table = matrix.owner.local_table(matrix.parameter.table_name)
                 is_first = first_keys.setdefault(matrix.parameter, key) == key
                 states = {FUSED_NAMES.get(name, name): by_row for name, by_row in table.states.items() if is_first}
                 self.tables[key] = replace(table, states=states)
-            elif not has_only_tables:
+                if matrix.parameter.table.is_raw:
+                    raw_tables[key] = matrix.owner.raw_table(table.name)
+            elif not has_only_tables and not isinstance(getattr(value, "matrix", None), IdMatrix):
                 self.dense[key] = value
         self.table_parameters = {key: parameter for parameter, key in first_keys.items()}
         self._owners = list(dict.fromkeys(parameter.owner for parameter in first_keys))

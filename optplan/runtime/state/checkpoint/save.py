@@ -22,6 +22,7 @@ from optplan.runtime.state.checkpoint.manifest import (
     read_metadata,
 )
 from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, ModelState, label_of
+from optplan.runtime.state.checkpoint.raw_ids import part_keys
 from optplan.runtime.state.checkpoint.writer import write
 from optplan.runtime.state.live import WEIGHT, live_matrix
 from optplan.runtime.state.table_tensor import TableTensor
@@ -48,6 +49,8 @@ def save(
         if ranks.rank == 0 and state.has_only_tables:
             _require_no_other_checkpoint(folder)
         nested = {model_key: {key: TableTensor.of(table, 0) for key, table in state.tables.items()} | state.dense}
+        for key, raw in state.raw_tables.items():
+            nested[model_key] |= {part_keys(key)[part]: TableTensor.of(own, 0) for part, own in raw.parts.items()}
         if optimizer_key is not None:
             nested[optimizer_key] = {"state": _optimizer_state(state, dense)}
         values, paths = flatten_state_dict(nested)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from optplan.runtime.state.checkpoint.errors import refuse
 from optplan.runtime.state.checkpoint.model_state import ModelState
+from optplan.runtime.state.checkpoint.raw_ids import part_keys, saved_parts
 from optplan.runtime.state.checkpoint.saved import Saved
 from optplan.runtime.state.checkpoint.stored import Stored
 
@@ -19,7 +20,7 @@ def under_keys_of(state: ModelState, saved: Saved, model_key: str, optimizer_key
     keys = [key.removeprefix(weights) for key in saved.values if key.startswith(weights)]
     by_name: dict[str, list[str]] = defaultdict(list)
     labels: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for key in keys:
+    for key in (key for key in keys if key.endswith(".weight")):
         for name in _names(key, old.has_only_tables):
             by_name[name].append(key)
     for key in saved.values:
@@ -38,6 +39,8 @@ def under_keys_of(state: ModelState, saved: Saved, model_key: str, optimizer_key
             continue
         [sources[key]] = found_keys
         values[f"{model_key}.{key}"] = saved.values[weights + sources[key]]
+        for part, value in saved_parts(saved.values, weights + sources[key]).items():
+            values[part_keys(f"{model_key}.{key}")[part]] = value
         for label, value in labels.pop(sources[key], {}).items() if optimizer_key else ():
             values[f"{optimizer_key}.state.{key}.{label}"] = value
     refuse(saved.folder, faults)

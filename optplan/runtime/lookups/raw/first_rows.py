@@ -1,0 +1,61 @@
+"""Starts the rows of newly admitted ids. It gives the values of `initial_rows`, without a copy on the CPU."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from optplan.models.common.arrays import Ints
+from optplan.runtime.comm.compiled import AHEAD, compiled, touch_row_soon
+from optplan.runtime.comm.hashing import MULTIPLIERS_64
+from optplan.runtime.comm.tensors import to_device
+from optplan.runtime.lookups.base import Lookup
+from optplan.runtime.lookups.fused import CpuLookup
+from optplan.runtime.lookups.initial_weights import MULTIPLIERS_32, initial_rows, seed_key, spread_of
+from optplan.runtime.lookups.tbe import TORCH_TYPES
+
+
+def start_rows(lookup: Lookup, shard: int, slots: Ints, ids: Ints, initial_sum: float) -> None:
+    """`initial_sum` is the first value of the optimizer's state."""
+    local, context = lookup.shards[shard], lookup.context
+    if isinstance(lookup, CpuLookup) and lookup.tensors(shard)[0].dtype == torch.float32:
+        weights, *states = (tensor.numpy() for tensor in lookup.tensors(shard))
+        key, scale = seed_key(local.table, context.seed), np.float32(spread_of(local.table) / 2**31)
+        _write_first_values(weights, slots, ids, key, local.first_column, local.width, scale)
+        for state in states:
+            _fill_rows(state, slots, local.width, np.float32(initial_sum))
+        return
+    rows = initial_rows(local.table, to_device(ids, context.device), local.columns, context.seed)
+    sums = [rows.new_full([len(ids), width], initial_sum) for width in local.state_widths(local.width)]
+    values = [rows.to(TORCH_TYPES.get(local.table.dtype, torch.float32)), *sums]
+    lookup.scatter(shard, to_device(slots, context.device), values)
+
+
+@compiled
+def _mix(value: int) -> np.uint64:
+    bits = np.uint64(value) * np.uint64(MULTIPLIERS_64[0])
+    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(MULTIPLIERS_64[1])
+    return bits ^ (bits >> np.uint64(32))
+
+
+@compiled
+def _write_first_values(
+    weights: NDArray[np.float32], slots: Ints, ids: Ints, key: int, first_column: int, width: int, scale: np.float32
+) -> None:
+    columns, first, second = np.empty(width, np.uint32), np.uint32(MULTIPLIERS_32[0]), np.uint32(MULTIPLIERS_32[1])
+    for column in range(width):
+        columns[column] = np.uint32(_mix(first_column + column + ~key))
+    for index in range(len(slots)):
+        touch_row_soon(weights, slots[min(index + AHEAD, len(slots) - 1)])
+        row, hashed = weights[slots[index]], _mix(ids[index] + key)
+        low, high = np.uint32(hashed), np.uint32(hashed >> np.uint64(32))
+        for column in range(width):
+            bits = np.uint32(np.uint32(np.uint32(low ^ columns[column]) * second + high) * first)
+            bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * second)
+            row[column] = np.float32(np.int32(bits ^ (bits >> np.uint32(16)))) * scale
+
+
+@compiled
+def _fill_rows(state: NDArray[np.float32], slots: Ints, width: int, value: np.float32) -> None:
+    for index in range(len(slots)):
+        touch_row_soon(state, slots[min(index + AHEAD, len(slots) - 1)])
+        state[slots[index], :width] = value
