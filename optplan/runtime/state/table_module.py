@@ -5,12 +5,15 @@ from typing import Any, Self
 from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 
+from optplan.models.common.errors import InvalidInput
 from optplan.runtime.state.full_state_dict import gather_in_full_state_dicts
 from optplan.runtime.state.live import WEIGHT, live_tensor
 from optplan.runtime.state.raw.live import id_tensors
 from optplan.runtime.state.raw.table import ANOTHER_SPLIT, BOUNDS, PARTS
 from optplan.runtime.state.table_tensor import TableTensor
 from optplan.runtime.training.parameters import TableParameter
+
+_OF_TORCH = (WEIGHT, "mode", "padding_idx", "max_norm", "scale_grad_by_freq")
 
 
 class TableModule(nn.Module):
@@ -19,6 +22,15 @@ class TableModule(nn.Module):
         self.weight = weight
         # FSDP2 passes over the modules that another of torch's wrappers has claimed in this way.
         setattr(self, REGISTRY_KEY, {"replicate": RegistryItem()})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What a job would set on an `nn.EmbeddingBag` would have no effect here."""
+        if name in _OF_TORCH and "weight" in self._parameters and value is not self.weight:
+            raise InvalidInput(
+                f"table {self.weight.table_name!r} is sharded, so its {name} cannot be set; "
+                "load_state_dict() sets its weights"
+            )
+        super().__setattr__(name, value)
 
     @property
     def num_embeddings(self) -> int:

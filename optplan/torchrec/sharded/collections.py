@@ -13,6 +13,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, 
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from optplan.models.common.errors import InvalidInput
 from optplan.runtime import CompactRows
 from optplan.runtime.inputs.batch import as_batch
 from optplan.torchrec.sharded.dense_gradients import DenseGradients
@@ -22,6 +23,15 @@ from optplan.torchrec.sharded.pipeline import Pipelined
 from optplan.torchrec.sharded.rates import KeyedFusedOptimizer
 from optplan.torchrec.sharded.shared_lookups import SharedLookups
 from optplan.torchrec.sharded.tables import TablesHandle
+
+
+class _Tables(nn.ModuleDict):
+    def __setitem__(self, key: str, module: nn.Module) -> None:
+        if key in self and module is not self[key]:
+            raise InvalidInput(
+                f"table {key!r} is sharded, so it cannot be replaced; load_state_dict() sets its weights"
+            )
+        super().__setitem__(key, module)
 
 
 class ShardedCollection(TablesHandle, Pipelined):
@@ -44,7 +54,7 @@ class ShardedCollection(TablesHandle, Pipelined):
         self._outputs, self._dense, self.tables_key = outputs, dense, found.key
         self._configs = {each.table.name: each.config for each in found.tables}
         modules = {config.name: self.runtime.table_modules[name] for name, config in self._configs.items()}
-        self.add_module(found.key, nn.ModuleDict(modules))
+        self.add_module(found.key, _Tables(modules))
         self.train(found.module.training)
         vars(self).update({key: value for key, value in vars(found.module).items() if "hook" in key})
 

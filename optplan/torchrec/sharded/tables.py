@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed.algorithms import Joinable
 
 from optplan.analysis.difference import PlanDiff
+from optplan.models.common.text_files import FilePath
 from optplan.plan import Plan
 from optplan.runtime import ShardedEmbeddings
 from optplan.torchrec.sharded.plans import part_of, successor
@@ -54,9 +55,17 @@ class TablesHandle(Joinable):
             whole = successor(self.runtime.plan, plan, self._names)
         return self.runtime.reshard(whole)
 
+    def save(self, path: FilePath, extra: dict[str, Any] | None = None) -> None:
+        """`ShardedEmbeddings.save`, for these tables."""
+        self.runtime.save(path, extra, tables=self._names)
+
+    def load(self, path: FilePath, extra: dict[str, Any] | None = None, **options: Any) -> None:
+        """`ShardedEmbeddings.load`, for these tables."""
+        self.runtime.load(path, extra, tables=self._names, **options)
+
     device, lookups = _of_runtime("device"), _of_runtime("lookups")
     full_weight, full_optimizer_state = _of_runtime("full_weight"), _of_runtime("full_optimizer_state")
-    save, load, sync, close = _of_runtime("save"), _of_runtime("load"), _of_runtime("sync"), _of_runtime("close")
+    sync, close = _of_runtime("sync"), _of_runtime("close")
     timed, cache_counters, flush = _of_runtime("timed"), _of_runtime("cache_counters"), _of_runtime("flush")
     join_hook, join_parts = _of_runtime("join_hook"), _of_runtime("join_parts")
     join_device, join_process_group = _of_runtime("join_device"), _of_runtime("join_process_group")

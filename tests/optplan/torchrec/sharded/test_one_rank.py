@@ -87,6 +87,28 @@ def test_a_collection_keeps_its_hooks_and_its_mode():
     assert type(model(first_rows())) is torchrec.KeyedTensor
 
 
+def test_changes_to_an_inner_module_after_shard_are_refused():
+    tables = shard(bags(), here(), **QUICK).embedding_bags
+
+    with pytest.raises(InvalidInput, match="table 'a' is sharded, so its weight cannot be set"):
+        tables["a"].weight = nn.Parameter(torch.ones(10, 4))
+    with pytest.raises(InvalidInput, match="its padding_idx cannot be set"):
+        tables["a"].padding_idx = 0
+    with pytest.raises(InvalidInput, match="cannot be replaced"):
+        tables["a"] = nn.EmbeddingBag(10, 4)
+
+
+def test_a_collection_saves_and_loads_only_its_own_tables(tmp_path):
+    source = shard(nn.ModuleDict({"first": bags("ab"), "second": bags("c")}), here(), **QUICK)
+    target = shard(nn.ModuleDict({"first": bags("ab", "meta"), "second": bags("c", "meta")}), here(), **QUICK)
+    expected = whole_weights(source) | {key: each for key, each in whole_weights(target).items() if "second" in key}
+
+    source["first"].save(tmp_path)
+    target["first"].load(tmp_path)
+
+    torch.testing.assert_close(whole_weights(target), expected)
+
+
 def test_a_batch_that_contradicts_itself_is_refused():
     ids, lengths = torch.tensor([1, 7, 8, 9]), torch.ones(4).int()
 

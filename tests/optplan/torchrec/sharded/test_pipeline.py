@@ -111,7 +111,7 @@ def test_the_pipeline_gives_the_plain_losses_and_prefetches_every_batch(on_ranks
     on_ranks(2, through_epochs, wrapper, learning_rate)
 
 
-def test_the_pipelines_run_without_a_process_group_unless_they_look_up_early():
+def test_pipelines_on_one_rank():
     def first_loss(kind):
         model = shard(seeded(Model), here(), **QUICK)
         pipeline = kind(model, torch.optim.SGD(model.parameters(), lr=RATE), CPU)
