@@ -1,9 +1,7 @@
 """Starts ranks on this machine, for benchmarks and tests. Real jobs use `torchrun`."""
 
-import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import time
@@ -18,12 +16,11 @@ import torch.distributed as dist
 from optplan.models.common.enums import Device
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.validation import choice, whole_number
+from optplan.runtime.workers import Worker, death_of, join_group
 
 T = TypeVar("T")
 
 MAX_LOCAL_RANKS = 256
-# Seconds of imports, paid once and not on each rank. torch.optim loads torch._dynamo.
-_PRELOADED = [__name__, "torch._dynamo", "torch.distributed.checkpoint"]
 _GRACE_SECONDS = 1  # after one rank fails, for a better account of the cause from the others
 
 
@@ -39,7 +36,7 @@ class LocalRanks:
         self._device = choice("device", device, Device)
         if self._device is Device.CUDA and torch.cuda.device_count() < world_size:
             raise InvalidInput(f"{world_size} ranks need as many GPUs, and there are {torch.cuda.device_count()}")
-        self._workers: dict[Connection, multiprocessing.process.BaseProcess] = {}
+        self._workers: list[Worker] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def run(self, function: Callable[..., T], *args: Any, timeout: float | None = None) -> list[T]:
@@ -48,20 +45,18 @@ class LocalRanks:
         try:
             if not self._workers:
                 self._start()
-            for connection in self._workers:
-                connection.send_bytes(request)
+            for worker in self._workers:
+                worker.connection.send_bytes(request)
             return self._collect(timeout)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        for process in self._workers.values():
-            process.kill()
-        for connection, process in self._workers.items():
-            process.join()
-            connection.close()
-        self._workers = {}
+        for worker in self._workers:  # all first, so that none reports the loss of another
+            worker.process.kill()
+        while self._workers:
+            self._workers.pop().stop()
         if self._folder is not None:
             self._folder.cleanup()
 
@@ -72,20 +67,13 @@ class LocalRanks:
         self.close()
 
     def _start(self) -> None:
-        # Importing FBGEMM initialises CUDA where there is a GPU, and a process that has done so cannot be forked.
-        context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory(prefix="optplan-ranks-")
+        store = os.path.join(self._folder.name, "store")
         for rank in range(self.world_size):
-            ours, theirs = context.Pipe()
-            args = theirs, rank, self.world_size, self._device, os.path.join(self._folder.name, "store")
-            process = context.Process(target=_serve, args=args, daemon=True)
-            process.start()
-            theirs.close()
-            self._workers[ours] = process
+            self._workers.append(Worker(_serve, rank, self.world_size, self._device, store))
 
     def _collect(self, timeout: float | None) -> list[Any]:
-        ranks = {connection: rank for rank, connection in enumerate(self._workers)}
+        ranks = {worker.connection: rank for rank, worker in enumerate(self._workers)}
         results, errors = {}, []
         deadline = None if timeout is None else time.monotonic() + timeout
         while ranks and (ready := wait(list(ranks), None if deadline is None else deadline - time.monotonic())):
@@ -94,7 +82,7 @@ class LocalRanks:
                 try:
                     results[rank], error = pickle.loads(connection.recv_bytes())
                 except (EOFError, ConnectionError):
-                    error = OptplanError(f"rank {rank} died; it may have run out of memory")
+                    error = OptplanError(death_of(rank))
                 if error is not None:
                     errors.append(error)
                     deadline = time.monotonic() + _GRACE_SECONDS
@@ -106,14 +94,10 @@ class LocalRanks:
 
 
 def _serve(connection: Connection, rank: int, world_size: int, device: Device, store: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops the ranks
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     torch.set_num_threads(max(1, cores // world_size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    if device is Device.CUDA:
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device is Device.CUDA else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(store, world_size), rank=rank, world_size=world_size)
+    join_group(device, rank, store=dist.FileStore(store, world_size), rank=rank, world_size=world_size)
     while True:
         try:
             request = connection.recv_bytes()

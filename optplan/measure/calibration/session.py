@@ -24,6 +24,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.launch import LocalRanks
 from optplan.runtime.lookups import plain_loop
+from optplan.runtime.workers import join_group
 
 DEFAULT_SECONDS = 110
 MAX_SECONDS = 3600
@@ -62,10 +63,7 @@ def calibrate(
 @contextmanager
 def launched_ranks(device: Device | str | None) -> Iterator[None]:
     """Joins the process group that `torchrun` describes in the environment."""
-    on_gpu = chosen_device(device) is Device.CUDA
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+    join_group(chosen_device(device), int(os.environ.get("LOCAL_RANK", 0)))
     try:
         yield
     finally:

@@ -5,11 +5,8 @@ launched process only watches a worker of its own. After any failure all workers
 launched processes talk through the launcher's store alone, and hold nothing on a GPU.
 """
 
-import multiprocessing
 import os
 import pickle
-import signal
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -18,7 +15,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from optplan.models.common.enums import Device
@@ -26,6 +22,7 @@ from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.limits import MAX_RANKS
 from optplan.models.common.validation import whole_number
 from optplan.runtime.comm.ranks import Ranks
+from optplan.runtime.workers import Worker, death_of, join_group, wait_for_parent
 
 T = TypeVar("T")
 
@@ -53,21 +50,21 @@ class LaunchedRanks:
             self._connect = partial(dist.TCPStore, store.host, store.port, timeout=_RENDEZVOUS)
         self._prefix = f"optplan-trial-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # torchrun keeps its store
         self._store, self._generation = dist.PrefixStore(self._prefix, store), 0
-        self._worker: tuple[multiprocessing.process.BaseProcess, Connection] | None = None
+        self._worker: Worker | None = None
 
     def run(self, function: Callable[..., T], *args: Any, device: Device, timeout: float) -> list[T]:
         """Calls a function on every rank, and returns rank 0's result. A failure on any rank raises `OptplanError`."""
         if self._worker is None:
             self._store.set(self._key("start"), device)
-        process, connection = self._worker or self._start()
-        deadline = time.monotonic() + timeout
+        worker = self._worker or self._start()
+        connection, deadline = worker.connection, time.monotonic() + timeout
         with suppress(EOFError, ConnectionError):
             connection.send_bytes(pickle.dumps((function, args)))
             while time.monotonic() < deadline and not (self._has("died") or self._has("error")):
                 if connection.poll(_POLL_SECONDS):
                     return [pickle.loads(connection.recv_bytes())]
         time.sleep(2 * _POLL_SECONDS)  # a death is the cause of the others' errors, but may be noticed after them
-        if not process.is_alive():
+        if not worker.process.is_alive():
             self._report_death()
         causes = [self._store.get(self._key(kind)).decode() for kind in ("died", "error") if self._has(kind)]
         self._store.set(self._key("stop"), "")
@@ -82,7 +79,7 @@ class LaunchedRanks:
                     self._start()
             elif self._has("stop"):
                 self._stop()
-            elif not self._worker[0].is_alive():
+            elif not self._worker.process.is_alive():
                 self._report_death()
             time.sleep(_POLL_SECONDS)
 
@@ -106,24 +103,17 @@ class LaunchedRanks:
         return self._store.check([self._key(name)])
 
     def _report_death(self) -> None:
-        self._store.compare_set(self._key("died"), "", f"rank {self.rank} died; it may have run out of memory")
+        self._store.compare_set(self._key("died"), "", death_of(self.rank))
 
-    def _start(self) -> tuple[multiprocessing.process.BaseProcess, Connection]:
-        context, device = multiprocessing.get_context("spawn"), Device(self._store.get(self._key("start")).decode())
-        ours, theirs = context.Pipe()
-        args = theirs, self._connect, f"{self._prefix}/{self._generation}", self.rank, self.world_size, device
-        process = context.Process(target=_work, args=args, daemon=True)
-        process.start()
-        theirs.close()
-        self._worker = process, ours
+    def _start(self) -> Worker:
+        device, prefix = Device(self._store.get(self._key("start")).decode()), f"{self._prefix}/{self._generation}"
+        gpu = int(os.environ.get("LOCAL_RANK", self.rank))
+        self._worker = Worker(_work, self._connect, prefix, self.rank, self.world_size, device, gpu)
         return self._worker
 
     def _stop(self) -> None:
         if self._worker is not None:
-            process, connection = self._worker
-            process.kill()
-            process.join()
-            connection.close()
+            self._worker.stop()
             self._worker, self._generation = None, self._generation + 1
 
 
@@ -141,16 +131,17 @@ def _from_environment(name: str, low: int, high: int) -> int:
 
 
 def _work(
-    connection: Connection, connect: Callable[[], dist.Store], prefix: str, rank: int, world_size: int, device: Device
+    connection: Connection,
+    connect: Callable[[], dist.Store],
+    prefix: str,
+    rank: int,
+    size: int,
+    device: Device,
+    gpu: int,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops its worker
-    (orphaned := threading.Thread(target=_exit_with_parent)).start()
     store = dist.PrefixStore(prefix, connect())
     try:
-        if device is Device.CUDA:
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank % torch.cuda.device_count())))
-        backend = "nccl" if device is Device.CUDA else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+        join_group(device, gpu, store=store, rank=rank, world_size=size)
         ranks = Ranks()
         while True:
             function, args = pickle.loads(ranks.share(connection.recv_bytes() if rank == 0 else None))
@@ -160,14 +151,7 @@ def _work(
                 connection.send_bytes(pickle.dumps(result))
     except Exception as error:
         store.compare_set("error", "", f"rank {rank}: {describe_error(error)}")
-        orphaned.join()  # to exit would look like a death
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(1)
+        wait_for_parent()  # to exit would look like a death
 
 
 def describe_error(error: Exception) -> str:

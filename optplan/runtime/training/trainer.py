@@ -55,7 +55,6 @@ class Trainer:
         self._factors: dict[str, Tensor | float] = {}  # for each table that has a gradient, what is yet to scale it
         self._norms: tuple[float, dict[str, Tensor]] | None = None  # of one order, before those factors
         self._applied: set[str] = set()  # the tables whose gradient has made a step, and is not yet zeroed
-        self._overtaken: set[str] = set()  # those among them whose rows may since have gone to other raw ids
         self._due: Settings = {}  # for the end of the running backward
         self._running_backward: Callable[[], object] = lambda: None
         self._forwards = 0
@@ -101,12 +100,13 @@ class Trainer:
             chosen = self.parameters.values() if tables is None else map(self.parameters.__getitem__, tables)
             inputs = [each for each in chosen if each.requires_grad] if torch.is_grad_enabled() else []
         number = self._forwards = self._forwards + 1
+        if inputs and self._applied:  # `zero_grad` may come only after this forward, which needs their memory
+            self._release(self._applied)
         trained, expected = {each.table_name for each in inputs} - self._frozen, {}
         for optimizer in self.optimizers if inputs else ():
             with suppress(InvalidInput):  # a forward needs no optimizer, and backward will say what is wrong
                 expected |= self._settings_from(optimizer, trained)
         admitting = {name for name in self.runner.locator.tables if name in trained and self.is_training(name)}
-        self._overtaken |= self._applied & admitting
         with self._ordering(Order(Call.FORWARD if inputs else Call.FORWARD_ONLY, number, trained=admitting)):
             step = start_step()
             if inputs or (step.id_weights is not None and torch.is_grad_enabled()):
@@ -122,13 +122,11 @@ class Trainer:
 
     def step(self, optimizer: Optimizer) -> None:
         """Steps the tables of one of the user's optimizers."""
-        if optimizer is self.fused_optimizer or not (settings := self._settings_from(optimizer, self._factors)):
+        wanted = self._factors.keys() | self._applied
+        if optimizer is self.fused_optimizer or not (settings := self._settings_from(optimizer, wanted)):
             return
-        if stale := self._overtaken & self._applied & settings.keys():
-            raise OptplanError(
-                f"the gradient of table {min(stale)!r} has made a step already, and its raw ids may have lost their "
-                "rows since; call zero_grad() on the tables' optimizer after each step()"
-            )
+        if stale := settings.keys() - self._factors.keys():
+            raise _not_zeroed(min(stale))
         # To an optimizer with `fused=True`, a `GradScaler` leaves the skipping and the unscaling.
         if getattr(optimizer, "found_inf", None):
             return
@@ -143,10 +141,12 @@ class Trainer:
         return (owner := self.owner()) is not None and owner.table_modules[table].training
 
     def has_gradient(self, table: str) -> bool:
-        return table in self._factors and not self.hides_gradients
+        return (table in self._factors or table in self._applied) and not self.hides_gradients
 
     def norm(self, table: str, order: float) -> Tensor:
         if table not in self._factors:
+            if table in self._applied:
+                raise _not_zeroed(table)
             return torch.zeros([], device=self.runner.context.device)
         if self._norms is None or self._norms[0] != order:
             with self._settled(Call.NORMS, order):
@@ -162,10 +162,12 @@ class Trainer:
             self._factors[table] = self._factors[table] * factor
 
     def forget(self, tables: Collection[str]) -> None:
+        self._release(tables)
+        self._applied.difference_update(tables)
+
+    def _release(self, tables: Collection[str]) -> None:
         for name in tables:
             self._factors.pop(name, None)
-            self._applied.discard(name)
-            self._overtaken.discard(name)
         if not self._factors:
             self.kept.settle({})
 
@@ -194,10 +196,7 @@ class Trainer:
                 "step; give the tables no rate, and give their parameters to the optimizer that the scaler steps"
             )
         if stale := trained & self._applied:
-            raise OptplanError(
-                f"the gradient of table {min(stale)!r} has made a step already, and this backward would add to it; "
-                "call zero_grad() on the tables' optimizer after each step()"
-            )
+            raise _not_zeroed(min(stale))
         if self._running_backward() is None:
             self.forget(self._due)  # of a backward that failed
             self._due = {}
@@ -271,3 +270,10 @@ class Trainer:
                 "or ShardedEmbeddings, so that backward steps it. requires_grad_(False) freezes it"
             )
         return found
+
+
+def _not_zeroed(table: str) -> OptplanError:
+    return OptplanError(
+        f"the gradient of table {table!r} has made its step, and lasted only until the next forward; "
+        "call zero_grad() on the tables' optimizer between one step() and the next backward()"
+    )

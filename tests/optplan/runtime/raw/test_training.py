@@ -181,7 +181,7 @@ def test_a_gradient_is_not_applied_again_after_its_rows_may_have_gone():
     look_up(embeddings, [1]).sum().backward()
     optimizer.step()
     assert look_up(embeddings, [2]).all()
-    with pytest.raises(OptplanError, match="may have lost their rows"):
+    with pytest.raises(OptplanError, match="call zero_grad"):
         optimizer.step()
 
 

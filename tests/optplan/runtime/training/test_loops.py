@@ -217,8 +217,9 @@ def test_a_gradient_outlasts_its_step_and_must_be_zeroed():
     parameter.grad /= 4
     optimizer.step()
     assert row(embeddings) == -0.5 and parameter.grad.data.norm() == 1 and parameter.grad.isfinite().all()
-    with pytest.raises(OptplanError, match="call zero_grad"):
-        embeddings(BATCH)["t"].sum().backward()
+    for use in (embeddings(BATCH)["t"].sum().backward, optimizer.step, parameter.grad.norm):
+        with pytest.raises(OptplanError, match="call zero_grad"):
+            use()
     optimizer.zero_grad()
     optimizer.step()
     assert row(embeddings) == -0.5 and parameter.grad is None
