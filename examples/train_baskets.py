@@ -1,6 +1,6 @@
 """Learns what a household will put into its basket, from the real purchases of Complete Journey (84.51°, CC0).
 
-    pip install ".[examples]"
+    pip install ".[examples]"   # beside torch, FBGEMM and TorchRec
     python examples/train_baskets.py plain-run --plain
     torchrun --standalone --nproc-per-node 2 examples/train_baskets.py sharded-run   # kill it at any time
     torchrun --standalone --nproc-per-node 3 examples/train_baskets.py sharded-run   # it resumes

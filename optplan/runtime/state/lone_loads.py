@@ -11,7 +11,7 @@ class LoneLoads:
 
     def __init__(self, ranks: Ranks, name: str) -> None:
         group = ranks.group if ranks.size > 1 else None
-        self._store = group and dist.PrefixStore(f"{name}-loads", group.get_group_store())
+        self._store = None if group is None else dist.PrefixStore(f"{name}-loads", group.get_group_store())
         self._size, self._round, self._has_loaded = ranks.size, 0, False
 
     def note(self) -> None:
