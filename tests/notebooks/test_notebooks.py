@@ -66,7 +66,8 @@ def test_it_is_committed_with_clean_outputs(path):
 def test_the_extras_list_all_that_it_imports(path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"]
-    listed = {re.match(r"[\w-]+", need)[0] for need in project["dependencies"] + extras["cpu"] + extras["notebooks"]}
+    needs = project["dependencies"] + extras["cpu"] + extras["notebooks"]
+    listed = {re.match(r"[\w-]+", need)[0].replace("-", "_") for need in needs}
     lines = [line for cell in code_cells(read(path)) for line in "".join(cell["source"]).splitlines()]
     imported = set()
     for node in ast.walk(ast.parse("\n".join(line for line in lines if not line.startswith("%")))):
