@@ -11,13 +11,15 @@ from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.timer import Task
 
+_LARGEST_SWAP = 2**17  # values; between two ranks gloo's ring takes more rounds, but adds pieces while they are cached
+
 
 def all_reduce(tensor: Tensor, ranks: Ranks, ranks_per_pod: int, buffers: Buffers) -> Task:
     """Sums a flat tensor in place. NCCL knows the hosts, but gloo's ring would send all through one rank of each."""
     first = ranks.rank - ranks.rank % ranks_per_pod
     pod, across = range(first, first + ranks_per_pod), range(ranks.rank - first, ranks.size, ranks_per_pod)
     levels = [peers for peers in (pod, across) if len(peers) > 1]
-    if tensor.is_cpu and (len(levels) == 2 or ranks.size == 2):
+    if tensor.is_cpu and (len(levels) == 2 or (ranks.size == 2 and len(tensor) <= _LARGEST_SWAP)):
         yield from _sum_among(levels, tensor, ranks, buffers)
     elif levels:
         work = dist.all_reduce(tensor, group=ranks.group, async_op=True)

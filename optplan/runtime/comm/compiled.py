@@ -22,6 +22,7 @@ _LINE_BYTES = 64
 _MOST_BYTES_AHEAD = 1024  # the processor follows a longer row by itself
 
 compiled = cached_njit(nogil=True, error_model="numpy")
+inlined = cached_njit(nogil=True, error_model="numpy", inline="always")  # for what a loop calls for each row
 
 
 @intrinsic
@@ -38,6 +39,16 @@ def touch_soon(_: Any, address: Any) -> Any:
 @intrinsic
 def floats_at(_: Any, address: Any) -> Any:
     pointer = types.CPointer(types.float32)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64), emit
+
+
+@intrinsic
+def halves_at(_: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.uint16)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
@@ -66,7 +77,7 @@ def address_of(array: NDArray[Any], row: int) -> int:
     return np.int64(array.ctypes.data) + row * array.strides[0]  # type: ignore[return-value]
 
 
-@compiled
+@inlined
 def side_by_side(address: int, step: int, width: int, scratch: int) -> int:
     """The address of a row of floats that are `step` bytes apart, or of its copy in `scratch` if they do not touch.
 
@@ -82,8 +93,12 @@ def side_by_side(address: int, step: int, width: int, scratch: int) -> int:
 
 @compiled
 def touch_row_soon(array: NDArray[Any], row: int) -> None:
-    start = address_of(array, row)
-    for address in range(start & -_LINE_BYTES, start + min(array.strides[0], _MOST_BYTES_AHEAD), _LINE_BYTES):
+    touch_bytes_soon(address_of(array, row), array.strides[0])
+
+
+@inlined
+def touch_bytes_soon(start: int, size: int) -> None:
+    for address in range(start & -_LINE_BYTES, start + min(size, _MOST_BYTES_AHEAD), _LINE_BYTES):
         touch_soon(address)
 
 

@@ -15,7 +15,7 @@ _SUM, _FP32 = int(PoolingMode.SUM), SparseType.FP32.as_int()
 
 
 class CpuOperators:
-    """The forward of a split TBE, and its backward under SGD or row-wise Adagrad.
+    """The forward of a split TBE, and its backward under row-wise Adagrad.
 
     Args:
         widest_in_loop: Row-wise Adagrad takes FBGEMM's plain loop for tables up to this width, and so its rounding. To
@@ -47,11 +47,9 @@ class CpuOperators:
         offsets, rounds_stochastically = self._offsets(bags.offsets, len(gradient)), False
         arguments = gradient, *self._layout, bags.ids, offsets, _SUM, bags.weights, rounds_stochastically
         rate = torch.tensor(settings.learning_rate, dtype=torch.float32)
-        if settings.is_rowwise:
-            operator = torch.ops.fbgemm.split_embedding_backward_codegen_rowwise_adagrad_cpu
-            operator(*arguments, *self._state, rate, settings.eps)
-        else:
-            torch.ops.fbgemm.split_embedding_backward_codegen_sgd_cpu(*arguments, rate)
+        torch.ops.fbgemm.split_embedding_backward_codegen_rowwise_adagrad_cpu(
+            *arguments, *self._state, rate, settings.eps
+        )
 
     def _offsets(self, given: Tensor, bag_count: int) -> Tensor:
         """Gives the added features their empty bags."""

@@ -14,13 +14,13 @@ from torch import Tensor
 from optplan.models.common.enums import DataType, Optimizer
 from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
 from optplan.models.inputs.table import Table
-from optplan.runtime.comm.tensors import starts_of
+from optplan.runtime.comm.tensors import empty, starts_of
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, padded, row_chunks
 from optplan.runtime.lookups.fused import FusedLookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.row_gradients import row_gradients
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, split_rows
-from optplan.runtime.lookups.update_cpu import NO_WEIGHTS, add_to_tables
+from optplan.runtime.lookups.update_cpu import NO_WEIGHTS, table_gradients
 from optplan.runtime.lookups.updates import Rows, update_all
 
 
@@ -55,7 +55,8 @@ class DenseLookup(TbeLookup):
         self._weights = self.tbe.weights.data.zero_().to(TORCH_TYPES[shards[0].table.dtype])
         del self.tbe.weights
         heights, widths = np.array(self.shapes).T
-        self._features = np.column_stack([starts_of(heights * widths)[:-1], widths])[self.feature_table_map]
+        starts = starts_of(heights * widths)
+        self._features = np.column_stack([starts[:-1], starts[1:], widths])[self.feature_table_map]
         self._runs: list[Rows] = []  # neighbours of one width are updated as one table
         start = 0
         for (_, padded_width), neighbours in groupby(shards, lambda shard: (shard.width, shard.padded_width)):
@@ -89,9 +90,9 @@ class DenseLookup(TbeLookup):
 
     def _whole_gradient(self, ready: Bags, gradient: Tensor) -> Tensor:
         if gradient.is_cpu:
-            totals, ids, offsets = gradient.new_zeros(len(self._weights)), ready.ids.numpy(), ready.offsets.numpy()
+            totals, ids, offsets = empty(self._weights.shape, gradient.device), ready.ids.numpy(), ready.offsets.numpy()
             weights = NO_WEIGHTS if ready.weights is None else ready.weights.numpy()
-            add_to_tables(totals.numpy(), self._features, ids, offsets, weights, gradient.numpy())
+            table_gradients(totals.numpy(), self._features, ids, offsets, weights, gradient.numpy())
             return totals
         with torch.enable_grad():
             leaf = self._weights.data.float().requires_grad_()

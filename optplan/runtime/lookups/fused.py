@@ -26,8 +26,8 @@ from optplan.runtime.lookups.cpu_operators import CpuOperators
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, most_bags, sparse_type
-from optplan.runtime.lookups.update_cpu import NO_WEIGHTS, group_by_row
-from optplan.runtime.lookups.updates import Rows, decay_rows, update_by_rows, update_on_cpu
+from optplan.runtime.lookups.update_cpu import NO_WEIGHTS, step_tables
+from optplan.runtime.lookups.updates import Rows, decay_rows, loop_settings, update_by_rows
 
 _MAX_CPU_ROWS = 2**31 - 2  # FBGEMM's backward on CPU holds a row's number in 32 bits
 _DECAY_IN_KERNEL = (Optimizer.ROWWISE_ADAGRAD, Optimizer.ADAM)
@@ -77,7 +77,7 @@ class FusedLookup(TbeLookup):
             states = self.tbe.split_optimizer_states()
         self.adopt([[table, *own] for table, own in zip(self.tbe.split_embedding_weights(), states, strict=True)])
         self.rows = [Rows.of(values, shard) for values, shard in zip(self.tables, shards, strict=False)]
-        self._first_features = np.searchsorted(self.feature_table_map, range(len(self.tables) + 1)).tolist()
+        self._first_features = np.searchsorted(self.feature_table_map, range(len(self.tables) + 1))
 
     def _tbe_options(self) -> dict[str, Any]:
         return {}
@@ -93,8 +93,8 @@ class FusedLookup(TbeLookup):
 class CpuLookup(FusedLookup):
     """A compiled loop of ours updates the rows wherever FBGEMM's CPU kernels fall short.
 
-    Those have no Adam, no stochastic rounding and no weight decay that always applies, and their Adagrad works on one
-    value at a time.
+    Those have no Adam, no stochastic rounding and no weight decay that always applies, their Adagrad works on one value
+    at a time, and their SGD sorts the ids.
     """
 
     location = EmbeddingLocation.HOST
@@ -105,6 +105,7 @@ class CpuLookup(FusedLookup):
         super().__init__(shards, context, Optimizer.ROWWISE_ADAGRAD if is_rowwise else Optimizer.SGD)
         widest_in_loop = plain_loop.WIDEST_IN_PLAIN_LOOP if is_rowwise and plain_loop.is_faster() else 0
         self._operators = CpuOperators(self.tbe, widest_in_loop)
+        self._for_loop = np.array([rows.for_loop(0) for rows in self.rows])
 
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
         return self._operators.forward(self.kernel_input(bags))
@@ -113,7 +114,7 @@ class CpuLookup(FusedLookup):
         if not len(bags.ids):
             return
         bags = self.kernel_input(bags)
-        if not self._is_full_precision or settings.decays or settings.kind not in (Optimizer.SGD, self._in_kernel):
+        if not self._is_full_precision or settings.decays or not settings.is_rowwise:
             self._update_in_loop(bags, gradient, settings)
         elif (scale := self._gradient_scale(settings)) == 1:
             self._operators.backward(bags, gradient, settings)
@@ -122,12 +123,11 @@ class CpuLookup(FusedLookup):
             self._operators.backward(bags, gradient * scale, slower)
 
     def _update_in_loop(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
-        ids, offsets, (count, stride), column = bags.ids.numpy(), bags.offsets.numpy(), gradient.shape, 0
-        weights = NO_WEIGHTS if bags.weights is None else bags.weights.numpy()
-        for rows, (first, last) in zip(self.rows, pairwise(self._first_features), strict=True):
-            width, own = rows.values[0].shape[1], offsets[first * count : last * count + 1]
-            update_on_cpu(rows, settings, group_by_row(ids, own, weights, count, column, width, stride), gradient)
-            column += (last - first) * width
+        tables = (
+            self._for_loop if self._is_full_precision else np.array([r.for_loop(settings.steps) for r in self.rows])
+        )
+        arrays = bags.ids.numpy(), bags.offsets.numpy(), NO_WEIGHTS if bags.weights is None else bags.weights.numpy()
+        step_tables(tables, self._first_features, *arrays, gradient.numpy(), *loop_settings(settings))
 
     def _tbe_options(self) -> dict[str, Any]:
         size, dtype = sum(rows * width for rows, width in self.shapes), TORCH_TYPES[self.shards[0].table.dtype]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from optplan.models.common.enums import DataType
 from optplan.models.common.errors import InvalidInput
+from optplan.runtime.comm.tensors import segment_numbers, to_device
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup
 
 TORCH_TYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16}
@@ -114,5 +115,7 @@ class TbeLookup(Lookup):
         """Renumbers the ids as if the shards were stacked into one table."""
         if len(self.shards) == 1 or not len(bags.ids):
             return bags.ids.long()
-        counts = bags.offsets[:: (len(bags.offsets) - 1) // len(self.shard_of_feature)].diff()
-        return self._row_offsets.repeat_interleave(counts, output_size=len(bags.ids)).add_(bags.ids)
+        if bags.ids.is_cpu:
+            return torch.from_numpy(self._row_offsets.numpy().repeat(bags.counts)).add_(bags.ids)
+        features = segment_numbers(to_device(bags.counts.cumsum(), bags.ids.device), len(bags.ids))
+        return self._row_offsets.index_select(0, features).add_(bags.ids)

@@ -1,10 +1,24 @@
-"""The optimizers as one compiled loop, for what FBGEMM's CPU kernels lack or do slowly."""
+"""The optimizers as one compiled loop, for what FBGEMM's CPU kernels lack or do slowly.
+
+Rows are reached by their addresses, since an array would cost a count of references for each row.
+"""
 
 import numpy as np
+from numba import carray
 
 from optplan.models.common.arrays import Ints
 from optplan.models.common.compiling import cached_njit
-from optplan.runtime.comm.compiled import AHEAD, compiled, distinct, from_half, to_half, touch_row_soon
+from optplan.runtime.comm.compiled import (
+    AHEAD,
+    compiled,
+    distinct,
+    floats_at,
+    from_half,
+    halves_at,
+    inlined,
+    to_half,
+    touch_bytes_soon,
+)
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 NO_WEIGHTS = np.empty(0, np.float32)
@@ -40,92 +54,117 @@ def group_by_row(
 def sum_entries(entries: tuple[Ints, Ints, Ints, np.ndarray], gradient: np.ndarray, width: int) -> np.ndarray:
     """The gradient of each row of `entries`, which are as `group_by_row` gives them."""
     rows, starts, sources, factors = entries
-    totals = np.empty((len(rows), width), np.float32)
+    totals, address = np.empty((len(rows), width), np.float32), np.int64(gradient.ctypes.data)
     for index in range(len(rows)):
-        _sum_row(totals[index], starts[index], starts[index + 1], sources, factors, gradient)
+        total = np.int64(totals.ctypes.data) + 4 * width * index
+        for entry in range(starts[index], starts[index + 1]):
+            _add_row(total, address + 4 * sources[entry], factors[entry], width, entry == starts[index])
     return totals
 
 
 @compiled
-def add_to_tables(
+def table_gradients(
     totals: np.ndarray, features: Ints, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray, gradient: np.ndarray
 ) -> None:
-    """Adds the gradient of each bag to its rows in a flat buffer. `features` has their starts there and widths."""
-    first_column = 0
-    for feature, (start, width) in enumerate(features):
-        for bag in range(len(gradient)):
-            source, place = gradient[bag, first_column : first_column + width], feature * len(gradient) + bag
-            for index in range(offsets[place], offsets[place + 1]):
-                first, weight = np.uint64(start + ids[index] * width), weights[index] if len(weights) else np.float32(1)
-                for column in range(np.uint64(width)):
-                    totals[first + column] += weight * source[column]
-        first_column += width
+    """Fills a flat buffer with the gradients of whole tables. `features` has their starts, ends and widths there."""
+    column, bags, stride, cleared = np.int64(gradient.ctypes.data), len(gradient), gradient.strides[0], 0
+    for feature, (start, stop, width) in enumerate(features):
+        totals[cleared:stop], cleared = 0, stop  # table by table, so that each is still in the cache
+        table = np.int64(totals.ctypes.data) + 4 * start
+        for bag in range(bags):
+            touch_bytes_soon(column + (bag + AHEAD) * stride, 4 * width)
+            for index in range(offsets[feature * bags + bag], offsets[feature * bags + bag + 1]):
+                weight = weights[index] if len(weights) else np.float32(1)
+                _add_row(table + 4 * width * ids[index], column + bag * stride, weight, width, False)
+        column += 4 * width
+
+
+@compiled
+def step_tables(
+    tables: Ints,
+    first_features: Ints,
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    kind: int,
+    constants: np.ndarray,
+) -> None:
+    """Takes one step on the rows that were looked up. Each of the `tables` is as `step_rows` takes it."""
+    (bags, stride), column = gradient.shape, 0
+    for number, table in enumerate(tables):
+        first, last, width = first_features[number], first_features[number + 1], table[0]
+        entries = group_by_row(ids, offsets[first * bags : last * bags + 1], weights, bags, column, width, stride)
+        step_rows(table, entries, np.int64(gradient.ctypes.data), kind, constants)
+        column += (last - first) * width
 
 
 @compiled
 def step_rows(
-    values: tuple[np.ndarray, ...],
-    entries: tuple[Ints, Ints, Ints, np.ndarray],
-    gradient: np.ndarray,
-    kind: int,
-    constants: np.ndarray,
-    key: int,
+    table: Ints, entries: tuple[Ints, Ints, Ints, np.ndarray], gradient: int, kind: int, constants: np.ndarray
 ) -> None:
     """Takes one step on each row of `entries`, which are as `group_by_row` gives them.
 
-    `values` are the FP32 weights, the FP16 weights as bits, and two states. Those that do not exist have no rows.
+    Args:
+        table: Its padded and true widths, the bytes of a weight, the addresses of the weights and of two states, and
+            the seed for rounding.
     """
-    full, half, first, second = values
+    width, true_width, itemsize, weights, firsts, seconds, key = table
     rows, starts, sources, factors = entries
-    rate, decay, penalty, eps, true_width, mean_rate, square_rate, mean_bias, square_bias = constants
-    width = max(full.shape[1], half.shape[1])
-    total, widened = np.empty(width, np.float32), np.empty(width, np.float32)
+    rate, decay, penalty, eps, mean_rate, square_rate, mean_bias, square_bias = constants
+    scratch, state_width = np.empty(width, np.float32), 0 if kind == SGD else 1 if kind == ROWWISE_ADAGRAD else width
+    sums = np.int64(scratch.ctypes.data)
+    total = carray(floats_at(sums), width)
     for index in range(len(rows)):
-        row, coming = np.uint64(rows[index]), rows[min(index + AHEAD // 2, len(rows) - 1)]
-        if coming - rows[index] != AHEAD // 2:  # the processor follows consecutive rows by itself
-            touch_row_soon(full, coming)
-            touch_row_soon(half, coming)
-            touch_row_soon(first, coming)
-            touch_row_soon(second, coming)
-        _sum_row(total, starts[index], starts[index + 1], sources, factors, gradient)
+        row, later = rows[index], min(index + AHEAD, len(rows) - 1)
+        if rows[later] - row != AHEAD:  # the processor follows consecutive rows by itself
+            touch_bytes_soon(weights + itemsize * width * rows[later], itemsize * width)
+            touch_bytes_soon(gradient + 4 * sources[starts[later]], 4 * width)
+            if kind != SGD:
+                touch_bytes_soon(firsts + 4 * state_width * rows[later], 4 * state_width)
+            if kind == ADAM:
+                touch_bytes_soon(seconds + 4 * width * rows[later], 4 * width)
+        for entry in range(starts[index], starts[index + 1]):
+            _add_row(sums, gradient + 4 * sources[entry], factors[entry], width, entry == starts[index])
+        full, half = floats_at(weights + 4 * width * row), halves_at(weights + 2 * width * row)
+        first, second = floats_at(firsts + 4 * state_width * row), floats_at(seconds + 4 * width * row)
         if penalty:
             for column in range(width):
-                total[column] += penalty * (full[row, column] if len(full) else from_half(half[row, column]))
+                total[column] += penalty * (full[column] if itemsize == 4 else from_half(half[column]))
         if kind == ADAGRAD:
             for column in range(width):
-                first[row, column] += total[column] * total[column]
-                total[column] /= np.sqrt(first[row, column]) + eps
+                first[column] += total[column] * total[column]
+                total[column] /= np.sqrt(first[column]) + eps
         elif kind == ROWWISE_ADAGRAD:
-            first[row, 0] += _sum_of_squares(total) / true_width
-            factor = np.float32(1) / (np.sqrt(first[row, 0]) + eps)
+            first[0] += _sum_of_squares(total) / np.float32(true_width)
+            factor = np.float32(1) / (np.sqrt(first[0]) + eps)
             for column in range(width):
                 total[column] *= factor
         elif kind == ADAM:
             for column in range(width):
-                first[row, column] += mean_rate * (total[column] - first[row, column])
-                second[row, column] += square_rate * (total[column] * total[column] - second[row, column])
-                total[column] = first[row, column] / (mean_bias * (np.sqrt(second[row, column] / square_bias) + eps))
-        if len(full):
+                first[column] += mean_rate * (total[column] - first[column])
+                second[column] += square_rate * (total[column] * total[column] - second[column])
+                total[column] = first[column] / (mean_bias * (np.sqrt(second[column] / square_bias) + eps))
+        if itemsize == 4:
             for column in range(width):
-                full[row, column] = decay * full[row, column] - rate * total[column]
+                full[column] = decay * full[column] - rate * total[column]
         else:
             for column in range(width):
-                widened[column] = decay * from_half(half[row, column]) - rate * total[column]
+                total[column] = decay * from_half(half[column]) - rate * total[column]
             for column in range(width):  # noise follows a row's place in the batch, since a cache renumbers the rows
-                half[row, column] = _round_at_random(widened[column], key + index * width + column)
+                half[column] = _round_at_random(total[column], key + index * width + column)
+    scratch[0] = 0  # keeps it alive, since only its address is used above
 
 
-@cached_njit(nogil=True, inline="always")
-def _sum_row(
-    total: np.ndarray, start: int, stop: int, sources: Ints, factors: np.ndarray, gradient: np.ndarray
-) -> None:
-    source, factor = np.uint64(sources[start]), factors[start]
-    for column in range(len(total)):
-        total[column] = factor * gradient[source + np.uint64(column)]
-    for entry in range(start + 1, stop):
-        source, factor = np.uint64(sources[entry]), factors[entry]
-        for column in range(len(total)):
-            total[column] += factor * gradient[source + np.uint64(column)]
+@inlined
+def _add_row(target: int, source: int, factor: np.float32, width: int, overwrites: bool) -> None:
+    written, read = floats_at(target), floats_at(source)
+    if overwrites:
+        for column in range(width):
+            written[column] = factor * read[column]
+    else:
+        for column in range(width):
+            written[column] += factor * read[column]
 
 
 @cached_njit(nogil=True, fastmath={"reassoc"})
@@ -136,7 +175,7 @@ def _sum_of_squares(values: np.ndarray) -> np.float32:
     return total
 
 
-@compiled
+@inlined
 def _round_at_random(value: np.float32, counter: int) -> np.uint16:
     """Rounds to one of the two nearest FP16 numbers, with the chances that keep the mean. The noise is MurmurHash3."""
     bits = np.uint32(counter)

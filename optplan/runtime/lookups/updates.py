@@ -15,7 +15,7 @@ from optplan.runtime.lookups.initial_weights import hashed_bits, key_of
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 _VALUES_ON_DEVICE = 2**23  # a step on this many has temporaries of about the room that a plan keeps for a gradient
-_NO_ROWS, _NO_HALF_ROWS = np.empty((0, 0), np.float32), np.empty((0, 0), np.uint16)
+_ADAGRADS = (Optimizer.ADAGRAD, Optimizer.ROWWISE_ADAGRAD)
 
 
 class Rows(NamedTuple):
@@ -42,6 +42,12 @@ class Rows(NamedTuple):
         """The seed for one step's noise."""
         return key_of(f"{self.key}:{steps}")
 
+    def for_loop(self, steps: int) -> list[int]:
+        """These rows as `update_cpu.step_rows` takes them."""
+        weights, addresses = self.values[0], [*(tensor.data_ptr() for tensor in self.values), 0, 0][:3]
+        key = 0 if weights.dtype == torch.float32 else self.key_after(steps)
+        return [weights.shape[1], self.width, weights.itemsize, *addresses, key]
+
 
 def update_by_rows(gradients: BagGradients, optimizer: OptimizerSettings) -> None:
     """Takes one step on copies of the rows. That suits any kernel and any settings, but is slower than a fused one."""
@@ -53,16 +59,11 @@ def update_by_rows(gradients: BagGradients, optimizer: OptimizerSettings) -> Non
             lookup.scatter(index, rows, values)
 
 
-def update_on_cpu(rows: Rows, optimizer: OptimizerSettings, entries: tuple[np.ndarray, ...], gradient: Tensor) -> None:
-    """Takes one step on the rows that `entries` lists, as `update_cpu.group_by_row` does."""
-    weights, *states = (tensor.numpy() for tensor in rows.values)
-    both = (weights, _NO_HALF_ROWS) if weights.itemsize == 4 else (_NO_ROWS, weights.view(np.uint16))
-    rates = optimizer.learning_rate, optimizer.decay_factor, optimizer.l2_penalty, optimizer.eps, rows.width
+def loop_settings(optimizer: OptimizerSettings) -> tuple[int, np.ndarray]:
+    """An optimizer as `update_cpu.step_rows` takes it."""
+    rates = optimizer.learning_rate, optimizer.decay_factor, optimizer.l2_penalty, optimizer.eps
     constants = np.array([*rates, *(1 - beta for beta in optimizer.betas), *optimizer.bias_corrections], np.float32)
-    values, kind = (*both, *states, _NO_ROWS, _NO_ROWS)[:4], getattr(update_cpu, optimizer.kind.name)
-    update_cpu.step_rows(
-        values, entries, gradient.numpy().reshape(-1), kind, constants, rows.key_after(optimizer.steps)
-    )
+    return getattr(update_cpu, optimizer.kind.name), constants
 
 
 def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looked_up: Tensor | None) -> None:
@@ -76,13 +77,25 @@ def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looke
     elif gradient.is_cpu:
         chosen = np.arange(len(gradient)) if looked_up is None else np.flatnonzero(looked_up.numpy())
         entries = chosen, np.arange(len(chosen) + 1), chosen * gradient.shape[1], np.ones(len(chosen), np.float32)
-        update_on_cpu(rows, optimizer, entries, gradient)
+        table = np.array(rows.for_loop(optimizer.steps))
+        update_cpu.step_rows(table, entries, gradient.data_ptr(), *loop_settings(optimizer))
     else:
         for start, stop in row_chunks(0, len(gradient), gradient.shape[1], _VALUES_ON_DEVICE):
-            some = rows.between(start, stop)
-            updated = _updated(some, optimizer, gradient[start:stop, : rows.values[0].shape[1]])
-            for tensor, new in zip(some.values, updated, strict=True):
+            some, own = rows.between(start, stop), gradient[start:stop, : rows.values[0].shape[1]]
+            if optimizer.kind in _ADAGRADS and not optimizer.decays and some.values[0].dtype == torch.float32:
+                _adagrad_in_place(some, optimizer, own)
+                continue
+            for tensor, new in zip(some.values, _updated(some, optimizer, own), strict=True):
                 tensor.copy_(new if looked_up is None else torch.where(looked_up[start:stop, None] > 0, new, tensor))
+
+
+def _adagrad_in_place(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor) -> None:
+    weights, sums = rows.values
+    if optimizer.is_rowwise:
+        sums.add_(gradient.square().sum(1, keepdim=True), alpha=1 / rows.width)
+    else:
+        sums.addcmul_(gradient, gradient)
+    weights.addcdiv_(gradient, sums.sqrt().add_(optimizer.eps), value=-optimizer.learning_rate)
 
 
 def decay_rows(rows: Rows, optimizer: OptimizerSettings, ids: Tensor) -> None:

@@ -64,6 +64,11 @@ def is_on_gpu(tensor):
         return getattr(tensor.untyped_storage(), "is_pretend", False)
 
 
+def _is_pinned(tensor):
+    """A copy from pageable memory may wait for the stream, even if it is asked not to."""
+    return getattr(tensor.untyped_storage(), "is_pretend_pinned", False)
+
+
 def mark(values):
     """Moves tensors, with all their views, to the pretend device."""
     with torch._C.DisableTorchFunction():
@@ -101,7 +106,7 @@ class PretendDevice(TorchFunctionMode):
             return self._move(name, *args, **kwargs)
         tensors = _tensors((args, kwargs))
         inside = [is_on_gpu(tensor) for tensor in tensors]
-        wanted, _ = kwargs.get("device"), kwargs.pop("pin_memory", None)
+        wanted, is_pinned = kwargs.get("device"), kwargs.pop("pin_memory", None)
         is_made_there = any(inside) if wanted is None else torch.device(wanted).type == "cuda"
         if wanted is not None and is_made_there:
             kwargs["device"] = "cpu"
@@ -115,6 +120,8 @@ class PretendDevice(TorchFunctionMode):
         elif any(inside):
             self._check(name, args, kwargs, [t for t, is_inside in zip(tensors, inside, strict=True) if not is_inside])
         result = function(*args, **kwargs)
+        if is_pinned:
+            result.untyped_storage().is_pretend_pinned = True
         if is_made_there:
             given = {tensor.untyped_storage()._cdata for tensor in tensors}
             mark([tensor for tensor in _tensors(result) if tensor.untyped_storage()._cdata not in given])
@@ -134,7 +141,7 @@ class PretendDevice(TorchFunctionMode):
         else:
             dtype, non_blocking, goes_there = None, kwargs.get("non_blocking"), name == "cuda"
         crosses = goes_there != is_on_gpu(tensor)
-        if crosses and not (non_blocking and goes_there):
+        if crosses and not (non_blocking and goes_there and _is_pinned(tensor)):
             self._stall(name)
         result = tensor.to(dtype or tensor.dtype, copy=crosses or kwargs.get("copy", False))
         return mark(result) if goes_there else result
@@ -144,7 +151,7 @@ class PretendDevice(TorchFunctionMode):
         indices = _tensors(args[1]) if name in ("__getitem__", "__setitem__") else []
         self.require(name not in ("numpy", "__array__"), "NumPy cannot read a tensor on the device")
         if name == "copy_" or (name == "__setitem__" and not indices):
-            if any(tensor.dim() for tensor in on_host) and not kwargs.get("non_blocking"):
+            if any(each.dim() and not (kwargs.get("non_blocking") and _is_pinned(each)) for each in on_host):
                 self._stall(name)
             return
         strangers = [tensor for tensor in on_host if tensor.dim() and not any(tensor is index for index in indices)]

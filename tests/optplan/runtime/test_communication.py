@@ -222,13 +222,13 @@ def time_a_step(plan):
         step(embeddings)
     seconds = dict(timer.seconds)
     step(embeddings)
-    assert timer.seconds == seconds
-    return {str(key) for key, value in seconds.items() if value > 0}
+    assert timer.seconds == seconds and "forward comms (n, row_wise)" in seconds
+    return {str(key.merged()) for key, value in seconds.items() if value > 0}
 
 
 def test_the_timer_names_the_phases_of_the_plan(on_ranks):
     plan = even_plan(topology_of(2), MIXED)
-    names = {"input dist", "forward comms (n, data_parallel)", *(phase.name for phase in plan.phases)}
+    names = {"input dist", *(phase.name for phase in plan.phases)}
     assert on_ranks(2, time_a_step, plan) == [names] * 2
 
 

@@ -45,11 +45,12 @@ def test_mixed_devices_fail(fault):
 
 def test_each_kind_of_stall_is_counted():
     with pretend_device(checked=__name__) as device:
-        there = torch.ones(3).to(GPU, non_blocking=True).long()
+        there = torch.ones(3, pin_memory=True).to(GPU, non_blocking=True).long()
         assert (there * 2 + torch.tensor(1)).repeat_interleave(there, output_size=3).device == GPU and not device.stalls
         there.sum().item(), there.tolist(), there.cpu(), bool(there[0]), there.nonzero(), there[there > 0]
         there.repeat_interleave(there), torch.ones(3).to(GPU), torch.tensor([1], device=GPU), torch.cuda.synchronize()
-    assert [stall.stream for stall in device.stalls] == [TRAINING] * 10
+        torch.ones(3).to(GPU, non_blocking=True)
+    assert [stall.stream for stall in device.stalls] == [TRAINING] * 11
 
 
 def test_a_fault_in_the_runtime_fails():
@@ -219,7 +220,7 @@ def test_a_second_thread_may_not_send_on_the_default_stream():
 
 def test_a_data_parallel_table_of_64_mib_is_updated_in_two_steps():
     plan = plan_of(1, [Table("t", 2**18, 64)], "data_parallel", optimizer="rowwise_adagrad")
-    with pretend_device(), patch.object(updates, "_updated", side_effect=updates._updated) as updated:
+    with pretend_device(), patch.object(updates, "_adagrad_in_place") as updated:
         embeddings = ShardedEmbeddings(plan, 0.01, weights={"t": torch.zeros(1, 1).expand(2**18, 64)})
         embeddings(Batch.from_bags({"t": [[1]]}))["t"].sum().backward()
     assert updated.call_count == 2

@@ -217,6 +217,6 @@ def bytes_between_replicas(plan, ids):
 )
 def test_only_a_flag_and_then_the_touched_rows_or_the_whole_shard_leave_a_replica(on_ranks, ids, expected):
     plan = even_plan(topology_of(4), [(Table("t", 100, 8), "table_wise", [1])], replicas=2, sync_every=2)
-    flags, count = 8 + 1, 8
+    flags, count = 12 + 1, 8
     sent = on_ranks(4, bytes_between_replicas, plan, ids)
     assert np.array_equal(sent, [[flags, flags], [flags, flags + count + expected]] * 2)
