@@ -56,7 +56,7 @@ class ShardedCollection(TablesHandle, Pipelined):
         modules = {config.name: self.runtime.table_modules[name] for name, config in self._configs.items()}
         self.add_module(found.key, _Tables(modules))
         self.train(found.module.training)
-        vars(self).update({key: value for key, value in vars(found.module).items() if "hook" in key})
+        self.__dict__.update({key: value for key, value in vars(found.module).items() if "hook" in key})
 
     @property
     def configs(self) -> dict[str, Any]:

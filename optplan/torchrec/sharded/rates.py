@@ -36,7 +36,8 @@ class KeyedFusedOptimizer(FusedOptimizer):
             for found in each.tables
         }
         self.defaults = runtime.fused_optimizer.defaults | {"_save_param_groups": False}
-        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+        self._optimizer_step_pre_hooks: dict[int, Any] = {}
+        self._optimizer_step_post_hooks: dict[int, Any] = {}
         self._mark()
 
     @property
@@ -101,6 +102,6 @@ def _hide_marks_from_ddp() -> None:
     def hide(parent: nn.Module, name: str, _: nn.Module | None) -> None:
         if isinstance(parent, DistributedDataParallel) and name == "module":
             seen = parent._module_parameters
-            seen[:] = [each.detach() if isinstance(each, TableParameter) else each for each in seen]  # type: ignore[misc]
+            seen[:] = [each.detach() if isinstance(each, TableParameter) else each for each in seen]
 
     register_module_module_registration_hook(hide)

@@ -56,7 +56,7 @@ class _Rows(Tensor):
             super().__setattr__(name, value)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise NotImplementedError("it uses the table after it has returned")
 
 

@@ -1,5 +1,7 @@
 """Models for `shard`, and a loop that trains them sharded or not."""
 
+from functools import cache
+
 import torch
 import torch.distributed as dist
 import torchrec
@@ -8,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM
 
-from optplan import Topology
+from optplan import Constraints, Topology, optimize
 from optplan.runtime.training.parameters import TableParameter
+from optplan.torchrec.sharded.found import find_collections
 from tests.optplan.torchrec.training import random_features
 
 RATE = 0.1
@@ -90,6 +93,14 @@ class WeightsApart(Several):
         return KeyedJaggedTensor(features.keys(), features.values(), lengths=features.lengths())
 
 
+@cache
+def whole_tables(kind):
+    """A table-wise plan for a kind of model. Given a topology, `shard` spends most of a test's time on planning."""
+    tables = [found.table for collection in find_collections(seeded(kind)) for found in collection.tables]
+    constraints = {"*": Constraints(sharding_types="table_wise")}
+    return optimize(here(), tables, optimizer="sgd", constraints=constraints, **QUICK)
+
+
 def seeded(kind, device="cpu"):
     torch.manual_seed(0)
     return kind(device)
@@ -139,7 +150,8 @@ def assert_trains_as_unsharded(model, unsharded, loss_of, steps, make_optimizer,
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     ours, theirs = make_optimizer(model.parameters()), make_optimizer(unsharded.parameters())
     for step in range(steps):
-        loss, expected = loss_of(run or model, step, rank), [loss_of(unsharded, step, each) for each in range(size)]
+        loss = loss_of(model if run is None else run, step, rank)
+        expected = [loss_of(unsharded, step, each) for each in range(size)]
         torch.testing.assert_close(loss, expected[rank])
         for total, optimizer in ((loss, ours), (sum(expected) / size, theirs)):
             total.backward()

@@ -33,12 +33,12 @@ from tests.optplan.torchrec.sharded.models import (
     first_rows,
     here,
     seeded,
+    whole_tables,
     whole_weights,
 )
 from tests.optplan.torchrec.training import random_features
 
 SGD = partial(torch.optim.SGD, lr=RATE)
-WHOLE = {"*": Constraints(sharding_types="table_wise")}
 
 
 def loss_of(model, step, rank):
@@ -64,13 +64,13 @@ def train_wrapped(name, learning_rate):
     torch.manual_seed(dist.get_rank())  # so that only rank 0 starts as the unsharded model does
     model = Dlrm()
     model.dlrm.sparse_arch = seeded(Dlrm).dlrm.sparse_arch
-    wrapped = wrap(shard(model, here(), learning_rate=learning_rate, constraints=WHOLE, **QUICK))
+    wrapped = wrap(shard(model, whole_tables(Dlrm), learning_rate=learning_rate))
     assert_trains_as_unsharded(model, seeded(Dlrm), loss_of, 3, SGD, wrapped)
 
-    optimizer = SGD(model.parameters())
+    _holds_the_tables = SGD(model.parameters())
     with distributed_calls() as calls:
         loss_of(wrapped, 0, 0).backward()
-    assert calls.count("all_reduce") == averages, (calls, optimizer)
+    assert calls.count("all_reduce") == averages
     model.sharded_tables.close()
 
 
@@ -113,7 +113,7 @@ def drifts():
     with pytest.raises(InvalidInput, match=r"'extra\.weight' is missing, or has another shape"):
         shard(model, here(), **QUICK)
 
-    model = shard(seeded(Dlrm), here(), learning_rate=RATE, **QUICK)
+    model = shard(seeded(Dlrm), whole_tables(Dlrm), learning_rate=RATE)
     nn.init.constant_(model.dlrm.over_arch.model[1].bias, dist.get_rank())
     with pytest.raises(InvalidInput, match=r"over_arch\.model\.1\.bias' differs between the ranks"):
         loss_of(model, 0, 0).backward()

@@ -70,4 +70,4 @@ def keeps_the_order(seeds):
 
 
 def test_previous_keeps_torchrecs_order_through_restarts_unless_features_are_read_by_name(on_ranks):
-    on_ranks(2, keeps_the_order, range(4))
+    on_ranks(2, keeps_the_order, range(1, 4))

@@ -22,7 +22,7 @@ from torchrec.streamable import Pipelineable
 from optplan import InvalidInput
 from optplan.runtime.inputs.input_dist import InputDist
 from optplan.torchrec import shard
-from tests.optplan.torchrec.sharded.models import QUICK, RATE, bags, here, seeded, whole_weights
+from tests.optplan.torchrec.sharded.models import RATE, bags, seeded, whole_tables, whole_weights
 from tests.optplan.torchrec.training import random_features
 
 CPU = torch.device("cpu")
@@ -83,7 +83,7 @@ WRAPPERS = {
 
 
 def through_epochs(wrapper, learning_rate):
-    model = shard(seeded(Model), here(), optimizer="adagrad", learning_rate=learning_rate, eps=1e-3, **QUICK)
+    model = shard(seeded(Model), whole_tables(Model), optimizer="adagrad", learning_rate=learning_rate, eps=1e-3)
     wrapped, losses = WRAPPERS[wrapper](model), []
     pipeline = TrainPipelineSparseDist(wrapped, torch.optim.Adagrad(model.parameters(), lr=RATE, eps=1e-3), CPU)
     with mock.patch.object(InputDist, "distribute", autospec=True, side_effect=InputDist.distribute) as spy:
@@ -113,7 +113,7 @@ def test_the_pipeline_gives_the_plain_losses_and_prefetches_every_batch(on_ranks
 
 def test_pipelines_on_one_rank():
     def first_loss(kind):
-        model = shard(seeded(Model), here(), **QUICK)
+        model = shard(seeded(Model), whole_tables(Model))
         pipeline = kind(model, torch.optim.SGD(model.parameters(), lr=RATE), CPU)
         return pipeline.progress(Batch.of(step, 0) for step in range(3))
 

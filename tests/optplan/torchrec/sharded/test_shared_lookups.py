@@ -14,11 +14,18 @@ import torch.distributed as dist
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 
-from optplan import Constraints, OptplanError
+from optplan import OptplanError
 from optplan.runtime.comm import watchdog
 from optplan.torchrec import shard
 from tests.optplan.runtime.traffic import distributed_calls
-from tests.optplan.torchrec.sharded.models import QUICK, assert_trains_as_unsharded, here, seeded, whole_weights
+from tests.optplan.torchrec.sharded.models import (
+    QUICK,
+    assert_trains_as_unsharded,
+    here,
+    seeded,
+    whole_tables,
+    whole_weights,
+)
 from tests.optplan.torchrec.training import random_features
 
 ROWS = {"small": 10, "large": 50, "sequences": 30}
@@ -53,8 +60,8 @@ def batch(seed, features="abcd", rows=10):
 
 
 def calls_of_each_step(names, prefetches=False, **options):
-    constraints = {"*": Constraints(sharding_types="table_wise")}
-    model = shard(Three(None, names), here(), learning_rate=0.1, constraints=constraints, **QUICK, **options)
+    kind = partial(Three, names=names)
+    model = shard(seeded(kind), whole_tables(kind), learning_rate=0.1, **options)
     batches = [batch(step) for step in range(3)]
     with distributed_calls() as calls:
         for step, features in enumerate(batches):
@@ -111,7 +118,7 @@ def test_collections_that_are_skipped_repeated_or_given_other_batches_train_as_u
 
 
 def test_each_collections_loss_may_have_its_own_backward():
-    model, unsharded = shard(seeded(Three), here(), learning_rate=0.1, **QUICK), seeded(Three)
+    model, unsharded = shard(seeded(Three), whole_tables(Three), learning_rate=0.1), seeded(Three)
 
     for each in (model, unsharded):
         features = batch(0)
@@ -123,7 +130,7 @@ def test_each_collections_loss_may_have_its_own_backward():
 
 
 def test_a_guess_is_dropped_if_the_forward_changes_what_it_depends_on():
-    model, unsharded, features = shard(seeded(Three), here(), **QUICK), seeded(Three), batch(0)
+    model, unsharded, features = shard(seeded(Three), whole_tables(Three)), seeded(Three), batch(0)
 
     with torch.enable_grad():
         off, thaw = partial(torch.set_grad_enabled, False), model.large.requires_grad_
@@ -140,7 +147,7 @@ def test_a_guess_is_dropped_if_the_forward_changes_what_it_depends_on():
 
 
 def test_a_collection_that_the_model_never_calls_needs_no_optimizer():
-    model = shard(seeded(Three), here(), **QUICK)
+    model = shard(seeded(Three), whole_tables(Three))
     optimizer = torch.optim.SGD(model.small.parameters(), lr=0.1)
 
     model([("small", batch(0))])[0].backward()
@@ -157,7 +164,7 @@ def a_copy_on_some_ranks():
         copy = KeyedJaggedTensor(features.keys(), features.values(), lengths=features.lengths())
         return sum(model([("small", features), ("large", features if rank and step else copy)]))
 
-    model = shard(seeded(Three), here(), **QUICK)
+    model = shard(seeded(Three), whole_tables(Three))
     assert_trains_as_unsharded(model, seeded(Three), loss_of, 4, partial(torch.optim.SGD, lr=0.1))
 
 
@@ -168,7 +175,7 @@ def test_collections_that_once_got_different_batches_need_not_agree_again(on_ran
 def a_sudden_copy_on_one_rank(step_of_copy):
     """Without a backward, the ranks' forwards would pair up wrongly until one rank has a forward left over."""
     with mock.patch.object(watchdog, "PATIENCE_SECONDS", 0.1):
-        model = shard(seeded(Three), here(), constraints={"*": Constraints(sharding_types="table_wise")}, **QUICK)
+        model = shard(seeded(Three), whole_tables(Three))
         raises = pytest.raises(OptplanError, match=r"out of step.* see share_lookups")
         with raises if dist.get_rank() else suppress(OptplanError):
             for step in range(3):

@@ -20,6 +20,8 @@ from optplan.torchrec import shard
 from tests.optplan.torchrec.sharded.models import QUICK, bags, first_rows, here, whole_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:This API is deprecated")
+TABLES = [Table(name, 10, 4, module="second" if name == "c" else "first") for name in "abc"]
+PLAN = optimize(here(), TABLES, optimizer="sgd", **QUICK)
 
 
 class Two(nn.Module):
@@ -37,7 +39,7 @@ class Two(nn.Module):
 
 
 def sharded(model=None, **options):
-    return shard(model or Two(), here(), **QUICK, **options)
+    return shard(model or Two(), PLAN, **options)
 
 
 def changes(model, optimizer=None):
@@ -105,7 +107,7 @@ def test_max_gradient_clamps_as_in_fbgemm():
 
 def test_tables_may_have_different_optimizers_and_be_stepped_in_different_ways():
     adagrad = torch.optim.Adagrad, {"lr": 0.1}
-    model = sharded(Two(adagrad, sgd(0.5)))
+    model = shard(Two(adagrad, sgd(0.5)), here(), **QUICK)
     assert changes(model) == [0.1, 0.1, 2, 0]
     assert [model.sharded_tables.plan.job.optimizer_of(name) for name in "abc"] == ["adagrad", "adagrad", "sgd"]
 
