@@ -4,6 +4,7 @@ from itertools import count, takewhile
 
 from optplan.solvers.bounds.counted import solve_counted
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
+from optplan.solvers.bounds.patterns.rung import Patterns
 from optplan.solvers.bounds.placed import solve_placed
 from optplan.solvers.bounds.pooled import solve_pooled
 from optplan.solvers.bounds.subsolver import Subsolver
@@ -14,6 +15,7 @@ from optplan.solvers.heuristics.restarts import explore_and_restart, first_searc
 from optplan.solvers.search.searcher import Searcher
 
 _LONG_SEARCH = 0.03  # of the run
+_FEW_RANKS, _FEW_KINDS = 8, 16  # with more of both, an engine that places pieces proves nothing that patterns do not
 
 
 def lp(searcher: Searcher, process: EngineProcess) -> None:
@@ -40,27 +42,33 @@ def _run(
     ranks: Subsolver,
     neighbourhoods: Subsolver | None = None,
 ) -> None:
-    work, relaxation = searcher.budget.work, None
+    problem, budget, work = searcher.problem, searcher.budget, searcher.budget.work
+    relaxation, patterns, is_rising = None, Patterns(searcher), False
     with survived("the first search"):
         first_search(searcher)
     with survived("the pooled bound"):
         relaxation = solve_pooled(pooled, 0.2 * work)
     # A better plan rules out more candidates before the large programs are built. But where that takes long, and the
     # other core searches, the bound needs the time more.
-    if not (relaxation and searcher.budget.timed and searcher.short_work > _LONG_SEARCH * work):
+    if not (relaxation and budget.timed and searcher.short_work > _LONG_SEARCH * work):
         with survived("the search from the pooled choice"):
             for hint in searcher.incumbent.hints[-1:]:
                 search_from_hint(searcher, hint)
             explore_and_restart(searcher, 0)
-    if counted and relaxation:
-        with survived("the bound by counts"):
-            solve_counted(counted, relaxation, 0.6 * work)
-    with survived("the bound by hosts"):
-        solve_placed(hosts, 0.25 * work, by_rank=False)
-    with survived("the bound by ranks"):
-        solve_placed(ranks, 0.4 * work, by_rank=True)
+    with survived("the bound by patterns"):
+        is_rising = patterns.climb(0.25 * work)
+    if problem.ranks <= _FEW_RANKS or len(problem.kind_count) <= _FEW_KINDS or not searcher.incumbent.assignment:
+        if counted and relaxation:
+            with survived("the bound by counts"):
+                solve_counted(counted, relaxation, 0.15 * work)
+        with survived("the bound by hosts"):
+            solve_placed(hosts, 0.1 * work, by_rank=False)
+        with survived("the bound by ranks"):
+            solve_placed(ranks, 0.2 * work, by_rank=True)
     with survived("the search"):
         for number in takewhile(lambda _: not searcher.done, count(1)):
+            with survived("the bound by patterns"):
+                is_rising = patterns.climb((0.3 if budget.timed and is_rising else 0.05) * work)
             if neighbourhoods:
                 improve_neighbourhood(neighbourhoods, 0.01 * work)
             explore_and_restart(searcher, number)

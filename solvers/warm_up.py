@@ -6,6 +6,7 @@ import numpy as np
 
 from optplan.models.problem.problem import Assignment, Candidates, Loads, Problem
 from optplan.solvers.bounds.modules import solve_by_modules
+from optplan.solvers.bounds.patterns.tree import Tree
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.settings import Solver
@@ -31,8 +32,8 @@ def warm_up(solver: Solver | str) -> None:
 @cache
 def _compile() -> None:
     zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
-    candidates = Candidates(zero, one, one, zero > 0, zero, np.zeros(1), np.zeros(1), zero[:, None])
-    loads = Loads(zero, zero, zero, one, np.ones(1))
+    candidates = Candidates(zero, one, zero, one, zero > 0, zero, np.zeros(1), np.zeros(1), zero[:, None])
+    loads = Loads(zero, zero, zero, one, np.ones(1), np.zeros(1))
     problem = Problem(
         1,
         np.ones(1),
@@ -51,4 +52,5 @@ def _compile() -> None:
     choose_pooled(space := SearchSpace(problem), zero, Packing(), 0, 0, Budget(0))
     searcher = Searcher(Incumbent(problem), np.zeros(1), Budget(1), [0])
     solve_by_modules(searcher, Reduced(problem, one > 0), 1)
+    Tree(problem, 2, Budget(0))
     anneal(space, Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())

@@ -1,4 +1,6 @@
-"""The largest inputs that optplan takes. Anything above is refused at once."""
+"""The largest inputs that optplan takes, above which it refuses at once, and the gap at which a search stops."""
+
+DEFAULT_GAP_LIMIT = 1e-3
 
 MAX_TABLES = 100_000
 MAX_RANKS = 16_384

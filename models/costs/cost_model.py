@@ -10,6 +10,7 @@ import numpy as np
 
 from optplan.models.common.arrays import Flags, Ints
 from optplan.models.common.enums import Memory
+from optplan.models.costs.balanced_rows import balanced_splits, skewed_tables
 from optplan.models.costs.memory import ShardMemory
 from optplan.models.costs.runtimes import Setup, runtime_of
 from optplan.models.costs.shard_batch import ShardBatch, TableColumns
@@ -52,6 +53,7 @@ class CostModel(ABC):
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self._balanced: dict[Hashable, tuple[Split, ...]] = {}  # its copies share this
 
     @abstractmethod
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
@@ -79,7 +81,12 @@ class CostModel(ABC):
 
     def offered_splits(self) -> list[tuple[Split, ...]]:
         """All the splits that the model prices for each table."""
-        return splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
+        splits = splits_of_tables(self.job, self.types_absorb, self.tries_distinct_rows)
+        for index in skewed_tables(self.job, self.table_columns):
+            if (key := (self.table_key(index), self.job.replica_count)) not in self._balanced:
+                self._balanced[key] = balanced_splits(self, index, splits[index])
+            splits[index] += self._balanced[key]
+        return splits
 
     def splits(self) -> list[tuple[Split, ...]]:
         """The candidates of each table."""

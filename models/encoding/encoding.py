@@ -119,7 +119,8 @@ def _assemble(
     span = priced.span[lead]
     masks, mask = _masks(job, examples, kind, span)
     cost, overlapped_cost = (np.bincount(part_candidate, each[part_split]).astype(np.float64) for each in priced.cost)
-    candidates = Candidates(kind, priced.pieces[lead], span, priced.one_host[lead], mask, cost, overlapped_cost, setups)
+    pieces, larger, one_host = priced.pieces[lead], priced.larger[lead], priced.one_host[lead]
+    candidates = Candidates(kind, pieces, larger, span, one_host, mask, cost, overlapped_cost, setups)
     return Problem(
         ranks_per_host=job.replica.local_world_size,
         weight=np.ones(len(priced.phases)),

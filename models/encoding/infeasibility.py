@@ -183,8 +183,8 @@ def _total_bytes(problem: Problem) -> Floats:
     """The bytes that each candidate takes on all ranks together, as memories x candidates."""
     loads = problem.loads
     total = np.zeros((problem.resources, len(problem.candidates.kind)))
-    np.add.at(total, (loads.resource, loads.candidate), loads.amount * (loads.stop - loads.start))
-    return total[problem.phases :] * problem.candidates.pieces
+    np.add.at(total, (loads.resource, loads.candidate), problem.load_totals)
+    return total[problem.phases :]
 
 
 def _name(encoding: Encoding, item: int) -> str:

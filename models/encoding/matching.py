@@ -46,7 +46,7 @@ def _distances(job: Job, splits: tuple[Split, ...], placement: Placement) -> lis
     """How unlike a placement each split is. It is least for the placement's own split, and then for its shards."""
     old, shards = placement.sharding_type, placement.shards
     stand_ins = [old, ABSORBED_BY.get(old), ShardingType.ROW_WISE if old.fills_host else None]
-    width, by_rows = int(shards.widths[0]), old is ShardingType.ROW_WISE
+    width, by_rows = int(shards.widths[-1]), old is ShardingType.ROW_WISE
     was_even = by_rows and np.array_equal(shards.rows, even_rows(int(shards.rows.sum()), len(shards)))
     in_place = None
     if old.splits_rows and not shards.array[-1, 2] and any(split.row_weights for split in splits):

@@ -15,7 +15,7 @@ from optplan.models.encoding.split_loads import uneven_split
 from optplan.models.inputs.job import Job
 from optplan.models.problem.moves import Moves, Stays
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import Split, span_of
+from optplan.models.sharding.splits import COLUMN_STEP, Split, span_of
 
 
 class _Pieces(NamedTuple):
@@ -36,10 +36,11 @@ class _Pieces(NamedTuple):
         cuts = dict(zip(keys, splits, strict=True))
         width = np.array([split.width for split in splits])
         split, number = expand(dim // width)
-        left, row_cut = number * width[split], np.array(list(map(list(cuts).index, keys)))[split]
+        larger, row_cut = (dim % width // COLUMN_STEP)[split], np.array(list(map(list(cuts).index, keys)))[split]
+        left, right = (n * width[split] + COLUMN_STEP * np.minimum(n, larger) for n in (number, number + 1))
         copies = [job.replica.world_size if s.sharding_type is ShardingType.DATA_PARALLEL else 1 for s in splits]
         span = np.array([span for span, _, _ in cuts])
-        return cls(split, number, left, left + width[split], row_cut, list(cuts.values()), span, np.array(copies))
+        return cls(split, number, left, right, row_cut, list(cuts.values()), span, np.array(copies))
 
 
 def move_costs(encoding: Encoding, old_job: Job, old_placements: Iterable[Placement], budget: int | None) -> Moves:

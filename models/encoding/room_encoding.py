@@ -11,6 +11,7 @@ from optplan.models.common.enums import ShardingType
 from optplan.models.encoding.encoding import Encoding, place_split
 from optplan.models.encoding.holdings import Holding
 from optplan.models.encoding.split_loads import memory_order, split_loads
+from optplan.models.problem.problem import tidy_loads
 from optplan.models.problem.room import Filling, Pieces, Pool, Room, RowShards
 from optplan.models.sharding.candidates import home_memory
 from optplan.models.sharding.placement import Placement
@@ -106,11 +107,12 @@ class RoomEncoding:
 
     def _pieces(self, table: int, ranks: Ints) -> Iterator[Pieces]:
         priced = split_loads(self.encoding.model, [table], [self.encoding.splits[table]])
-        loads = priced.loads.take(priced.loads.resource >= len(priced.phases))
+        loads = tidy_loads(priced.loads.take(priced.loads.resource >= len(priced.phases)))
+        self.is_proof &= not priced.larger.any()  # every piece counts as a larger one
         allowed = np.isin(np.arange(self.job.replica.world_size), ranks)
         for number, span in enumerate(priced.span.tolist()):
             own, size = loads.take(loads.candidate == number), np.zeros((len(self.room.capacity), span))
-            for resource, start, stop, amount in zip(own.resource, own.start, own.stop, own.amount, strict=True):
+            for resource, start, stop, amount in zip(own.resource, own.start, own.stop, own.most, strict=True):
                 size[resource - len(priced.phases), start:stop] += amount
             starts = span * np.flatnonzero(allowed.reshape(-1, span).all(axis=1) | (span == len(allowed)))
             yield Pieces(starts, int(priced.pieces[number]), bool(priced.one_host[number]), size)

@@ -1,6 +1,7 @@
 """What one piece of each split adds to each phase and memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from optplan.models.costs.loads import PhaseTimes, batch_loads, is_overlapped
 from optplan.models.costs.shard_batch import EXCHANGES, KERNELS, SHARDING_TYPES, ShardColumns
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Loads
-from optplan.models.sharding.splits import Split, even_rows, pod_shards, proportional_rows, span_of
+from optplan.models.sharding.splits import COLUMN_STEP, Split, even_rows, pod_shards, proportional_rows, span_of
 from optplan.models.step.phases import PhaseKey
 
 
@@ -21,6 +22,7 @@ class SplitLoads(NamedTuple):
     """Arrays with one element for each split, but for `loads` and `setup_cost`. `Loads.candidate` counts splits."""
 
     pieces: Ints
+    larger: Ints
     span: Ints
     one_host: Flags
     cost: Floats  # what every rank pays for it, wherever its pieces go: one row exposed, and one overlapped
@@ -63,11 +65,15 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
     distinct = {id(choices): choices for choices in splits}
     arrays = {key: np.array([_as_numbers(split) for split in choices]) for key, choices in distinct.items()}
     columns = np.concatenate([arrays[id(choices)] for choices in splits]).T
-    sharding_type, kernel, exchange, width = columns[:4].astype(np.int64)
-    has_row_weights, cached = columns[4] > 0, columns[5]
     owner, position = expand(np.array([len(choices) for choices in splits]))
-    table = np.asarray(tables)[owner]
-    rows, dim = np.array([(each.rows, each.dim) for each in job.tables])[table].T
+    shapes = np.array([(each.rows, each.dim) for each in job.tables])[np.asarray(tables)[owner]].T
+    pieces, left_over = np.divmod(shapes[1], columns[3].astype(np.int64))
+    # The wider pieces of a split are priced as one more split, after all the others.
+    source = np.append(np.arange(len(owner)), np.flatnonzero(left_over))
+    sharding_type, kernel, exchange, width = columns[:4, source].astype(np.int64)
+    width[len(owner) :] += COLUMN_STEP
+    has_row_weights, cached = columns[4, source] > 0, columns[5, source]
+    table, rows = np.asarray(tables)[owner[source]], shapes[0, source]
     span = np.array([span_of(kind, job.replica) for kind in SHARDING_TYPES])[sharding_type]
     by_rows = np.array([kind.splits_rows for kind in SHARDING_TYPES])[sharding_type]
     even = by_rows & ~has_row_weights
@@ -99,9 +105,14 @@ def split_loads(model: CostModel, tables: Sequence[int], splits: Sequence[tuple[
         in_pod[of],
     )
     loads, phases, cost, setups, setup_cost = _price_runs(model, runs, shards, len(table))
-    one_host = sharding_type == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)
-    pieces = dim // width
-    return SplitLoads(pieces, span, one_host & (width < dim), cost * pieces, setups, loads, phases, setup_cost)
+    own, wider, larger = slice(len(owner)), source[len(owner) :], left_over // COLUMN_STEP
+    one_host = (sharding_type[own] == SHARDING_TYPES.index(ShardingType.TABLE_COLUMN_WISE)) & (pieces > 1)
+    total_cost = cost[:, own] * (pieces - larger)
+    total_cost[:, wider] += cost[:, len(owner) :] * larger[wider]
+    is_wider = loads.candidate >= len(owner)
+    extra = loads.amount * np.where(is_wider, 1, -(larger[source[loads.candidate]] > 0).astype(np.int64))
+    loads = replace(loads, candidate=source[loads.candidate], amount=loads.amount * ~is_wider, extra=extra)
+    return SplitLoads(pieces, larger, span[own], one_host, total_cost, setups[own], loads, phases, setup_cost)
 
 
 def _as_numbers(split: Split) -> tuple[float, ...]:
@@ -177,7 +188,7 @@ def _price_runs(
     run = np.concatenate([index for index, _, _ in parts])
     resource = np.repeat([resource for _, resource, _ in parts], [len(index) for index, _, _ in parts])
     amount = np.concatenate([amounts for _, _, amounts in parts])
-    loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount)
+    loads = Loads(runs.split[run], resource, runs.start[run], runs.stop[run], amount, 0 * amount)
     loads = loads.joined(_on_every_rank(runs, everywhere, len(phases), model.job.replica.world_size))
     return loads, list(phases), cost, setups, setup_cost
 
@@ -189,7 +200,8 @@ def _on_every_rank(runs: _Runs, amounts: Floats, resource: int, world_size: int)
     edges = np.unique(split * (world_size + 1) + np.stack([0 * start, start, stop, 0 * stop + world_size]))
     split, rank = np.divmod(edges, world_size + 1)
     first = np.flatnonzero(rank < world_size)
-    return Loads(split[first], np.full(len(first), resource), rank[first], rank[first + 1], amounts[split[first]])
+    amount = amounts[split[first]]
+    return Loads(split[first], np.full(len(first), resource), rank[first], rank[first + 1], amount, 0 * amount)
 
 
 def _setup_costs(job: Job, fixed: dict[Setup, PhaseTimes]) -> dict[tuple[Setup, bool], float]:

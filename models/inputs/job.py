@@ -17,7 +17,7 @@ from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.checked import Checked
 from optplan.models.common.enums import Memory, Optimizer, Runtime, Wire
 from optplan.models.common.errors import InvalidInput
-from optplan.models.common.limits import MAX_RANKS, MAX_TABLES
+from optplan.models.common.limits import DEFAULT_GAP_LIMIT, MAX_RANKS, MAX_TABLES
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount, parse_bytes
 from optplan.models.common.validation import freeze, instance, listed, mapping, number, suggestion, whole_number
@@ -30,7 +30,6 @@ from optplan.models.step.perf_models import PerfModel, as_perf_model
 
 DEFAULT_BATCH_SIZE = 512
 DEFAULT_OPTIMIZER = Optimizer.ROWWISE_ADAGRAD
-DEFAULT_GAP_LIMIT = 1e-3
 
 
 def _replicas(field: str, value: object) -> int | str:

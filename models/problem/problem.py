@@ -14,11 +14,13 @@ from optplan.models.step.step_time import pipelined_ms, step_ms
 class Candidates(Columns):
     """The ways to place each kind of item, sorted by kind.
 
-    A candidate has `pieces` identical pieces. Each occupies `span` consecutive ranks, from a multiple of `span`.
+    Each of a candidate's `pieces` occupies `span` consecutive ranks, from a multiple of `span`. They are identical, but
+    that the first few may be `larger`, as where the columns do not divide evenly.
     """
 
     kind: Ints
     pieces: Ints
+    larger: Ints
     span: Ints
     one_host: Flags  # its pieces must share a host
     mask: Ints  # the row of `Problem.masks` that says where a piece may start
@@ -31,7 +33,8 @@ class Candidates(Columns):
 class Loads(Columns):
     """What one piece adds, sorted by candidate: `amount` of `resource` to each of its ranks `start` to `stop - 1`.
 
-    Ranks count from the piece's first. Two loads of one candidate and resource never overlap.
+    A larger piece adds `extra` to that. Ranks count from the piece's first. Two loads of one candidate and resource
+    never overlap.
     """
 
     candidate: Ints
@@ -39,6 +42,16 @@ class Loads(Columns):
     start: Ints
     stop: Ints
     amount: Floats
+    extra: Floats
+
+    @property
+    def least(self) -> Floats:
+        """What a piece of either size adds. A user's perf model may charge a larger piece less."""
+        return self.amount + np.minimum(self.extra, 0)
+
+    @property
+    def most(self) -> Floats:
+        return self.amount + np.maximum(self.extra, 0)
 
 
 @dataclass(frozen=True)
@@ -137,19 +150,25 @@ class Problem:
     def shards_of(self, choice: Ints) -> int:
         return int(self.candidates.pieces[choice] @ self.candidates.span[choice])
 
-    def load_of(self, assignment: Assignment) -> Floats:
-        """The load of every resource on every rank, as resources x ranks."""
-        item, starts = self.pieces_of(assignment)
-        return self.load_of_pieces(assignment.choice[item], starts)
-
-    def load_of_pieces(self, candidates: Ints, starts: Ints) -> Floats:
-        piece, index = expand(np.diff(self.first_load)[candidates])
-        loads = self.loads.take(self.first_load[candidates[piece]] + index)
-        width = self.ranks + 1
-        origin = loads.resource * width + starts[piece]
+    def load_of(self, assignment: Assignment, counted: Flags | bool = True) -> Floats:
+        """The load that the `counted` items put on every resource and rank, as resources x ranks."""
+        item, number = expand(self.candidates.pieces[assignment.choice] * counted)
+        candidate = assignment.choice[item]
+        is_larger = number < self.candidates.larger[candidate]
+        piece, index = expand(np.diff(self.first_load)[candidate])
+        loads = self.loads.take(self.first_load[candidate[piece]] + index)
+        amount, width = loads.amount + loads.extra * is_larger[piece], self.ranks + 1
+        origin = loads.resource * width + assignment.starts[self.first_slot[item] + number][piece]
         edges = np.concatenate([origin + loads.start, origin + loads.stop])
-        steps = np.bincount(edges, np.concatenate([loads.amount, -loads.amount]), self.resources * width)
+        steps = np.bincount(edges, np.concatenate([amount, -amount]), self.resources * width)
         return np.cumsum(steps.reshape(-1, width), axis=1, dtype=np.float64)[:, :-1]
+
+    @property
+    def load_totals(self) -> Floats:
+        """What each of the loads comes to, over all its candidate's pieces and ranks."""
+        loads, candidates = self.loads, self.candidates
+        on_a_rank = loads.amount * candidates.pieces[loads.candidate] + loads.extra * candidates.larger[loads.candidate]
+        return on_a_rank * (loads.stop - loads.start)
 
     def objective(self, assignment: Assignment) -> float:
         """The critical path of an assignment, or infinity if a memory overflows or it has too many shards."""
@@ -193,14 +212,15 @@ def slots_for(item_kind: Ints, candidates: Candidates) -> Ints:
 
 def tidy_loads(loads: Loads) -> Loads:
     """Sorts loads, drops empty ones, adds up those on the same ranks, and joins equal neighbours."""
-    loads = loads.take((loads.amount > 0) & (loads.stop > loads.start))
+    loads = loads.take(((loads.amount > 0) | (loads.extra > 0)) & (loads.stop > loads.start))
     if not len(loads.amount):
         return loads
     key = (loads.candidate * (loads.resource.max() + 1) + loads.resource) * loads.stop.max() + loads.start
     order = np.argsort(key, kind="stable")
     first = np.flatnonzero(np.diff(key[order], prepend=-1))
-    loads = replace(loads.take(order[first]), amount=np.add.reduceat(loads.amount[order], first))
+    amount, extra = (np.add.reduceat(column[order], first) for column in (loads.amount, loads.extra))
+    loads = replace(loads.take(order[first]), amount=amount, extra=extra)
     continues = loads.start[1:] == loads.stop[:-1]
-    for column in (loads.candidate, loads.resource, loads.amount):
+    for column in (loads.candidate, loads.resource, loads.amount, loads.extra):
         continues &= column[1:] == column[:-1]
     return replace(loads.take(np.append(True, ~continues)), stop=loads.stop[np.append(~continues, True)])

@@ -27,7 +27,8 @@ def shortfall(problem: Problem) -> Floats:
     own = np.flatnonzero(fixed_ranks & (np.ptp(problem.capacity, axis=1) > 0)[memory])
     room[own] = list(map(least, *(column[own].tolist() for column in (memory, loads.start, loads.stop))))
     short = np.zeros((len(problem.candidates.kind), len(problem.capacity)))
-    needed = loads.amount * stacking(problem)[loads.candidate] + _beside_it(problem, loads)[loads.candidate, memory]
+    needed = np.maximum(loads.least * stacking(problem)[loads.candidate], loads.most)
+    needed += _beside_it(problem, loads)[loads.candidate, memory]
     np.maximum.at(short, (loads.candidate, memory), needed - room)
     return short
 

@@ -13,7 +13,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.exchanges import exchanges_of, is_compact
 from optplan.models.sharding.raw_ids import raw_id_fault
-from optplan.models.sharding.splits import Split, span_of
+from optplan.models.sharding.splits import COLUMN_STEP, Split, column_widths, span_of, tries_uneven_shapes
 from optplan.models.sharding.torchrec_candidates import safe_splits
 
 CACHE_LOAD_FACTORS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75)
@@ -145,6 +145,9 @@ def _widths(job: Job, table: Table, constraints: Constraints, sharding_type: Sha
         possible = [w for w in range(min(table.dim - 1, widest) // 4 * 4, 0, -4) if table.dim % w == 0]
         most_pieces = max(_FEWEST_PIECES_TRIED, job.replica.world_size)
         widths += [width for width in possible if width >= narrowest and table.dim // width <= most_pieces]
+        if tries_uneven_shapes(job) and table.dim % COLUMN_STEP == 0:
+            unequal = _unequal_widths(table.dim, widths, narrowest, most_pieces, job.replica.world_size)
+            widths = sorted(widths + [width for width in unequal if width + COLUMN_STEP <= widest], reverse=True)
         # Defaults give way where `max_partition` leaves nothing else.
         widths = widths or [width for width in possible[:1] if width >= (constraints.min_partition or 0)]
         if not widths:
@@ -155,6 +158,15 @@ def _widths(job: Job, table: Table, constraints: Constraints, sharding_type: Sha
             f"dim {table.dim} is over the {widest} that max_partition and the kernel allow, so columns must split"
         )
     return widths
+
+
+def _unequal_widths(dim: int, equal: list[int], narrowest: int, most_pieces: int, ranks: int) -> set[int]:
+    """The narrower widths of the splits that `equal` lacks: into the most pieces, one a rank, or a power of two."""
+    finest, known = min(most_pieces, dim // COLUMN_STEP // -(-narrowest // COLUMN_STEP)), {dim // w for w in equal}
+    doubled = [2**n for n in range(1, finest.bit_length())]
+    counts = {finest, min(ranks, finest)} | {k for k in doubled if not known & set(range(k // 2 + 1, k + 1))}
+    widths = {k: int(column_widths(dim, k)[-1]) for k in counts if k > 1}
+    return {width for k, width in widths.items() if dim % width and dim // width == k}
 
 
 def _kernels(job: Job, constraints: Constraints, sharding_type: ShardingType) -> list[ComputeKernel]:

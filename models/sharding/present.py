@@ -9,7 +9,7 @@ from optplan.models.common.enums import Runtime, ShardingType
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.candidates import ABSORBED_BY
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import Split, even_rows, proportional_rows
+from optplan.models.sharding.splits import COLUMN_STEP, Split, even_rows, narrower_width, proportional_rows
 
 
 def present_splits(
@@ -60,8 +60,10 @@ def _same_rows(job: Job, offered: tuple[Split, ...], placement: Placement) -> li
 def _same_columns(job: Job, offered: tuple[Split, ...], placement: Placement) -> list[Split]:
     """The candidates leave out narrow and numerous pieces only because those are seldom worth trying."""
     table, allowed = job.table(placement.table), job.constraints_of(placement.table)
-    kind, width = placement.sharding_type, int(placement.shards.widths[0])
-    if not kind.splits_columns or allowed.group or width >= table.dim or table.dim % width or width % 4:
+    kind, width = placement.sharding_type, narrower_width(table.dim, placement.shards.widths.tolist())
+    if not (width and kind.splits_columns) or allowed.group or width >= table.dim or width % COLUMN_STEP:
+        return []
+    if table.dim % width and job.runtime is not Runtime.OPTPLAN:
         return []
     alike = [split for split in offered if split.sharding_type in (kind, ABSORBED_BY.get(kind))]
     is_allowed = alike and (allowed.min_partition or 0) <= width < max(split.width for split in alike)

@@ -1,21 +1,26 @@
 """The geometry of each sharding type."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from optplan.models.common.arrays import Ints
-from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
+from optplan.models.common.enums import ComputeKernel, Exchange, Runtime, ShardingType
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement, Shards
 
+COLUMN_STEP = 4  # FBGEMM takes only widths that are multiples of this
+
 
 class Split(NamedTuple):
-    """One candidate of a table. An uneven row-wise split has `row_weights`: the share of each rank that it may use."""
+    """One candidate of a table, with `dim // width` pieces. Columns that are left over widen the first by one step.
+
+    An uneven row-wise split has `row_weights`: the share of each rank that it may use.
+    """
 
     sharding_type: ShardingType
     kernel: ComputeKernel
@@ -23,6 +28,11 @@ class Split(NamedTuple):
     cache_load_factor: float = 0.0
     row_weights: tuple[int, ...] | None = None
     exchange: Exchange = Exchange.OUTPUTS
+
+
+def tries_uneven_shapes(job: Job) -> bool:
+    """Whether balanced rows and unequal widths are candidates. TorchRec neither runs them nor has figures for them."""
+    return job.runtime is Runtime.OPTPLAN and job.priced_by != "torchrec"
 
 
 def span_of(sharding_type: ShardingType, topology: Topology) -> int:
@@ -52,16 +62,30 @@ def proportional_rows(rows: int, weights: ArrayLike) -> Ints:
     return whole.astype(np.int64)
 
 
+def column_widths(dim: int, pieces: int) -> Ints:
+    """Widths that are as equal as they can be, the wider first."""
+    if pieces == 1 or dim % COLUMN_STEP:
+        return np.full(pieces, dim // pieces)
+    steps, wider = divmod(dim // COLUMN_STEP, pieces)
+    return COLUMN_STEP * (steps + (np.arange(pieces) < wider))
+
+
+def narrower_width(dim: int, widths: Iterable[int]) -> int | None:
+    """The `Split.width` that cuts `dim` into these widths, if one does."""
+    width = min(distinct := set(widths))
+    return width if distinct == set(column_widths(dim, max(dim // width, 1)).tolist()) else None
+
+
 def make_shards(
     table: Table, sharding_type: ShardingType, topology: Topology, first_ranks: Sequence[int] | Ints = (0,)
 ) -> Shards:
-    """Splits a table into equal pieces, one for each of `first_ranks`, which is where that piece starts."""
+    """Splits a table into pieces, one for each of `first_ranks`, which is where that piece starts."""
     span = span_of(sharding_type, topology)
-    width = table.dim // len(first_ranks)
+    widths = column_widths(table.dim, len(first_ranks))[:, None]
     shards = np.empty((len(first_ranks), span, 5), np.int64)
     shards[..., 0] = np.add.outer(first_ranks, np.arange(span))
-    shards[..., 1:] = 0, 0, table.rows, width
-    shards[..., 2] = width * np.arange(len(first_ranks))[:, None]
+    shards[..., 1], shards[..., 3] = 0, table.rows
+    shards[..., 2], shards[..., 4] = np.cumsum(widths, axis=0) - widths, widths
     if sharding_type.splits_rows:
         rows = even_rows(table.rows, span)
         shards[..., 1], shards[..., 3] = np.cumsum(rows) - rows, rows

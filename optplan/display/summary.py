@@ -10,6 +10,7 @@ from optplan.models.common.enums import Exchange, Memory, Runtime
 from optplan.models.common.units import format_bytes
 from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
+from optplan.models.sharding.coverage import left_out
 from optplan.models.sharding.last_resorts import LastResort
 from optplan.models.sharding.placement import Placement
 from optplan.models.step.perf_models import CriticalPath
@@ -31,6 +32,7 @@ _OPTIONS = {
 }
 _ENDINGS: dict[str, str] = {
     Termination.PROOF: "until it had a proof",
+    Termination.GAP_LIMIT: "until the gap was below gap_limit",
     Termination.TIME_LIMIT: "until the time limit",
     Termination.WORK_LIMIT: "until the work limit",
     Termination.INTERRUPTED: "until it was interrupted",
@@ -85,6 +87,8 @@ def summary_lines(plan: PricedPlan) -> list[str]:
         + (bound if math.isfinite(plan.gap) else "no lower bound"),
         f"By the {plan.cost_model} model, {plan.samples_per_second:,.0f} samples a second {scope}",
     ]
+    if math.isfinite(plan.gap) and (kinds := left_out(plan.job, plan.placements)):
+        lines.append(f"The bound leaves out {', '.join(kinds)}")
     if plan.replicas > 1:
         size = counted(plan.job.replica.world_size, "rank")
         averaged = f", averaged every {counted(plan.job.sync_every, 'step')}" * (not plan.job.inference)

@@ -23,7 +23,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.inputs.table import Table
 from optplan.models.sharding.last_resorts import LastResort
 from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import Split, span_of
+from optplan.models.sharding.splits import Split, narrower_width, span_of
 from optplan.plan import Plan, Status
 from optplan.planning.keep_key_order import ADVICE, Seating
 from optplan.planning.options import worthwhile
@@ -184,12 +184,13 @@ def _covering(model: CostModel, kept: Plan) -> CostModel:
 
 def _splits_keeping(job: Job, table: Table, offered: tuple[Split, ...], layout: Layout) -> tuple[Split, ...]:
     splits = [s for s in offered if (s.sharding_type is ShardingType.DATA_PARALLEL) == layout.is_data_parallel]
-    if layout.widths and len(layout.widths) > 1:
-        raise _cannot_keep(table, layout, "optplan cuts only equal widths")
     if layout.widths:
-        splits = _of_width(job, table, splits, *layout.widths)
+        is_nearly_equal = job.runtime is Runtime.OPTPLAN and narrower_width(table.dim, layout.widths)
+        if len(layout.widths) > 1 and not is_nearly_equal:
+            raise _cannot_keep(table, layout, "optplan cuts only equal widths, or on its own runtime nearly equal ones")
+        splits = _of_width(job, table, splits, min(layout.widths))
     if layout.shards:
-        splits = [s for s in splits if span_of(s.sharding_type, job.replica) * table.dim == layout.shards * s.width]
+        splits = [s for s in splits if span_of(s.sharding_type, job.replica) * (table.dim // s.width) == layout.shards]
     if not splits:
         raise _cannot_keep(table, layout, "its constraints or the ranks now rule that out")
     return tuple(dict.fromkeys(splits))

@@ -36,7 +36,8 @@ class Option:
 
 @dataclass(frozen=True)
 class SolveReport:
-    """How a plan was found. `termination` is "proof", "time_limit", "work_limit", "finished" or "interrupted".
+    """How a plan was found. `termination` is "proof", "gap_limit", "time_limit", "work_limit", "finished" or
+    "interrupted".
 
     Under `keep_layout`, `any_layout_ms` is the critical path that the same request got without it. `options` are
     the changes to the request that would save more.

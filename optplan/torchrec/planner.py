@@ -20,9 +20,9 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
 from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import DEFAULT_GAP_LIMIT
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.units import Amount
-from optplan.models.inputs.job import DEFAULT_GAP_LIMIT
 from optplan.models.inputs.profile import Profile
 from optplan.models.inputs.topology import Topology
 from optplan.models.problem.moves import move_budget

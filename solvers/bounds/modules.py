@@ -40,13 +40,17 @@ def solve_by_modules(searcher: Searcher, reduced: Reduced, work: float) -> None:
     problem, incumbent, end = reduced.problem, searcher.incumbent, searcher.budget.spent + work
     module = np.zeros(len(problem.kind_count), np.int64)
     module[problem.item_kind] = np.unique(problem.module, return_inverse=True)[1] % _MOST_PARTS
+    footprint = Footprint.of(problem)
+    users = np.zeros((problem.resources, _MOST_PARTS), bool)
+    users[footprint.resource, module[problem.candidates.kind[footprint.candidate]]] = True
+    module *= (users[: problem.phases].sum(axis=1) == 1).any()  # without phases of their own, modules are no parts
     splits = [module, 0 * module] if 0 < module.max() < _FEW_PARTS else [module]
     for number, parts in enumerate(splits):
         if searcher.done:
             return
         scale = (incumbent.objective if incumbent.assignment else incumbent.bound) or 1.0
         share = (end - searcher.budget.spent) / (len(splits) - number)
-        decomposition = _Decomposition(Footprint.of(problem), parts, scale, searcher.budget, share)
+        decomposition = _Decomposition(footprint, parts, scale, searcher.budget, share)
         answer = decomposition.solve(min(incumbent.objective / scale, _HIGHEST))
         incumbent.prove(answer.bound * scale * (1 - _ROUNDING))
         if answer.uses is not None:

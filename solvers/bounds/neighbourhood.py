@@ -61,19 +61,19 @@ def _items_on_busy_ranks(problem: Problem, current: Assignment, count: int, rand
 def _with_background(problem: Problem, current: Assignment, items: Ints, options: list[Ints]) -> Problem:
     """These items with these candidates, and one more item with one candidate, which stands for all the others."""
     stays = ~np.isin(np.arange(len(current.choice)), items)
-    item, starts = problem.pieces_of(current)
-    background = problem.load_of_pieces(current.choice[item[stays[item]]], starts[stays[item]])
+    background = problem.load_of(current, stays)
     resource, rank = np.indices(background.shape).reshape(2, -1)
     paid = np.setdiff1d(problem.candidates.setups[current.choice[stays]], -1)
     fixed_costs = problem.sums(current.choice[stays], np.zeros((problem.phases, 1)))
 
     chosen = np.concatenate(options)
     own = replace(problem.candidates.take(chosen), kind=expand(np.array([len(each) for each in options]))[0])
-    rest = len(items), 1, problem.ranks, False, 0, *fixed_costs, np.full(own.setups.shape[1], -1)
+    rest = len(items), 1, 0, problem.ranks, False, 0, *fixed_costs, np.full(own.setups.shape[1], -1)
     candidates = own.joined(Candidates(*(np.array([value]) for value in rest)))
     owner, index = expand(np.diff(problem.first_load)[chosen])
     loads = replace(problem.loads.take(problem.first_load[chosen[owner]] + index), candidate=owner)
-    loads = loads.joined(Loads(np.full_like(rank, len(chosen)), resource, rank, rank + 1, background.ravel()))
+    amount = background.ravel()
+    loads = loads.joined(Loads(np.full_like(rank, len(chosen)), resource, rank, rank + 1, amount, 0 * amount))
     kinds = np.arange(len(items) + 1)
     return replace(
         problem,

@@ -6,11 +6,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from optplan.models.common.errors import InvalidInput
+from optplan.models.common.limits import DEFAULT_GAP_LIMIT
 from optplan.models.common.validation import choice, freeze, number, whole_number
 from optplan.models.problem.problem import Assignment
 
 OPTIMAL_GAP = 1e-4
-DEFAULT_GAP_LIMIT = 1e-3
 _A_YEAR = 365 * 24 * 3600
 
 

@@ -22,21 +22,19 @@ class Footprint:
     total: Floats  # over all its pieces and ranks
     piece: Floats  # the most that one piece adds to one rank
     least: Floats  # the least that one piece adds to a rank of its span
+    peak: Floats  # the load that the fullest rank is sure to get, where pieces must share ranks
 
     @classmethod
     def of(cls, problem: Problem) -> "Footprint":
         loads, candidates = problem.loads, problem.candidates
         first = np.flatnonzero(np.diff(loads.candidate * problem.resources + loads.resource, prepend=-1))
         candidate, ranks = loads.candidate[first], loads.stop - loads.start
-        total = np.add.reduceat(loads.amount * ranks * candidates.pieces[loads.candidate], first).astype(np.float64)
+        total = np.add.reduceat(problem.load_totals, first).astype(np.float64)
         covers_span = np.add.reduceat(ranks, first) == candidates.span[candidate]
-        least = np.minimum.reduceat(loads.amount, first) * covers_span
-        return cls(problem, candidate, loads.resource[first], total, np.maximum.reduceat(loads.amount, first), least)
-
-    @cached_property
-    def peak(self) -> Floats:
-        """The load that the fullest rank is sure to get, where pieces must share ranks."""
-        return self.piece * stacking(self.problem)[self.candidate]
+        least = np.minimum.reduceat(loads.least, first) * covers_span
+        stacked = np.maximum(loads.least * stacking(problem)[loads.candidate], loads.most)
+        piece, peak = (np.maximum.reduceat(amounts, first) for amounts in (loads.most, stacked))
+        return cls(problem, candidate, loads.resource[first], total, piece, least, peak)
 
     @cached_property
     def weight(self) -> Floats:
@@ -49,9 +47,12 @@ class Footprint:
     def common_unit(self) -> Floats:
         """Each resource's least load if all others are multiples of that, as a collective's often are, or zero."""
         loads, least = self.problem.loads, np.full(self.problem.resources, np.inf)
-        np.minimum.at(least, loads.resource, loads.amount)
-        multiple = loads.amount / least[loads.resource]
-        is_odd = np.bincount(loads.resource, abs(multiple - multiple.round()) > 1e-9 * multiple, len(least)) > 0
+        has_extra = loads.extra != 0
+        resource = np.append(loads.resource, loads.resource[has_extra])
+        amount = np.append(loads.amount, abs(loads.extra[has_extra]))
+        np.minimum.at(least, resource, np.where(amount > 0, amount, np.inf))
+        multiple = amount / least[resource]
+        is_odd = np.bincount(resource, abs(multiple - multiple.round()) > 1e-9 * multiple, len(least)) > 0
         return np.where(is_odd | (least == np.inf), 0.0, least)
 
     def by_candidate(self, values: Floats) -> Floats:

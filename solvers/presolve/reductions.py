@@ -99,7 +99,7 @@ def _flatten_shared_loads(problem: Problem) -> Problem:
     cost = problem.candidates.cost + footprint.by_candidate(shared * footprint.weight) * problem.candidates.pieces
     pair = np.cumsum(np.diff(loads.candidate * problem.resources + loads.resource, prepend=-1) > 0) - 1
     loads = replace(loads, amount=loads.amount - shared[pair])
-    return replace(problem, candidates=replace(problem.candidates, cost=cost), loads=loads.take(loads.amount > 0))
+    return replace(problem, candidates=replace(problem.candidates, cost=cost), loads=loads.take(loads.most > 0))
 
 
 def _drop_roomy_memories(problem: Problem) -> Problem:
@@ -125,13 +125,14 @@ def merge_phases(problem: Problem) -> Problem:
         alike = leaders.setdefault(
             np.stack([own.candidate, own.start, own.stop]).tobytes() + problem.overlapped[phase].tobytes(), []
         )
-        for leader, amounts in alike:
-            ratio = own.amount / amounts
-            if np.ptp(ratio) <= 1e-11 * ratio.min():
+        amounts = np.append(own.amount, own.amount + own.extra)
+        for leader, others in alike:
+            ratio = amounts[others > 0] / others[others > 0]
+            if np.ptp(ratio) <= 1e-11 * ratio.min() and not amounts[others <= 0].any():
                 weight[leader] += problem.weight[phase] * ratio.min()
                 break
         else:
-            alike.append((phase, own.amount))
+            alike.append((phase, amounts))
             weight[phase] = problem.weight[phase]
     merged = replace(problem, weight=weight[weight > 0], overlapped=problem.overlapped[weight > 0])
     kept = np.append(weight > 0, np.ones(len(problem.capacity), bool))

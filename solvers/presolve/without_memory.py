@@ -19,7 +19,8 @@ def without_memory(reduced: Reduced) -> Reduced:
         problem, capacity=problem.capacity[:0], loads=problem.loads.take(problem.loads.resource < problem.phases)
     )
     candidates, loads, footprint = problem.candidates, problem.loads, Footprint.of(problem)
-    shape = _numbered(candidates.kind, candidates.pieces, candidates.span, candidates.one_host, candidates.mask)
+    alike = np.where(candidates.larger > 0, np.cumsum(candidates.larger > 0) + len(problem.kind_count), candidates.kind)
+    shape = _numbered(alike, candidates.pieces, candidates.span, candidates.one_host, candidates.mask)
     order = np.lexsort((footprint.mean_cost, shape))
     cheapest = order[np.searchsorted(shape[order], shape)]
 

@@ -29,9 +29,9 @@ def violated_cuts(formulation: Formulation, values: Floats) -> list[Cut]:
     cuts = []
     for resource in np.unique(loads.resource).tolist():
         own = loads.resource == resource
-        largest = np.unique(loads.amount[own])[-_SIZES_TRIED:]
+        largest = np.unique(loads.least[own & (loads.least > 0)])[-_SIZES_TRIED:]
         sizes = np.unique(np.concatenate([largest, largest / 2, largest / 3]))
-        chunks = np.floor(loads.amount[own] / sizes[:, None] * (1 + 1e-9)) @ copies[own]
+        chunks = np.floor(loads.least[own] / sizes[:, None] * (1 + 1e-9)) @ copies[own]
         needed = base[resource] + sizes * np.ceil(chunks / problem.ranks - 1e-6)
         violation = (needed - limit[resource]) / formulation.unit[resource]
         worst = np.argsort(-violation, kind="stable")[:_CUTS_PER_RESOURCE]

@@ -33,6 +33,7 @@ class Formulation:
         paid: For each setup, the variable for whether any item needs it.
         first_placed: For each candidate, the first of the variables for how many of its pieces sit in each cell. It is
             -1 until `place_pieces` adds them, and for a piece that fills every rank.
+        first_larger: Likewise for how many of those are its larger pieces, if it has any.
     """
 
     def __init__(self, problem: Problem, scale: float, cutoff: float) -> None:
@@ -52,6 +53,7 @@ class Formulation:
         exposed_setups = problem.setup_cost * ~problem.overlapped_setups
         self.paid = self.program.add_variables(np.ones(len(exposed_setups)), cost=exposed_setups / scale)
         self.first_placed = np.full(len(self.uses), -1)
+        self.first_larger = np.full(len(self.uses), -1)
         self._cell_size = np.full(len(self.uses), problem.ranks)  # the ranks that each `placed` variable stands for
 
         self._one_candidate_for_each_table()
@@ -89,6 +91,19 @@ class Formulation:
         placed = self.program.add_variables(self._most_pieces[candidate] * is_allowed, relaxed=divisible[candidate])
         self.first_placed[movable] = placed[place == 0]
         self.program.add(total(placed, by=row).equals(each(self.uses[movable], times=candidates.pieces[movable])))
+        self._some_pieces_are_larger(
+            *(column[candidates.larger[candidate] > 0] for column in (candidate, place, placed))
+        )
+
+    def _some_pieces_are_larger(self, candidate: Ints, place: Ints, placed: Ints) -> None:
+        if not len(placed):
+            return
+        larger = self.program.add_variables(self.program.upper[placed], relaxed=self.program.relaxed[placed])
+        first, row = _rows_by(candidate)
+        self.first_larger[candidate[first]] = larger[place == 0]
+        count = self.problem.candidates.larger[candidate[first]]
+        self.program.add(total(larger, by=row).equals(each(self.uses[candidate[first]], times=count)))
+        self.program.add(each(larger) <= each(placed))
 
     def _phases_last_as_long_as_their_busiest_rank(self, cell: int) -> None:
         """A cell's busiest rank has at least the cell's mean load."""
@@ -126,8 +141,10 @@ class Formulation:
         problem, ranks = self.problem, np.arange(self.problem.ranks)
         for candidate in chosen:
             items = self.program.add_variables(np.full(problem.ranks // problem.ranks_per_host, self._items[candidate]))
-            pieces = total(self.first_placed[candidate] + ranks, by=ranks // problem.ranks_per_host)
-            self.program.add(pieces.equals(each(items, times=problem.candidates.pieces[candidate])))
+            for first, count in self._counted_pieces():
+                if count[candidate]:
+                    pieces = total(first[candidate] + ranks, by=ranks // problem.ranks_per_host)
+                    self.program.add(pieces.equals(each(items, times=count[candidate])))
 
     def _tables_of_a_group_share_a_rank(self, cell: int) -> None:
         problem, cells = self.problem, np.arange(self.problem.ranks // cell)
@@ -184,7 +201,7 @@ class Formulation:
 
         counted = loads.resource == cut.resource
         fills_cell = problem.candidates.span[loads.candidate] >= cell
-        chunks = self._cell_totals(cell, counted & ~fills_cell, np.floor(loads.amount / unit / size))
+        chunks = self._cell_totals(cell, counted & ~fills_cell, np.floor(loads.least / unit / size))
         self.program.add(chunks <= each(on_fullest, times=cell))
         least = footprint.by_candidate(footprint.least * (footprint.resource == cut.resource))
         shared = self._cell_totals(cell, counted & fills_cell, least[loads.candidate] / unit / cell)
@@ -202,24 +219,38 @@ class Formulation:
         pinned = (self.first_placed >= 0) & (self._cell_size == candidates.span)
         for candidate in np.unique(choice[pinned[choice]]).tolist():
             places = np.arange(0, problem.ranks, int(candidates.span[candidate]))
-            counts = values[self.first_placed[candidate] :][: len(places)].round().astype(np.int64)
+            counts, larger = (
+                values[first[candidate] :][: len(places)].round().astype(np.int64) if count[candidate] else 0 * places
+                for first, count in self._counted_pieces()
+            )
             slots = problem.first_slot[:-1][choice == candidate, None] + np.arange(int(candidates.pieces[candidate]))
-            if counts.sum() == slots.size:
-                starts[slots.ravel()] = np.repeat(places, counts)
+            of_larger, others = np.hsplit(slots, [candidates.larger[candidate]])
+            if (counts.sum(), larger.sum()) == (slots.size, of_larger.size) and (larger <= counts).all():
+                starts[of_larger.ravel()] = np.repeat(places, larger)
+                starts[others.ravel()] = np.repeat(places, counts - larger)
         item, piece = expand(candidates.pieces[choice] * (candidates.span[choice] == problem.ranks))
         starts[problem.first_slot[item] + piece] = 0
         return Assignment(choice, starts)
+
+    def _counted_pieces(self) -> tuple[tuple[Ints, Ints], tuple[Ints, Ints]]:
+        """The first variable and the number for each candidate: of all its pieces, and of the larger ones."""
+        candidates = self.problem.candidates
+        return (self.first_placed, candidates.pieces), (self.first_larger, candidates.larger)
 
     def _mean_loads(self, resources: range, cell: int) -> Sums:
         """A row for each of these resources and each cell: the mean load of the cell's ranks."""
         loads = self.problem.loads
         counted = (resources.start <= loads.resource) & (loads.resource < resources.stop)
         first_row = (loads.resource - resources.start) * (self.problem.ranks // cell)
-        return self._cell_totals(cell, counted, loads.amount / self.unit[loads.resource] / cell, first_row)
+        unit, has_extra = self.unit[loads.resource] * cell, counted & (loads.extra != 0)
+        extras = self._cell_totals(cell, has_extra, loads.extra / unit, first_row, of_larger=True)
+        return self._cell_totals(cell, counted, loads.amount / unit, first_row) + extras
 
-    def _cell_totals(self, cell: int, counted: Flags, amounts: Floats, first_row: Ints | int = 0) -> Sums:
+    def _cell_totals(
+        self, cell: int, counted: Flags, amounts: Floats, first_row: Ints | int = 0, of_larger: bool = False
+    ) -> Sums:
         """A row for each cell: the `amounts` of the problem's `counted` loads, summed over the cell's ranks."""
-        problem = self.problem
+        problem, (first_variable, count) = self.problem, self._counted_pieces()[of_larger]
         loads, amounts = problem.loads.take(counted), amounts[counted]
         is_placed = (self.first_placed[loads.candidate] >= 0) & (cell < problem.ranks)
         size = np.where(is_placed, self._cell_size[loads.candidate], problem.ranks)
@@ -230,8 +261,8 @@ class Formulation:
         load, place = load[pair], place[pair]
         reached, candidate = first_cell[load] + step, loads.candidate[load]
         ranks = np.minimum(loads.stop[load], (reached + 1) * cell) - np.maximum(loads.start[load], reached * cell)
-        variable = np.where(is_placed[load], self.first_placed[candidate] + place, self.uses[candidate])
-        pieces = np.where(is_placed[load], 1, problem.candidates.pieces[candidate])
+        variable = np.where(is_placed[load], first_variable[candidate] + place, self.uses[candidate])
+        pieces = np.where(is_placed[load], 1, count[candidate])
         row = np.broadcast_to(first_row, len(counted))[counted][load] + place * size[load] // cell + reached
         return total(variable, times=amounts[load] * ranks * pieces, by=row)
 

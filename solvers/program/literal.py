@@ -27,6 +27,7 @@ class LiteralProgram:
     Attributes:
         uses: 1 if a candidate is its table's choice.
         placed: By candidate and rank, how many of its pieces start there.
+        larger: Likewise, how many of those are its larger pieces.
         length: For each phase, the milliseconds of its busiest rank.
         paid: 1 if any table needs a setup, such as a collective.
         overrun: In a pipelined job, how long the overlapped phases go on after the step before has ended.
@@ -41,6 +42,11 @@ class LiteralProgram:
             {rank: self._integer(f"placed.{label}.rank{rank}", candidates.pieces[c]) for rank in problem.starts_of(c)}
             for c, label in enumerate(self.labels)
         ]
+        self.larger = {
+            c: {rank: self._integer(f"larger.{self.labels[c]}.rank{rank}", larger) for rank in self.placed[c]}
+            for c, larger in enumerate(candidates.larger.tolist())
+            if larger
+        }
         self.length = [self.model.add_variable(f"length.{phase}", 0, None, LpContinuous) for phase in names.phases]
         self.paid = {s: self._integer(f"paid.{name}") for s, name in enumerate(names.setups) if problem.setup_cost[s]}
         self.overrun = self.model.add_variable("overrun", 0, None, LpContinuous) if problem.overlaps else 0
@@ -49,6 +55,7 @@ class LiteralProgram:
         self.minimise_the_critical_path()
         self.one_candidate_for_each_table()
         self.every_piece_is_placed()
+        self.some_pieces_are_larger()
         self.phases_last_as_long_as_their_busiest_rank()
         self.memories_fit()
         self.setups_in_use_are_paid()
@@ -67,6 +74,13 @@ class LiteralProgram:
     def every_piece_is_placed(self) -> None:
         for c, pieces in enumerate(self.problem.candidates.pieces.tolist()):
             self.model += lpSum(self.placed[c].values()) == pieces * self.uses[c], f"place.{self.labels[c]}"
+
+    def some_pieces_are_larger(self) -> None:
+        for c, by_rank in self.larger.items():
+            count = int(self.problem.candidates.larger[c])
+            self.model += lpSum(by_rank.values()) == count * self.uses[c], f"widen.{self.labels[c]}"
+            for rank, larger in by_rank.items():
+                self.model += larger <= self.placed[c][rank], f"among.{self.labels[c]}.rank{rank}"
 
     def phases_last_as_long_as_their_busiest_rank(self) -> None:
         for phase, name in enumerate(self.names.phases):
@@ -120,10 +134,12 @@ class LiteralProgram:
         """By resource and rank, the sum of what each placed piece adds there."""
         terms: list[dict[int, list[Any]]] = [defaultdict(list) for _ in range(self.problem.resources)]
         columns = (column.tolist() for column in vars(self.problem.loads).values())
-        for candidate, resource, start, stop, amount in zip(*columns, strict=True):
+        for candidate, resource, start, stop, amount, extra in zip(*columns, strict=True):
             for first, placed in self.placed[candidate].items():
                 for rank in range(first + start, first + stop):
                     terms[resource][rank].append(amount * placed)
+                    if extra:
+                        terms[resource][rank].append(extra * self.larger[candidate][first])
         return [{rank: lpSum(by_rank[rank]) for rank in sorted(by_rank)} for by_rank in terms]
 
     def _integer(self, name: str, most: int = 1) -> Any:

@@ -37,6 +37,7 @@ class Model(NamedTuple):
     slot_item: Ints
     draws: Ints  # items to draw from, in which the weightier appear more often
     pieces: Ints
+    larger: Ints
     span: Ints
     one_host: Flags
     mask: Ints
@@ -51,6 +52,7 @@ class Model(NamedTuple):
     start: Ints
     stop: Ints
     amount: Floats
+    extra: Floats
     masks: Flags
     setup_cost: Floats
     setup_total: Ints  # the entry of `State.totals` that each setup adds to

@@ -39,13 +39,14 @@ def shift(model: Model, state: State, scratch: Scratch, slot: int, start: int, s
     """Puts a slot's piece on the ranks from `start` (+1), or takes it off them (-1)."""
     item = model.slot_item[slot]
     candidate = state.choice[item]
+    is_larger = slot - model.first_slot[item] < model.larger[candidate]
     for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
         resource = model.resource[entry]
         if not scratch.touched[resource]:
             scratch.touched[resource] = True
             for rank in range(state.load.shape[1]):
                 scratch.saved_load[resource, rank] = state.load[resource, rank]
-        amount = sign * model.amount[entry]
+        amount = sign * (model.amount[entry] + model.extra[entry] if is_larger else model.amount[entry])
         row = state.load[resource, start + model.start[entry] : start + model.stop[entry]]
         for rank in range(len(row)):
             row[rank] += amount
@@ -81,12 +82,14 @@ def best_start(model: Model, state: State, parameters: Parameters, scratch: Scra
     if settled >= 0:
         return settled
     places, score = ranks // span, scratch.score
+    is_larger = slot - model.first_slot[item] < model.larger[candidate]
     for rank in range(ranks):
         score[rank] = 0.0
     if model.group_size[item] > 1:
         _score_followers(model, state, parameters, scratch, item)
     for entry in range(model.first_load[candidate], model.first_load[candidate + 1]):
-        resource, amount = model.resource[entry], model.amount[entry]
+        resource = model.resource[entry]
+        amount = model.amount[entry] + model.extra[entry] if is_larger else model.amount[entry]
         row, level = state.load[resource], state.level[resource]
         soft, slope = parameters.softness[resource], parameters.slope[resource]
         half = 0.5 / soft

@@ -64,6 +64,7 @@ class SearchSpace:
             start=loads.start,
             stop=loads.stop,
             amount=loads.amount * weight[loads.resource],
+            extra=loads.extra * weight[loads.resource],
             masks=problem.masks,
             setup_cost=problem.setup_cost,
             setup_total=np.where(problem.overlapped_setups, OVERLAPPED_COST, COST),

@@ -96,8 +96,9 @@ class RestOfPlan:
         if split.sharding_type.fills_world:
             return self.priced_with(stacked)
         piece = rank_loads(self._model, [replace(stacked, shards=stacked.shards[:span])])
+        is_even = self._table.dim % split.width == 0  # or else the search takes every piece for the widest
         spots = self._best_spots(split.sharding_type, piece, span, pieces)
-        return self.priced_with(place(spots.places * span), spots.proved) if spots else None
+        return self.priced_with(place(spots.places * span), spots.proved and is_even) if spots else None
 
     def _best_spots(self, kind: ShardingType, piece: RankLoads, span: int, pieces: int) -> Spots | None:
         """Finds the ranks with the least overflow, which is usually none, and among them those with the least time."""

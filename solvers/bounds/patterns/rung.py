@@ -1,0 +1,43 @@
+"""Grows the tree of patterns for a searcher, and searches from the choices that it finds."""
+
+import numpy as np
+
+from optplan.models.problem.problem import Assignment
+from optplan.solvers.bounds.patterns.tree import Tree
+from optplan.solvers.heuristics.restarts import probe
+from optplan.solvers.search.searcher import Searcher
+
+_MOST_KINDS = 400  # the simplex has a row for each
+_WORK_PER_HINT = 0.01  # of the run
+_HIGHEST = 3.0  # until there is a plan, the bound is sought only up to this many times the last
+_ROUNDING = 1e-7
+
+
+class Patterns:
+    """The rung's state, which lasts from one `climb` to the next."""
+
+    def __init__(self, searcher: Searcher) -> None:
+        self.searcher = searcher
+        self.tree: Tree | None = None
+
+    def climb(self, work: float) -> bool:
+        """Returns whether more work may raise the bound. If not, it still finds choices that are worth a search."""
+        searcher, incumbent, budget = self.searcher, self.searcher.incumbent, self.searcher.budget
+        if searcher.done or len(searcher.problem.kind_count) > _MOST_KINDS or not incumbent.bound:
+            return False
+        if self.tree is None:
+            self.reduced, self.scale = searcher.reduced(), min(incumbent.objective, _HIGHEST * incumbent.bound)
+            self.tree = Tree(self.reduced.problem, self.scale, budget)
+        tree, problem, end = self.tree, self.reduced.problem, budget.spent + work
+        while not searcher.done and budget.spent < end:
+            tree.cutoff = min(incumbent.objective / self.scale, 1.0)
+            uses = tree.grow(max(_WORK_PER_HINT * budget.work, searcher.short_work / 2))
+            incumbent.prove(tree.bound * self.scale * (1 - _ROUNDING))
+            if uses is None:
+                return False
+            hint = self.reduced.lift(Assignment(problem.choice_near(uses), np.full(problem.first_slot[-1], -1)))
+            incumbent.hint(hint)
+            probe(searcher, hint)
+            if tree.is_settled:
+                return False
+        return True
