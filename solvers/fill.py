@@ -17,13 +17,13 @@ _UNITS = 1000  # in the largest memory, so that the engine's tolerances are a fe
 _GAP = 0.1
 
 
-def fill(room: Room, budget: Budget, seed: int) -> tuple[Filling | None, bool]:
+def fill(room: Room, budget: Budget) -> tuple[Filling | None, bool]:
     """Returns a filling if it finds one, and whether it is proved that there is none. It spends from the budget."""
     program = _RoomProgram(room)
     found: list[Solution] = []
     process = processes.borrow(Engine.HIGHS)
     try:
-        limits = EngineLimits(budget.work, _GAP, seed)
+        limits = EngineLimits(budget.work, _GAP)
         solution = process.solve(Engine.HIGHS, program.program, limits, found.append, budget.halted)
     except EngineDied:
         solution = None

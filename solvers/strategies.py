@@ -15,6 +15,7 @@ from optplan.solvers.heuristics.restarts import explore_and_restart, first_searc
 from optplan.solvers.search.searcher import Searcher
 
 _LONG_SEARCH = 0.03  # of the run
+_WIDE_GAP = 0.2  # patterns then miss something, such as shards of unequal sizes
 _FEW_RANKS, _FEW_KINDS = 8, 16  # with more of both, an engine that places pieces proves nothing that patterns do not
 
 
@@ -57,7 +58,11 @@ def _run(
             explore_and_restart(searcher, 0)
     with survived("the bound by patterns"):
         is_rising = patterns.climb(0.25 * work)
-    if problem.ranks <= _FEW_RANKS or len(problem.kind_count) <= _FEW_KINDS or not searcher.incumbent.assignment:
+    if (
+        problem.ranks <= _FEW_RANKS
+        or len(problem.kind_count) <= _FEW_KINDS
+        or not searcher.incumbent.is_within(_WIDE_GAP)
+    ):
         if counted and relaxation:
             with survived("the bound by counts"):
                 solve_counted(counted, relaxation, 0.15 * work)

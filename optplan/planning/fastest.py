@@ -8,6 +8,7 @@ import numpy as np
 from optplan.models.common.enums import ShardingType
 from optplan.models.common.errors import Infeasible, NoPlanFound
 from optplan.models.encoding.encoding import Encoding, encode
+from optplan.models.encoding.fluid_encoding import fluid_of, with_shares
 from optplan.models.encoding.holdings import holdings_of
 from optplan.models.encoding.infeasibility import how_close, too_large_for_any_split, why_infeasible
 from optplan.models.encoding.matching import nearest_assignment
@@ -17,10 +18,11 @@ from optplan.plan import Plan
 from optplan.planning.run import Run
 from optplan.solvers.control.result import Result, Termination
 from optplan.solvers.fill import fill
+from optplan.solvers.heuristics.pour import pour
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
-_FILL_SHARE = 0.2
+_POUR_SHARE, _FILL_SHARE = 0.15, 0.2
 
 
 class Fastest(NamedTuple):
@@ -70,12 +72,17 @@ def _with_fitted_rows(
         holdings = holdings_of(run.model, encoded.splits)
         if too_large_for_any_split(encoded, holdings):
             raise Infeasible(why_infeasible(encoded, failed.closest, holdings))
+        budget = run.budget(end - _POUR_SHARE * end, end)
+        if (fluid := fluid_of(encoded)) and (poured := pour(encoded.problem, fluid, budget)):
+            placements = with_shares(encoded, poured.assignment, poured.shares)
+        begin += min(budget.spent, budget.work) / run.work
+    if not placements:
         room, budget = RoomEncoding(encoded, holdings), run.budget(end - _FILL_SHARE * end, end)
-        filling, has_none = fill(room.room, budget, run.settings.seed)
+        filling, has_none = fill(room.room, budget)
         if has_none and room.is_proof:
             raise Infeasible(why_infeasible(encoded, failed.closest, holdings, tried_all_rows=True))
-        if filling is None and failed.infeasible:
-            return encoded, failed
+        if filling is None and failed.infeasible:  # unless the time ran out, other rows are unlikely to fit
+            return encoded, failed if has_none else replace(failed, bound=0.0)
         placements = list(room.decode(filling)) if filling else []
         begin += min(budget.spent, budget.work) / run.work
     wider, seconds = encode(run.model.offering_shards(placements)), run.seconds - seconds

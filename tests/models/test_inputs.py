@@ -60,7 +60,7 @@ def test_bad_input_names_its_cause(make, message):
         (Topology(2), Constraints(sharding_types=["row_wise"], group="g"), "whole on one rank"),
         (Topology(2), Constraints(sharding_types=["data_parallel"], ranks=[0]), "fills a block of 2 ranks"),
         (Topology(2), Constraints(sharding_types=["table_wise"], max_partition=32), "columns must split"),
-        (Topology(2), Constraints(min_partition=20, max_partition=28), "no multiple of 4 from 20 to 28"),
+        (Topology(2), Constraints(min_partition=24, max_partition=28), "no multiple of 4 from 24 to 28"),
     ],
 )
 def test_constraints_that_allow_nothing_say_why(topology, constraints, message):
