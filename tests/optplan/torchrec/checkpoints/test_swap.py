@@ -14,6 +14,7 @@ from tests.optplan.torchrec.checkpoints.jobs import OPTIMIZERS, Job, meta_model,
 
 POOLING_FACTORS = {"wide": 300.0, "busy": 100.0, "plain": 2.0, "tiny": 2.0}
 QUICK = {"solver": "greedy", "work_limit": 0.05, "cost_model": "torchrec"}
+QUICK |= {"features_by_name": True, "exact_training": False}  # so that a plan may change all that a checkpoint has
 
 
 def arguments(device="cpu", **own):
