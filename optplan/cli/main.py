@@ -27,7 +27,7 @@ COMMANDS = {
     "bench": "run a job, scaled down, on this machine, and compare the model with the clock",
     "trial": "time TorchRec's plan and some of optplan's on your cluster, and save the fastest",
     "audit": "price the plan in a TorchRec job's log, and show what optplan's would save",
-    "show": "print a saved plan",
+    "show": "print a saved plan, or the versions in a published folder",
     "explain": "show what a table's other choices would cost",
     "report": "write a saved plan as one HTML page, with plots",
     "validate": "check that a saved plan was made for a job",

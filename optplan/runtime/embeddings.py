@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.distributed.algorithms import Join, Joinable, JoinHook
 
 from optplan.analysis.difference import PlanDiff, diff
+from optplan.models.common.enums import DataType
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.common.text_files import FilePath
 from optplan.models.common.validation import whole_number
 from optplan.models.step.phases import PhaseKey, Stage
 from optplan.plan import Plan
+from optplan.published.folder import Folder
 from optplan.result.priced_plan import require_plan
 from optplan.runtime.agreement import require_agreement
 from optplan.runtime.comm.devices import choose_device
@@ -32,6 +34,8 @@ from optplan.runtime.lookups.base import Context, Lookup
 from optplan.runtime.lookups.kernels import make_lookup
 from optplan.runtime.lookups.raw.stats import IdStats
 from optplan.runtime.lookups.table_settings import TableSettings, checked_betas, checked_eps, checked_patterns
+from optplan.runtime.publish.publisher import Publisher
+from optplan.runtime.publish.sharded_loading import ShardedFollower
 from optplan.runtime.routing.lookup_kinds import LookupKind
 from optplan.runtime.routing.named_outputs import checked_concatenations
 from optplan.runtime.routing.routing import Routing
@@ -138,6 +142,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self.loads, self.lone_loads = 0, LoneLoads(ranks, self._name)
         self._local_tables: dict[str, LocalTable] = {}
         self._raw_tables: dict[str, RawTable] = {}
+        self._publisher, self._follower = Publisher(), cast(ShardedFollower | None, None)
         self.table_modules: dict[str, TableModule] = {}
         self._attach(runner)
         adapt_join()
@@ -316,6 +321,54 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         else:
             load(Path(path), state, extra, grow=grow, drop_coldest=drop_coldest)
 
+    @torch.inference_mode(False)
+    def publish(
+        self,
+        folder: FilePath,
+        dtype: DataType | str = "int8",
+        full: bool = False,
+        keep: int | None = None,
+        *,
+        dense: Mapping[str, Tensor] | None = None,
+        concatenate: Mapping[str, Sequence[str]] | None = None,
+    ) -> int:
+        """Writes a version for `optplan.serving.Tables` to a folder that all ranks share, and returns its number.
+
+        After the first it has only the rows that have changed. Replicas are averaged first.
+
+        Args:
+            keep: The most versions that the folder may have. A full one is written whenever that needs it.
+            dense: Other weights to go with the version, such as the dense model's `state_dict()`.
+            concatenate: What a server concatenates unless it is told otherwise. By default what this module does.
+        """
+        if self.is_joining:
+            raise OptplanError("a rank that has joined would not take part in publish; call it after the Join block")
+        self.sync()
+        lists = self._concatenate if concatenate is None else checked_concatenations(concatenate)
+        outputs = {"concatenate": lists, "compact": self._runner.compact_keys}
+        return self._publisher.publish(self._runner, folder, dtype, full, keep, dense, outputs, self.loads > 0)
+
+    def refresh(self, folder: FilePath) -> int:
+        """Brings the tables of an inference plan to a published folder's newest version, and returns its number."""
+        self._prefetcher.wait()
+        runner = self._open_runner()
+        if not self.plan.job.inference:
+            raise InvalidInput("refresh needs a plan with inference=True; to go on training, load a checkpoint")
+        if not self._follower or self._follower.folder.path != Folder(folder).path:
+            self._follower = ShardedFollower(Folder(folder), runner, self.raw_table)
+        self._publisher.start_over()
+        return self._follower.catch_up()
+
+    @property
+    def version(self) -> int | None:
+        """The published version that `refresh` has brought, if any."""
+        return self._follower.index.version if self._follower and self._follower.index else None
+
+    @property
+    def dense(self) -> dict[str, Tensor]:
+        """The other weights that were published with that version."""
+        return self._follower.dense if self._follower else {}
+
     def local_table(self, table: str) -> LocalTable:
         """What this rank holds of a table, which yields and takes blocks of rows. It needs no other rank."""
         self._prefetcher.wait()
@@ -338,6 +391,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def note_load(self, table: str, drift: int) -> None:
         """Is called when a table has been loaded, with the `drift` that it had."""
         self.loads += 1
+        self._forget_versions()
         self.lone_loads.note()
         if self.plan.job.table(table).is_raw:  # a kept gradient is for slots that now have other ids
             self._trainer.forget([table])
@@ -407,6 +461,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
             self._watchdog.abort()
         self._prefetcher.drop()
         self._trainer.forget(self.plan)
+        self._forget_versions()
         self._runner.retire(keep=())
         self._local_tables, self._raw_tables = {}, {}
         self._close_groups()
@@ -421,7 +476,13 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
     def _runner(self) -> StepRunner:
         return self._trainer.runner
 
+    def _forget_versions(self) -> None:
+        """The tables no longer follow from the last version that was published or served."""
+        self._publisher.start_over()
+        self._follower = None
+
     def _attach(self, runner: StepRunner) -> None:
+        self._forget_versions()
         self._trainer.attach(runner, self._per_table)
         old, self.table_modules = self.table_modules, {}
         self._local_tables, self._raw_tables = {}, {}

@@ -8,6 +8,7 @@ from optplan.torchrec.layout_changes import CheckpointWarning
 from optplan.torchrec.planner import OptimalShardingPlanner
 from optplan.torchrec.profiling import profile_batches
 from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning
+from optplan.torchrec.served import serve
 from optplan.torchrec.sharded.shard import shard
 from optplan.torchrec.stock import stock_plan
 
@@ -20,6 +21,7 @@ __all__ = [
     "load_checkpoint",
     "profile_batches",
     "save_checkpoint",
+    "serve",
     "shard",
     "stock_plan",
     "to_sharding_plan",

@@ -53,6 +53,7 @@ class StepRunner:
         self.output_tables = {output.key: [output.table] for output in own}
         self.output_tables |= {name: [own[i].table for i in indices] for name, indices in outputs.concatenated.items()}
         chosen = compact_outputs(compact, routing)
+        self.compact_keys = tuple(routing.outputs[index].key for index in chosen)
         self.input_dist = InputDist(routing, outputs.concatenated, id_replicas, context.device, chosen)
         self.locator = Locator(routing, lookups, replicas.everyone, context.device)
         self.layouts = Layouts(routing, self.input_dist.routes, outputs)

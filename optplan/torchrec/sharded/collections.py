@@ -1,7 +1,7 @@
 """TorchRec's two collections, as views of the one runtime that has all of a model's tables."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -134,9 +134,7 @@ class ShardedSequences(ShardedCollection):
     @torch._disable_dynamo
     def forward(self, features: Any) -> dict[str, JaggedTensor | CompactJagged]:
         features = maybe_td_to_kjt(features, None)
-        vectors = self._look_up(features)
-        bags = _bags(features, {output.feature for output in self._outputs}, self._need_indices)
-        return {output.key: _jagged(vectors[output.name], *bags[output.feature]) for output in self._outputs}
+        return jagged_outputs(features, self._look_up(features), self._outputs, self._need_indices)
 
     def embedding_configs(self) -> list[Any]:
         return list(self.configs.values())
@@ -154,6 +152,14 @@ class ShardedSequences(ShardedCollection):
 def pooled_name(path: str) -> str:
     """The runtime's name for the values of a collection's `KeyedTensor`."""
     return f"the collection {path}".strip()
+
+
+def jagged_outputs(
+    features: Any, vectors: Mapping[str, Any], outputs: Sequence[Output], need_indices: bool
+) -> dict[str, JaggedTensor | CompactJagged]:
+    """What an `EmbeddingCollection` gives, from the runtime's outputs for these features."""
+    bags = _bags(features, {output.feature for output in outputs}, need_indices)
+    return {output.key: _jagged(vectors[output.name], *bags[output.feature]) for output in outputs}
 
 
 def _jagged(vectors: Tensor | CompactRows, lengths: Tensor, ids: Tensor | None) -> JaggedTensor | CompactJagged:

@@ -146,7 +146,7 @@ def _install(
         for path in filter(None, each.paths):
             model.set_submodule(path, collections[each.paths[0]])
     model = collections.get("", model)
-    model.sharded_tables = ShardedTables(lookups, fused_optimizer, collections)
+    model.sharded_tables = ShardedTables(model, lookups, fused_optimizer, collections)
     if not hasattr(model, "fused_optimizer"):
         model.fused_optimizer = fused_optimizer
     dense.place(model, runtime.device, ranks)

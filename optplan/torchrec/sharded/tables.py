@@ -1,12 +1,17 @@
 """Handles on a model's sharded tables: on all of them, or on those of one collection."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+from torch import nn
 from torch.distributed.algorithms import Joinable
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from optplan.analysis.difference import PlanDiff
+from optplan.models.common.enums import DataType
+from optplan.models.common.errors import OptplanError
 from optplan.models.common.text_files import FilePath
 from optplan.plan import Plan
 from optplan.runtime import ShardedEmbeddings
@@ -78,9 +83,20 @@ class ShardedTables(TablesHandle):
         collections: The module that stands for each collection, by its path.
     """
 
-    def __init__(self, lookups: SharedLookups, optimizer: KeyedFusedOptimizer, collections: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, lookups: SharedLookups, optimizer: KeyedFusedOptimizer, collections: Mapping[str, Any]
+    ) -> None:
         super().__init__(lookups, optimizer, list(collections))
-        self.collections = dict(collections)
+        self.collections, self._model = dict(collections), weakref.ref(model)
+
+    def publish(
+        self, folder: FilePath, dtype: DataType | str = "int8", full: bool = False, keep: int | None = None
+    ) -> int:
+        """`ShardedEmbeddings.publish`, with all the model's other weights and buffers, for `serve`."""
+        if (model := self._model()) is None:
+            raise OptplanError("the model is gone, so its dense weights cannot be published")
+        dense: Any = get_model_state_dict(model)  # whose keys do not name DDP's or the compiler's wrappers
+        return self.runtime.publish(folder, dtype, full, keep, dense=dense, concatenate={})
 
     def __repr__(self) -> str:
         return f"<ShardedTables of {list(self.collections)}, under {self.plan!r}>"

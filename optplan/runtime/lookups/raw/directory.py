@@ -79,6 +79,11 @@ class Directory:
             self.waiting.vacate(places[places != NOWHERE])
         return self._admit(new, pinned)
 
+    def evict(self, slots: Ints) -> None:
+        """Takes their ids from these slots, which are in use."""
+        self.rows.vacate(slots)
+        self._count(0, len(slots))
+
     def note_step(self) -> None:
         self.now += STEP - self.now % STEP
 
@@ -92,9 +97,7 @@ class Directory:
 
     def _expire(self, pinned: Flags) -> None:
         if self._max_age is not None and (oldest := self.now // STEP - self._max_age) > 0:
-            slots = self.rows.unused_since(oldest * STEP, self.now, pinned)
-            self.rows.vacate(slots)
-            self._count(0, len(slots))
+            self.evict(self.rows.unused_since(oldest * STEP, self.now, pinned))
 
     def _admit_due(self, ids: Ints, pinned: Flags, waiting: Residents) -> Ints:
         places = waiting.use(ids, self.now)

@@ -29,7 +29,7 @@ class RawLookup(Lookup):
     Each shard has one more row, of zeros, whose number stands for every id that has no row.
 
     Args:
-        make: Makes the lookup that has the rows.
+        make: Makes the lookup that has the rows, which is `inner`.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class RawLookup(Lookup):
             raise InvalidInput(
                 f"table {shard.table.name!r}: a rank maps at most {_MOST_SLOTS:,} raw ids; split it by rows"
             )
-        self._rows = make([replace(shard, rows=shard.rows + 1) for shard in shards])
+        self.inner = make([replace(shard, rows=shard.rows + 1) for shard in shards])
         self.directories = [Directory(s.rows, s.rows * waiting_per_row(s.table.rows), settings) for s in shards]
         self._pins = [np.zeros(shard.rows + 1, bool) for shard in shards]
         self._first_features = [0, *accumulate(len(shard.table.feature_names) for shard in shards)]
@@ -100,28 +100,28 @@ class RawLookup(Lookup):
     def start(self, shard: int, slots: Ints, initial_sum: float) -> None:
         """Gives these slots the first values of their ids."""
         if len(slots):
-            start_rows(self._rows, shard, slots, self.directories[shard].rows.map.ids[slots], initial_sum)
+            start_rows(self.inner, shard, slots, self.directories[shard].rows.map.ids[slots], initial_sum)
             if self.note_rows:
                 self.note_rows(shard, to_device(slots, self.context.device))
 
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
-        return self._rows.forward(bags, expected)
+        return self.inner.forward(bags, expected)
 
     def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
-        self._rows.update(bags, gradient, settings)
+        self.inner.update(bags, gradient, settings)
         self._clear_blank_rows()
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
-        return self._rows.read(shard, start, stop)
+        return self.inner.read(shard, start, stop)
 
     def write(self, shard: int, start: int, values: Sequence[Tensor]) -> None:
-        self._rows.write(shard, start, values)
+        self.inner.write(shard, start, values)
 
     def gather(self, shard: int, rows: Tensor) -> list[Tensor]:
-        return self._rows.gather(shard, rows)
+        return self.inner.gather(shard, rows)
 
     def scatter(self, shard: int, rows: Tensor, values: Sequence[Tensor]) -> None:
-        self._rows.scatter(shard, rows, values)
+        self.inner.scatter(shard, rows, values)
 
     def initialize(self, shard: int) -> None:
         """A row gets its first values with its id, and has zeros until then."""
@@ -130,7 +130,7 @@ class RawLookup(Lookup):
             self.write(shard, start, self._zeros(local, stop - start)[:1])
 
     def close(self) -> None:
-        self._rows.close()
+        self.inner.close()
 
     def _spans(self, bags: Bags) -> list[slice]:
         """Where each shard's ids are."""

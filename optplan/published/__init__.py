@@ -1,0 +1,1 @@
+"""The folder that `publish` writes: its versions and their indexes. It needs no torch."""
