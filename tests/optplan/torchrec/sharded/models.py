@@ -8,7 +8,6 @@ import torchrec
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
-from torchrec.models.dlrm import DLRM
 
 from optplan import Constraints, Topology, optimize
 from optplan.runtime.training.parameters import TableParameter
@@ -39,6 +38,8 @@ class Dlrm(nn.Module):
     """TorchRec's DLRM with its loss."""
 
     def __init__(self, device="cpu"):
+        from torchrec.models.dlrm import DLRM  # which in TorchRec 1.7 needs iopath
+
         super().__init__()
         configs = [EmbeddingBagConfig(*shape, name, feature_names=[name]) for name, shape in DLRM_SHAPES.items()]
         tables = EmbeddingBagCollection(configs, device=torch.device(device))
