@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats
-from optplan.solvers.bounds.pooled import solve_with_cuts
+from optplan.solvers.bounds.pooled import memory_is_roomy, solve_with_cuts
 from optplan.solvers.bounds.subsolver import Subsolver
 from optplan.solvers.heuristics.restarts import search_from_hint
 from optplan.solvers.presolve.reductions import Reduced
@@ -25,11 +25,11 @@ _WHOLE_FROM = (1 / 3, 1 / 8, 0)
 
 
 def solve_placed(subsolver: Subsolver, work: float, *, by_rank: bool) -> None:
-    """Solves without memory first, as memory often does not matter and far fewer candidates remain without it."""
+    """Solves without memory first where that is roomy, as far fewer candidates remain without it."""
     searcher = subsolver.searcher
     if len(searcher.problem.kind_count) > _MOST_HOST_VARIABLES:
         return
-    if not searcher.done and searcher.incumbent.assignment and len((reduced := searcher.reduced()).problem.capacity):
+    if not searcher.done and memory_is_roomy(searcher.incumbent) and len((reduced := searcher.reduced()).problem.capacity):
         finished = _climb(subsolver, without_memory(reduced), work, by_rank)
         if not (finished and by_rank):
             return

@@ -23,7 +23,7 @@ def solve_pooled(subsolver: Subsolver, work: float) -> Relaxation | None:
         return None
     reduced = searcher.reduced()
     is_large, incumbent, relaxation = len(reduced.problem.kind_count) > _FEW_KINDS, searcher.incumbent, None
-    relaxed = without_memory(reduced) if _memory_is_roomy(incumbent) else reduced
+    relaxed = without_memory(reduced) if memory_is_roomy(incumbent) else reduced
     solve_by_modules(searcher, relaxed, work if is_large else work / 4)
     if not (is_large or searcher.done):
         relaxation = subsolver.pooled_relaxation(reduced, incumbent.objective)
@@ -50,7 +50,7 @@ def solve_with_cuts(subsolver: Subsolver, relaxation: Relaxation, work: float, l
         before = bound
 
 
-def _memory_is_roomy(incumbent: Incumbent) -> bool:
+def memory_is_roomy(incumbent: Incumbent) -> bool:
     problem = incumbent.problem
     if incumbent.assignment is None:
         return False
