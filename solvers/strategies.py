@@ -57,12 +57,13 @@ def _run(
                 search_from_hint(searcher, hint)
             explore_and_restart(searcher, 0)
     with survived("the bound by patterns"):
-        is_rising = patterns.climb(0.25 * work)
-    if (
-        problem.ranks <= _FEW_RANKS
-        or len(problem.kind_count) <= _FEW_KINDS
-        or not searcher.incumbent.is_within(_WIDE_GAP)
-    ):
+        patterns.climb(0.05 * work)
+    if not searcher.incumbent.is_within(_WIDE_GAP):
+        with survived("the bound by ranks"):
+            solve_placed(ranks, 0.2 * work, by_rank=True)
+    with survived("the bound by patterns"):
+        is_rising = patterns.climb(0.2 * work)
+    if problem.ranks <= _FEW_RANKS or len(problem.kind_count) <= _FEW_KINDS:
         if counted and relaxation:
             with survived("the bound by counts"):
                 solve_counted(counted, relaxation, 0.15 * work)

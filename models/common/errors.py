@@ -26,6 +26,7 @@ class NoPlanFound(OptplanError):
     """The budget ran out before a plan, or a proof that there is none, was found."""
 
     exit_code = 4
+    lower_bound_ms = 0.0  # what the search did prove of the plans that it might have found
 
 
 class PlanMismatch(OptplanError):

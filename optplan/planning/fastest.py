@@ -56,10 +56,16 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
     if result.infeasible:
         holdings = holdings_of(run.model, encoded.splits) if run.uneven_rows else None
         raise Infeasible(why_infeasible(encoded, result.closest, holdings))
-    raise NoPlanFound(
+    raise _no_plan_found(run, encoded, result)
+
+
+def _no_plan_found(run: Run, encoded: Encoding, result: Result) -> NoPlanFound:
+    error = NoPlanFound(
         f"the {run.settings.solver} solver found no plan, and no proof that there is none"
         f"{how_close(encoded, result.closest)}. Allow more time or memory, or use the auto solver."
     )
+    error.lower_bound_ms = result.bound
+    return error
 
 
 def _with_fitted_rows(
@@ -81,15 +87,17 @@ def _with_fitted_rows(
         filling, has_none = fill(room.room, budget)
         if has_none and room.is_proof:
             raise Infeasible(why_infeasible(encoded, failed.closest, holdings, tried_all_rows=True))
-        if filling is None and failed.infeasible:  # unless the time ran out, other rows are unlikely to fit
-            return encoded, failed if has_none else replace(failed, bound=0.0)
+        if filling is None and failed.infeasible:
+            if has_none:
+                return encoded, failed
+            raise _no_plan_found(run, encoded, failed)  # the time ran out, and other rows may yet fit
         placements = list(room.decode(filling)) if filling else []
         begin += min(budget.spent, budget.work) / run.work
     wider, seconds = encode(run.model.offering_shards(placements)), run.seconds - seconds
     start = _completed(wider, nearest_assignment(wider, placements))
     result = run.solve(wider, begin, end, start)
-    if result.infeasible and placements:  # these row splits fail, but there seems to be room for others
-        result = replace(result, bound=0.0, closest=result.closest or start)
+    if result.infeasible and placements and not known:  # these row splits fail, but there seems to be room for others
+        raise _no_plan_found(run, wider, replace(result, closest=result.closest or start))
     later = (point._replace(seconds=point.seconds + failed.seconds + seconds) for point in result.history)
     return wider, replace(result, history=tuple(later))
 

@@ -66,7 +66,8 @@ class _Search:
             if replan:
                 raise
             self.errors[count] = error
-            self.bounds[count] = self.bounds[count] if isinstance(error, NoPlanFound) else math.inf
+            proved = error.lower_bound_ms if isinstance(error, NoPlanFound) else math.inf
+            self.bounds[count] = max(self.bounds[count], proved)
             return None
         except KeyboardInterrupt:
             if not self.plans:

@@ -28,7 +28,7 @@ _TRIALS_REMEMBERED = 20
 _HEADROOM = 1.3  # a length seldom grows by more from a node to its child
 _WIDE_GAP = 0.03
 _MEMORY_WEIGHT = 0.1  # a whole memory, against the objective
-_WORK_PER_NODE, _WORK_PER_OPERATION = 1.5e-4, 6e-10
+_WORK_PER_NODE, _WORK_PER_OPERATION = 2.2e-4, 7e-10
 _WHOLE = 1e-4
 _ROUNDING = 1e-9
 
