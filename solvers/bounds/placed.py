@@ -29,7 +29,11 @@ def solve_placed(subsolver: Subsolver, work: float, *, by_rank: bool) -> None:
     searcher = subsolver.searcher
     if len(searcher.problem.kind_count) > _MOST_HOST_VARIABLES:
         return
-    if not searcher.done and memory_is_roomy(searcher.incumbent) and len((reduced := searcher.reduced()).problem.capacity):
+    if (
+        not searcher.done
+        and memory_is_roomy(searcher.incumbent)
+        and len((reduced := searcher.reduced()).problem.capacity)
+    ):
         finished = _climb(subsolver, without_memory(reduced), work, by_rank)
         if not (finished and by_rank):
             return

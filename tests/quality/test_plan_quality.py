@@ -1,11 +1,10 @@
-"""Each solver on each shipped example, under a work limit: a worse plan or bound fails, and a slow machine does not."""
+"""Each solver on the shipped examples, a tight job and a skewed one, under a work limit, so that no clock decides."""
 
 import json
 
 import pytest
 
-from optplan import examples
-from tests.quality.update import PATH, SOLVERS, solve
+from tests.quality.update import JOBS, PATH, SOLVERS, solve
 
 KNOWN = json.loads(PATH.read_text())
 # Another processor or engine release rounds differently, and the search then takes another path.
@@ -13,7 +12,7 @@ PLAN_SLACK, BOUND_SLACK = 0.01, 0.02
 
 
 @pytest.mark.parametrize(("cost_model", "solver"), [(model, each) for model in SOLVERS for each in SOLVERS[model]])
-@pytest.mark.parametrize("example", examples.NAMES)
+@pytest.mark.parametrize("example", JOBS)
 def test_plans_and_bounds_are_as_good_as_recorded(example, cost_model, solver):
     known = KNOWN[cost_model][example]
     plan, best, recorded = solve(example, cost_model, solver), known["best_ms"], known[solver]

@@ -1,26 +1,46 @@
 """Updates `best_known.json`: `python -m tests.quality.update`. Delete a cost model's entries when its prices change."""
 
 import json
+from functools import partial
 from pathlib import Path
 
-from optplan import examples, optimize
+from optplan import Table, Topology, examples, optimize
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.profile import Profile
 from optplan.planning.comparison import ALL_SOLVERS
+from tests.solvers.tiny import sorted_by_frequency
 
 PATH = Path(__file__).with_name("best_known.json")
 SOLVERS = {"hardware": ALL_SOLVERS, "torchrec": ("greedy", "auto")}
 WORK_LIMIT = 1
 
 
+def tight_job():
+    """MLPerf's DLRM, where the tables take 94% of the memory."""
+    return examples.load("mlperf-dlrm").but(
+        topology=Topology.preset("a100", 16, hbm="14.4 GB", ddr=0, reserved_fraction=0)
+    )
+
+
+def skewed_job():
+    sizes = [(400_000_000, 100), (60_000_000, 30), (20_000_000, 10), (5_000_000, 3)]
+    tables = [Table(f"t{index}", rows, 128, pooling_factors=bag) for index, (rows, bag) in enumerate(sizes)]
+    return Job(Topology.preset("h100", 8), tables, batch_size=8192, profile=Profile(map(sorted_by_frequency, tables)))
+
+
+JOBS = {name: partial(examples.load, name) for name in examples.NAMES} | {"tight": tight_job, "skewed": skewed_job}
+
+
 def solve(example, cost_model, solver):
-    return optimize(examples.load(example), cost_model=cost_model, solver=solver, work_limit=WORK_LIMIT)
+    return optimize(JOBS[example](), cost_model=cost_model, solver=solver, work_limit=WORK_LIMIT)
 
 
 def main():
     known = json.loads(PATH.read_text())
     for cost_model, solvers in SOLVERS.items():
-        for example in examples.NAMES:
+        for example in JOBS:
             plans = {solver: solve(example, cost_model, solver) for solver in solvers}
-            longer = optimize(examples.load(example), cost_model=cost_model, time_limit=3)
+            longer = optimize(JOBS[example](), cost_model=cost_model, work_limit=3)
             earlier = known.setdefault(cost_model, {}).get(example, {}).get("best_ms", float("inf"))
             known[cost_model][example] = {
                 "best_ms": min(earlier, *(plan.critical_path_ms for plan in (*plans.values(), longer))),

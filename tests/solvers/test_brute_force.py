@@ -7,9 +7,9 @@ import pytest
 from optplan import Infeasible, NoPlanFound, optimize
 from optplan.models.sharding.splits import is_uneven
 from tests.solvers.conftest import HEURISTICS
-from tests.solvers.tiny import optimum, tiny_job
+from tests.solvers.tiny import UNEVEN_SEEDS, optimum, tiny_job
 
-SEEDS = range(40)
+SEEDS = [*range(32), *UNEVEN_SEEDS]
 
 
 @cache
@@ -30,7 +30,7 @@ def test_the_optimum_lies_between_bound_and_plan(solver, seed):
             plan = optimize(tiny_job(seed), solver=solver, work_limit=3)
             assert any(is_uneven(plan.job, placement) for placement in plan.placements)
         return
-    plan = optimize(tiny_job(seed), solver=solver, work_limit=3)
+    plan = optimize(tiny_job(seed), solver=solver, work_limit=3, gap_limit=0)
     assert plan.lower_bound_ms <= best * (1 + 1e-9)
     assert best <= plan.critical_path_ms * (1 + 1e-9)
     assert plan.status == "optimal" or solver in HEURISTICS

@@ -13,7 +13,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.sharding.splits import is_uneven
 from optplan.planning.plan_job import plan_job
 from optplan.solvers.control.settings import Settings
-from tests.solvers.test_small_inputs import cluster, gib_table, plan_for
+from tests.solvers.test_small_inputs import WHOLE, cluster, gib_table, plan_for
 
 FOUR_RANKS = Topology(4, hbm="40 GB", ddr=0)
 PINNED_AND_HUGE = [Table("pinned", 60_000_000, 128), Table("huge", 570_000_000, 32)]
@@ -24,6 +24,32 @@ def test_row_shards_go_round_a_pinned_table(solver):
     plan = optimize(FOUR_RANKS, PINNED_AND_HUGE, constraints=PIN, optimizer="sgd", solver=solver, work_limit=1)
     first, *others = plan["huge"].shards.rows
     assert first < min(others) / 5 and max(others) < 1.01 * min(others)
+    assert 0 < plan.lower_bound_ms <= plan.critical_path_ms
+
+
+def test_the_idle_table_is_the_one_that_goes_round():
+    tables = [Table("pinned", 40_000_000, 128), Table("busy", 200_000_000, 32, pooling_factors=200)]
+    tables.append(Table("idle", 450_000_000, 32))
+    by_rows = Constraints(sharding_types=["row_wise"])
+    limits = PIN | {"busy": by_rows, "idle": by_rows}
+    first, second = (
+        optimize(FOUR_RANKS, tables, constraints=limits, optimizer="sgd", work_limit=1, seed=seed) for seed in (0, 1)
+    )
+    assert first["busy"].shards.rows.max() < 1.02 * 50_000_000
+    assert first.critical_path_ms == pytest.approx(second.critical_path_ms, rel=1e-3)
+
+
+def test_running_out_of_time_for_other_rows_proves_nothing(monkeypatch):
+    monkeypatch.setattr("optplan.planning.fastest.pour", lambda *_: None)
+    monkeypatch.setattr("optplan.planning.fastest.fill", lambda *_: (None, False))
+    with pytest.raises(NoPlanFound):
+        optimize(FOUR_RANKS, PINNED_AND_HUGE, constraints=PIN, optimizer="sgd", work_limit=0.2)
+
+
+def test_a_number_of_replicas_without_a_plan_still_has_a_bound():
+    """With two replicas, three tables must share two ranks, which the greedy solver can neither do nor refute."""
+    tables = [gib_table(name, 3) for name in "abc"]
+    plan = plan_for(cluster(4, "5 GiB"), tables, constraints=WHOLE, replicas="auto", solver="greedy")
     assert 0 < plan.lower_bound_ms <= plan.critical_path_ms
 
 

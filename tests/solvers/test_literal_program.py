@@ -18,7 +18,7 @@ from optplan.solvers.program.formulation import Formulation
 from optplan.solvers.program.program import EngineLimits
 from tests.models.calibrations import calibrated, random_calibration
 from tests.solvers.test_brute_force import known_optimum
-from tests.solvers.tiny import tiny_job
+from tests.solvers.tiny import UNEVEN_SEEDS, tiny_job
 
 
 def optimum_of_file(path):
@@ -44,7 +44,7 @@ def fast_optimum(job, scale):
     return highs.solve(formulation.program, EngineLimits(10, 1e-7), lambda _: None).bound * scale
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(16), *UNEVEN_SEEDS])
 def test_both_programs_have_the_optimum_of_brute_force(seed, tmp_path):
     job, best = tiny_job(seed), known_optimum(seed)
     assert literal_optimum(job, tmp_path, ["lp", "mps"][seed % 2]) == pytest.approx(best, rel=1e-4)

@@ -24,10 +24,10 @@ from optplan.solvers.program.cuts import whole_unit_cuts
 from optplan.solvers.program.formulation import Formulation
 from optplan.solvers.program.program import EngineLimits
 from optplan.solvers.search.searcher import Searcher
-from tests.solvers.test_brute_force import known_optimum
+from tests.solvers.test_brute_force import SEEDS, known_optimum
 from tests.solvers.tiny import tiny_job
 
-FEASIBLE = [seed for seed in range(40) if known_optimum(seed) < math.inf]
+FEASIBLE = [seed for seed in SEEDS if known_optimum(seed) < math.inf]
 WHOLE = {"*": Constraints(sharding_types=["table_wise"], compute_kernels=["fused"])}
 
 

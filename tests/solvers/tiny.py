@@ -13,6 +13,7 @@ from optplan.models.costs.pricing import rank_loads
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.split_loads import uneven_split
 from optplan.models.inputs.job import Job
+from optplan.models.inputs.profile import Profile, TableProfile
 from optplan.models.sharding.candidates import splits_of
 from optplan.models.sharding.legality import check_legal
 from optplan.models.sharding.splits import make_shards, row_shards, span_of
@@ -28,7 +29,39 @@ class Overlapped(PerfModel):
         return {"compute": shard.fwd_compute + shard.bwd_compute, "comms": penalty * shard.fwd_comms + shard.bwd_comms}
 
 
+UNEVEN_SEEDS = range(1000, 1008)
+
+
+def sorted_by_frequency(table):
+    """A profile by Zipf's law, with the busiest rows first."""
+    edges = np.unique(np.geomspace(1, table.rows + 1, 60).round().astype(int) - 1)
+    below = 1 - (1.0 + edges) ** -0.05
+    return TableProfile(table.name, table.rows, row_edges=edges.tolist(), id_shares=(below / below[-1]).tolist())
+
+
+def uneven_job(seed):
+    """Two tables whose columns do not divide evenly, and one whose ids are skewed."""
+    rng = random.Random(seed)
+    world, local = rng.choice([(2, 2), (3, 3), (4, 2)])
+    sizes = [(30_000, 100), (rng.choice([9_000, 30_000]), rng.choice([68, 100])), (40_000, 32)]
+    tables = [Table(f"t{i}", *size, pooling_factors=rng.choice([2, 30, 80])) for i, size in enumerate(sizes)]
+    kinds = [[rng.choice(["column_wise", "table_column_wise", "grid_shard"])], ["column_wise"], ["row_wise"]]
+    hbm = int(sum(rows * dim * 4 + 4e5 for rows, dim in sizes) / world * rng.choice([1.5, 2, 8]))
+    topology = Topology(world, local_world_size=local, hbm=hbm, ddr=0, reserved_fraction=0)
+    slow = {key: value / 100 for key, value in vars(topology).items() if key.endswith("bandwidth")}
+    return Job(
+        replace(topology, **slow, warn=False),
+        tables,
+        batch_size=64,
+        optimizer="sgd",
+        constraints={table.name: Constraints(sharding_types=each) for table, each in zip(tables, kinds, strict=True)},
+        profile=Profile([sorted_by_frequency(tables[-1])]),
+    )
+
+
 def tiny_job(seed):
+    if seed in UNEVEN_SEEDS:
+        return uneven_job(seed)
     rng = random.Random(seed)
     world, local = rng.choice([(2, 2), (2, 1), (3, 3), (4, 2), (4, 2)])
     tables, constraints = [], {}
@@ -77,7 +110,9 @@ def placements_of(job, table):
     """Every split of a table, even those that the planner drops as redundant, on every choice of ranks."""
     index, topology = job.table_index[table.name], job.replica
     alone = Job(topology, [table], constraints={table.name: job.constraints_of(table.name)})
-    for split in splits_of(job, table, job.constraints_of(table.name), cost_model_of(job).tries_distinct_rows):
+    model = cost_model_of(job)
+    usual = splits_of(job, table, job.constraints_of(table.name), model.tries_distinct_rows)
+    for split in dict.fromkeys(usual + model.offered_splits()[index]):
         places = range(0, topology.world_size, span_of(split.sharding_type, topology))
         for starts in itertools.product(places, repeat=table.dim // split.width):
             if split.row_weights:
