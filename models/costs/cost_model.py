@@ -72,7 +72,7 @@ class CostModel(ABC):
 
     def common_bytes(self) -> int:
         """What every rank needs of its fast memory under any plan, for the outputs of its own batch."""
-        return 0 if self.is_torchrecs else int(runtime_of(self.job).common_bytes(self.job, self.table_columns).sum())
+        return 0 if self.is_torchrecs else int(runtime_of(self.job).common_bytes(self.job, self.table_columns))
 
     def room(self, memory: Memory) -> Ints:
         """The bytes that are left for shards on each rank of a replica. They are negative where nothing can fit."""

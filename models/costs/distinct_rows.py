@@ -7,20 +7,19 @@ from dataclasses import replace
 
 from optplan.models.common.enums import ComputeKernel, Exchange, ShardingType
 from optplan.models.costs import hardware_model as hardware
-from optplan.models.costs.shard_batch import ShardBatch, TableColumns
+from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.step.perf_models import ShardTimes
 
 
-def asking_times(batch: ShardBatch, tables: TableColumns) -> ShardTimes:
+def asking_times(batch: ShardBatch) -> ShardTimes:
     """The work is that of a lookup in a local table. Each shard bears its part of the table's area.
 
     A compact table's rows are handed over as they are.
     """
-    shards, tables = batch.shards, tables.take(batch.shards.table)
+    shards, tables = batch.shards, batch.own_tables
     whole = replace(shards, first_row=0 * shards.rows, rows=tables.rows, width=tables.dim)
-    local = ShardBatch(
-        batch.job, batch.module, ShardingType.DATA_PARALLEL, ComputeKernel.FUSED, Exchange.OUTPUTS, whole, tables
-    )
+    kind = ShardingType.DATA_PARALLEL, ComputeKernel.FUSED, Exchange.OUTPUTS
+    local = ShardBatch(batch.job, batch.module, *kind, whole, tables, tables)
     ms = 1000 * (shards.rows / tables.rows) * (shards.width / tables.dim)
     expanding = ms * ~tables.compact
     return batch.times(

@@ -57,7 +57,7 @@ def batch_loads(model: CostModel, shards: ShardColumns) -> Iterator[BatchLoads]:
         fixed = {setup: of_setup(times) for setup, times in model.fixed_times(batch).items()}
         # Neither TorchRec's formulas nor a calibration cover these two, so every model has the same for them.
         if batch.exchange is Exchange.DISTINCT_ROWS:
-            shared.append(asking_times(batch, model.table_columns))
+            shared.append(asking_times(batch))
             fixed[*runtime_of(job).scope(batch), batch.exchange] = of_setup(asking_setup(batch))
         if job.replica_count > 1:
             fixed["replicas",] = phases(batch.times(1, input_dist=replicas.agreement_ms(job)))

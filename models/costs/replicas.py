@@ -5,12 +5,15 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.common.enums import Optimizer, ShardingType
 from optplan.models.costs import collectives, wire
-from optplan.models.costs.memory import STATES_PER_WEIGHT
-from optplan.models.costs.shard_batch import ShardBatch
+from optplan.models.costs.memory import DENSE_GRADIENT_BYTES, STATES_PER_WEIGHT
+from optplan.models.costs.shard_batch import ShardBatch, TableColumns
 from optplan.models.inputs.job import Job
 
 _PASSES = 4  # the rows are gathered into a buffer, and scattered back
 _CALLS = 3  # two say how many rows were touched and which, and one sums them
+_COPIES = 2.5  # of a block of rows: itself, what the all-reduce receives, and the piece that is being gathered
+_LISTED_ID_BYTES = 40  # with the work of dropping its repeats
+MOST_LISTED_IDS = 2**22  # beyond this many, and twice those that were distinct, the runtime's lists lose their repeats
 
 
 def averages(job: Job) -> bool:
@@ -44,6 +47,30 @@ def averaged_bytes(batch: ShardBatch) -> tuple[Floats, Floats]:
     is_whole |= batch.sharding_type is ShardingType.DATA_PARALLEL
     summed, listed = np.where(is_whole, rows, touched) * row_bytes, np.where(is_whole, 0, own) * wire.id_bytes(job)
     return summed / job.sync_every, listed / job.sync_every
+
+
+def held_bytes(batch: ShardBatch) -> Floats | float:
+    """The memory for each shard's touched ids, and for its rows unless they fill whole blocks on the average rank."""
+    job = batch.job
+    if not averages(job):
+        return 0.0
+    rows = 0.0 if _fills_blocks(job) else np.minimum(averaged_bytes(batch)[0] * job.sync_every, DENSE_GRADIENT_BYTES)
+    listed = np.minimum(batch.ids * job.sync_every, batch.ids + 2 * batch.distinct_rows(batch.senders * job.sync_every))
+    return _COPIES * rows + _LISTED_ID_BYTES * listed * (batch.sharding_type is not ShardingType.DATA_PARALLEL)
+
+
+def common_bytes(job: Job, tables: TableColumns) -> float:
+    """The memory for one whole block, and for the repeats among the listed ids."""
+    if not averages(job):
+        return 0.0
+    repeats = min(float(tables.ids.sum()) * (job.sync_every - 1), MOST_LISTED_IDS)
+    return _COPIES * DENSE_GRADIENT_BYTES * _fills_blocks(job) + _LISTED_ID_BYTES * repeats
+
+
+def _fills_blocks(job: Job) -> bool:
+    """A batch of each replica alone touches this much, and no table is averaged in less than it touches."""
+    widths = np.array([table.dim for table in job.tables])
+    return bool(job.distinct_ids @ widths * wire.FP32_BYTES >= DENSE_GRADIENT_BYTES)
 
 
 def sync_ms(batch: ShardBatch) -> Floats:

@@ -50,8 +50,8 @@ class RuntimeModel(ABC):
     def memory(self, batch: ShardBatch) -> ShardMemory: ...
 
     @abstractmethod
-    def common_bytes(self, job: Job, tables: TableColumns) -> Floats:
-        """What every rank needs of its fast memory for each table, however that is sharded."""
+    def common_bytes(self, job: Job, tables: TableColumns) -> float:
+        """What every rank needs of its fast memory, however the tables are sharded."""
 
     @abstractmethod
     def rings(self, batch: ShardBatch) -> bool:
@@ -87,7 +87,7 @@ class _Optplan(RuntimeModel):
     def memory(self, batch: ShardBatch) -> ShardMemory:
         return shard_memory(batch, buffers.held_bytes(batch))._replace(shared=np.ceil(buffers.shared_bytes(batch)))
 
-    def common_bytes(self, job: Job, tables: TableColumns) -> Floats:
+    def common_bytes(self, job: Job, tables: TableColumns) -> float:
         return buffers.common_bytes(job, tables)
 
     def rings(self, batch: ShardBatch) -> bool:
@@ -126,9 +126,9 @@ class _TorchRec(RuntimeModel):
         outputs = batch.vectors * batch.padded_width * wire.FP32_BYTES
         return shard_memory(batch, batch.ids * ID_BYTES + outputs + dense_gradient_bytes(batch))
 
-    def common_bytes(self, job: Job, tables: TableColumns) -> Floats:
+    def common_bytes(self, job: Job, tables: TableColumns) -> float:
         """The outputs that the user gets, and their gradients."""
-        return buffers.output_bytes(tables) * (1 if job.inference else 2)
+        return float(buffers.output_bytes(tables).sum()) * (1 if job.inference else 2)
 
     def rings(self, batch: ShardBatch) -> bool:
         return batch.sends_sums and batch.sharding_type is ShardingType.ROW_WISE

@@ -41,6 +41,7 @@ class TableColumns(Columns):
     distinct: Floats
     may_ask_any_holder: Flags
     raw: Flags
+    padded_bags: Floats  # a TBE pads each feature to the largest batch among its tables
 
     @classmethod
     def of(cls, job: Job) -> "TableColumns":
@@ -56,7 +57,18 @@ class TableColumns(Columns):
             asking = is_compact(job, table), distinct, may_ask_any_holder(job, table)
             rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), *asking, table.is_raw
             rows.append((module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, *rest))
-        return cls(*map(np.array, zip(*rows, strict=True)))
+        columns = list(map(np.array, zip(*rows, strict=True)))
+        return cls(*columns, _padded_bags(job))
+
+
+def _padded_bags(job: Job) -> Floats:
+    """Pooled tables whose largest batches are within an octave may share a TBE."""
+    most = np.array([max(np.multiply(t.feature_batch_sizes(job.batch_size), t.num_poolings)) for t in job.tables])
+    most *= [not table.is_sequence for table in job.tables]
+    _, octave = np.unique(np.round(np.log2(np.maximum(most, 1) / job.batch_size)), return_inverse=True)
+    largest = np.zeros(len(most))
+    np.maximum.at(largest, octave, most)
+    return largest[octave] * [len(table.feature_names) for table in job.tables]
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ class ShardBatch:
     """Shards of one module, sharding type, kernel, exchange and optimizer, all pooled or all not.
 
     `tables` has each one's table. A shard that sends distinct rows neither pools nor weights them, so here its table
-    is a sequence table.
+    is a sequence table. `own_tables` has them as their consumers see them.
     """
 
     job: Job
@@ -90,6 +102,7 @@ class ShardBatch:
     exchange: Exchange
     shards: ShardColumns
     tables: TableColumns
+    own_tables: TableColumns
 
     @property
     def collective(self) -> tuple[str, ShardingType]:
@@ -166,10 +179,11 @@ def batches(job: Job, shards: ShardColumns, tables: TableColumns | None = None) 
     for index in np.split(order, np.flatnonzero(np.diff(key[order])) + 1):
         some = shards.take(index)
         names = job.tables[some.table[0]].module, SHARDING_TYPES[some.sharding_type[0]], KERNELS[some.kernel[0]]
-        exchange, own = EXCHANGES[some.exchange[0]], tables.take(some.table)
+        exchange = EXCHANGES[some.exchange[0]]
+        held = own = tables.take(some.table)
         if exchange is Exchange.DISTINCT_ROWS:
-            own = replace(own, pooled=own.pooled & False, weighted=own.weighted & False, bags=0 * own.bags)
-        yield index, ShardBatch(job, *names, exchange, some, own)
+            held = replace(own, pooled=own.pooled & False, weighted=own.weighted & False, bags=0 * own.bags)
+        yield index, ShardBatch(job, *names, exchange, some, held, own)
 
 
 def shard_columns(job: Job, placements: Sequence[Placement]) -> tuple[Ints, ShardColumns]:

@@ -1,0 +1,16 @@
+"""A step's measured peak, against the plan's estimate. `benchmarks/memory_estimate.py` tries more and larger jobs."""
+
+import sys
+
+import pytest
+
+from optplan.measure.step_memory import buffer_ratios, random_plan, step_peak
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 5, 7, 10, 11, 13, 14])
+def test_the_peak_is_at_most_the_estimate_and_not_far_below(on_ranks, seed):
+    plan = random_plan(seed, world_size=2, mebibytes=40)
+    ratios, of_fullest = buffer_ratios(plan, on_ranks(2, step_peak, plan))
+    assert max(ratios) <= 1 and of_fullest >= 2 / 3
