@@ -18,7 +18,7 @@ from optplan.models.inputs.topology import Topology
 # Bytes for each id or bag, of this step's batch and the prefetched one together.
 _OWN_ID, _DISTINCT_ID, _WEIGHT, _BAG = 40, 40, 12, 24
 _HELD_ID, _SPLIT_ID, _HELD_ROW_ID = 16, 8, 32  # the last two come on top for a row split, and for unpooled rows
-_DENSE_COPIES = 2.25  # the gradient, what the all-reduce receives, and the rows that are being updated
+_DENSE_COPIES = 2  # the gradient, and what the all-reduce receives
 _COMMON_COPIES = 3  # of its outputs every rank has room for: themselves, their gradient, and what arrives or leaves
 _MARGIN = 1.03  # batches vary around their mean
 _IDLE_BYTES = 56 * 2**20  # on a CPU, malloc and the runtime keep up to this much that was freed

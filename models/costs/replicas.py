@@ -11,9 +11,9 @@ from optplan.models.inputs.job import Job
 
 _PASSES = 4  # the rows are gathered into a buffer, and scattered back
 _CALLS = 3  # two say how many rows were touched and which, and one sums them
-_COPIES = 2.5  # of a block of rows: itself, what the all-reduce receives, and the piece that is being gathered
-_LISTED_ID_BYTES = 40  # with the work of dropping its repeats
-MOST_LISTED_IDS = 2**22  # beyond this many, and twice those that were distinct, the runtime's lists lose their repeats
+_COPIES = 2.125  # of a block of rows: itself, what the all-reduce receives, and the piece that is being gathered
+_LISTED_ID_BYTES = 28  # with the work of dropping its repeats
+_MOST_LISTED_IDS = 2**22  # beyond this many, and twice those that were distinct, the lists lose their repeats
 
 
 def averages(job: Job) -> bool:
@@ -63,7 +63,7 @@ def common_bytes(job: Job, tables: TableColumns) -> float:
     """The memory for one whole block, and for the repeats among the listed ids."""
     if not averages(job):
         return 0.0
-    repeats = min(float(tables.ids.sum()) * (job.sync_every - 1), MOST_LISTED_IDS)
+    repeats = min(float(tables.ids.sum()) * (job.sync_every - 1), _MOST_LISTED_IDS)
     return _COPIES * DENSE_GRADIENT_BYTES * _fills_blocks(job) + _LISTED_ID_BYTES * repeats
 
 
