@@ -51,7 +51,7 @@ def test_both_programs_have_the_optimum_of_brute_force(seed, tmp_path):
     assert fast_optimum(job, min(best, 1)) == pytest.approx(best, rel=1e-4)
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 7])
+@pytest.mark.parametrize("seed", [0, 2, 3, 5, 7, 8])
 def test_both_programs_pay_for_each_collective_once(seed, tmp_path):
     job = calibrated(tiny_job(seed).naming(None), random_calibration(seed))
     assert encode(cost_model_of(job)).problem.setup_cost.all()
