@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, softplus
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
 
 from optplan import Placement, Plan, ShardingType, Topology, examples
 from optplan.measure.peak import peak_growth
@@ -35,7 +34,7 @@ from optplan.torchrec import JobModel, to_sharding_plan
 LookUp = Callable[[KeyedJaggedTensor], Mapping[str, Tensor | CompactRows]]
 
 ROWS_SCALE, FEWEST_ROWS, RATE = 1 / 4000, 4000, 0.01
-SIDES = ["optplan, compact", "optplan, expanded", "TorchRec", "TorchRec, `use_index_dedup`"]
+SIDES = ["optplan, compact", "optplan, expanded", "TorchRec"]
 
 
 def twin_plan(batch_size: int, exchange: str) -> Plan:
@@ -82,8 +81,9 @@ class Model(nn.Module):
         self(KeyedJaggedTensor(batch.keys(), batch.values(), lengths=batch.lengths())).backward()
 
 
-def torchrec_look_up(plan: Plan, deduplicates: bool) -> LookUp:
-    model, sharders = JobModel(plan.job, RATE), [EmbeddingCollectionSharder(use_index_dedup=deduplicates)]
+def torchrec_look_up(plan: Plan) -> LookUp:
+    """Its `use_index_dedup` has no operator for the CPU, and would expand the rows as well."""
+    model, sharders = JobModel(plan.job, RATE), JobModel.sharders()
     sharding = to_sharding_plan(plan, model, sharders)
     sharded = DistributedModelParallel(model, device=torch.device("cpu"), plan=sharding, sharders=sharders)
     return lambda batch: {key: each.values() for part in sharded(batch).values() for key, each in part.items()}
@@ -97,7 +97,7 @@ def measure(args: argparse.Namespace) -> tuple[list[float], list[int], list[floa
     ours, theirs = (twin_plan(args.batch_size, exchange) for exchange in ("distinct_rows", "outputs"))
     histories = [name for table in ours.job.tables for name in table.feature_names if name.endswith("history")]
     embeddings = [ShardedEmbeddings(ours, RATE, compact=names) for names in (histories, [])]
-    look_ups = [*embeddings, *(torchrec_look_up(theirs, deduplicates) for deduplicates in (False, True))]
+    look_ups = [*embeddings, torchrec_look_up(theirs)]
     models = [Model(look_up, ours.job.tables[0].dim) for look_up in look_ups]
     first, *batches = (twin_batch(ours, args.distinct, 2 * step + dist.get_rank()) for step in range(1 + args.steps))
 

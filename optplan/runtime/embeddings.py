@@ -74,6 +74,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         weights: Whole tables to start from, by name. A rank reads only its shards, so they may be memory-mapped.
         per_table: Settings by a table's name or a glob. Field by field, a later glob wins, and a name wins over all.
         concatenate: Lists of pooled outputs, by any names. Each list comes as one `[samples, total width]` tensor.
+        compact: Sequence features or outputs that come as `CompactRows`. By default, those of the compact tables.
         storage_dir: Where `key_value` tables keep their rows.
         process_group: By default the default group, or none for one rank.
         device: By default the current GPU, if the plan is for CUDA and the group can reach one, and else the CPU.
@@ -191,7 +192,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self._trainer.set_learning_rate(value, module)
 
     @torch._disable_dynamo
-    def forward(self, batch: Any) -> dict[str, Tensor]:
+    def forward(self, batch: Any) -> dict[str, Any]:
         """Looks up a `Batch` or a `KeyedJaggedTensor`.
 
         Each feature gets an FP32 tensor of `[bags, dim]`, or of `[ids, dim]` from a sequence table. A feature that
@@ -200,7 +201,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         return self.look_up(batch)
 
     @torch._disable_dynamo  # sizes depend on the data, so `torch.compile` breaks its graph here
-    def look_up(self, batch: Any, tables: Collection[str] | None = None) -> dict[str, Tensor]:
+    def look_up(self, batch: Any, tables: Collection[str] | None = None) -> dict[str, Any]:
         """A forward of only these tables. The batch needs only their features, and gets only their outputs."""
         if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels cannot be reached
             with torch.inference_mode(False), torch.no_grad():

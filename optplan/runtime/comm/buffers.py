@@ -2,19 +2,19 @@
 
 import math
 import mmap
-import sys
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optplan.runtime.comm.tensors import mapped
+
 _SMALLEST = 2**18  # bytes; malloc keeps smaller buffers itself
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, so that batches which vary a little share buffers
 _SMALL_STEP = 2**26  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
-_NOTHING = torch.empty(0)
+_NOTHING = torch.empty(0, device="cpu")
 
 
 class Buffers:
@@ -36,7 +36,7 @@ class Buffers:
         buffer = self._reuse(capacity)
         if buffer is None:
             self.make_room(capacity)
-            buffer, self._bytes = _mapped(capacity), self._bytes + capacity
+            buffer, self._bytes = mapped(capacity), self._bytes + capacity
         lease = np.frombuffer(buffer, np.uint8, size)
         weakref.finalize(lease, self._give_back, buffer)
         flat = torch.frombuffer(lease, dtype=dtype)
@@ -64,15 +64,6 @@ class Buffers:
 
     def _give_back(self, buffer: mmap.mmap) -> None:
         self._returned.append(buffer)
-
-
-def _mapped(size: int) -> mmap.mmap:
-    """Memory that goes back to the system when it is freed. malloc would keep blocks of up to 32 MiB."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with suppress(OSError):  # the kernel has no huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def release(tensor: Tensor) -> None:

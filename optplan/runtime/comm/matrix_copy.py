@@ -52,7 +52,7 @@ class MatrixCopy:
         rows: Ints,
         widths: Ints,
         adds: Flags | None = None,
-        by_row: Sequence[Ints] | None = None,
+        by_row: tuple[Ints, Ints] | Ints | None = None,
     ) -> None:
         zeros = np.zeros(len(rows), np.int64)
         extras = zeros if adds is None else adds, *((zeros, zeros) if by_row is None else by_row)

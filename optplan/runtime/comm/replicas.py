@@ -32,7 +32,18 @@ class Replicas(NamedTuple):
         """Whether the value is true on every rank. It takes two small exchanges, and none among all ranks."""
         if self.everyone.size == 1:
             return bool(value)
-        objections = torch.ones(1, dtype=torch.uint8, device=device).mul_(value == 0)
+        if device.type == "cpu":  # where torch's small operations would cost as much as the exchanges
+            for ranks in (self.within, self.across):
+                if ranks.size > 1:
+                    sent, ones = (
+                        torch.full([ranks.size], bool(value), dtype=torch.uint8, device=device),
+                        [1] * ranks.size,
+                    )
+                    ranks.all_to_all(votes := torch.empty_like(sent), sent, ones, ones).wait()
+                    value = all(votes.tolist())
+            return bool(value)
+        objects = value.logical_not() if isinstance(value, torch.Tensor) else torch.full([], not value, device=device)
+        objections = objects.view(1).view(torch.uint8)
         return not self.across.largest(self.within.largest(objections)).item()
 
     def close(self) -> None:

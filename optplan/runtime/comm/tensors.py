@@ -1,7 +1,10 @@
 """Small operations on tensors that work alike on every device."""
 
 import math
+import mmap
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import fbgemm_gpu  # noqa: F401  (registers torch.ops.fbgemm)
@@ -12,7 +15,7 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import compiled
 
-_HUGE_PAGE_BYTES = 2**22  # NumPy asks Linux for huge pages from this size up; torch never does
+_HUGE_PAGE_BYTES = 2**21
 _LONGEST_SEGMENT = 1024  # FBGEMM gives a segment 64 threads on CUDA, so a longer one is cut into pieces
 _UPLOADS = 32  # more than a step makes
 
@@ -24,9 +27,16 @@ def empty(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64  # rows should not straddle cache lines
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+    return torch.frombuffer(mapped(size), dtype=dtype).view(shape)
+
+
+def mapped(size: int) -> mmap.mmap:
+    """Memory that goes back to the system when it is freed. malloc would keep blocks of up to 32 MiB."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -59,7 +69,7 @@ def gather_segments(values: Tensor, sizes: Ints, order: Ints, upload: Upload | N
     if start >= 0:
         return values if total == len(values) else values.narrow(0, start, total)
     if values.is_cpu:
-        gathered = values.new_empty(total)
+        gathered = empty([total], values.device, values.dtype)
         _gather(values.numpy().view(np.uint8), sizes * values.itemsize, order, gathered.numpy().view(np.uint8))
         return gathered
     pieces, chosen = _in_pieces(sizes, order)
@@ -84,7 +94,7 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device)
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     if isinstance(values, Tensor):
         pinned.copy_(values)
     else:

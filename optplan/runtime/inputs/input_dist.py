@@ -131,7 +131,8 @@ class InputDist:
         self, given: Any, is_prefetch: bool = False, tables: Collection[str] | None = None
     ) -> tuple[Inputs | BadBatch, bool]:
         """Also returns whether any rank's call is a prefetch. If `tables` names some, the others get no bags."""
-        routes, flags, inverses = self.routes, _PREFETCHED * is_prefetch, {}
+        routes, flags = self.routes, _PREFETCHED * is_prefetch
+        inverses: dict[int, Tensor] = {}
         try:
             batch = self._checker.check(given, tables)
             expansions = expansions_of(batch, self._routing)
@@ -190,8 +191,8 @@ class InputDist:
         self, batch: CheckedBatch, buckets: Sequence[Buckets], counts: Sequence[Ints], headers: Ints
     ) -> tuple[Tensor, Ints]:
         """Returns the segments of `IdRoutes.lookup_order`, and the size of every segment and then a zero."""
-        routes, parts = self.routes, (batch, *buckets)
-        of_ids = [batch.counts, *counts]
+        parts: list[CheckedBatch | Buckets] = [batch, *buckets]
+        routes, of_ids = self.routes, [batch.counts, *counts]
         of_weights = [sizes * (part.weights is not None) for part, sizes in zip(parts, of_ids, strict=True)]
         arriving = headers[:, routes.size_columns] * self._peers[:, None]
         sizes = np.concatenate(
@@ -207,14 +208,14 @@ class InputDist:
         if self._has_peers:
             outgoing = place[routes.outgoing]
             sent = np.diff(starts_of(sizes[outgoing])[routes.first_outgoing]).tolist()
-            self._ranks.all_to_all(
-                incoming, gather_segments(buffer, sizes, outgoing, self._upload), received, sent
-            ).wait()
+            leaving = gather_segments(buffer, sizes, outgoing, self._upload)
+            self._ranks.all_to_all(incoming, leaving, received, sent).wait()
         return gather_segments(buffer, sizes, place[routes.lookup_order], self._upload), sizes[place]
 
     def _order(self, buckets: Sequence[Buckets], counts: Sequence[Ints]) -> tuple[list[Ints], Tensor | None]:
         """A sequence's vectors arrive by holder. Returns where each source starts in their order, and that order."""
-        firsts, parts = [np.zeros(len(self._routing.outputs), np.int64)], []
+        firsts = [np.zeros(len(self._routing.outputs), np.int64)]
+        parts: list[Tensor] = []
         for split, bucket, sizes in zip(self.routes.row_splits, buckets, counts, strict=False):
             firsts.append((sum(map(len, parts)) + starts_of(sizes)[:-1]) * split.is_sequence)
             if split.is_sequence and bucket.origins is not None:

@@ -27,16 +27,17 @@ class LookupBags:
         """`by_segment` has the size of each segment, and `vectors` the number that each held feature makes."""
         routes, counts, bags = self._routes, by_segment[self._routes.id_segments].sum(1), {}
         sizes = np.diff(starts_of(by_segment[routes.lookup_order])[routes.lookup_starts]).tolist()
-        arrays = iter(gathered.split_with_sizes(sizes))
+        # CUDA numbers all tables' rows as one, and FBGEMM's sum of 32-bit lengths would wrap around silently.
+        wide = gathered if gathered.is_cpu and len(gathered) < 2**31 else gathered.long()
+        parts = gathered.split_with_sizes(sizes)
+        arrays = zip(parts, parts if wide is gathered else wide.split_with_sizes(sizes), strict=True)
         for kind, names, held in self._lookups:
-            fields = {name: next(arrays) for name in names}
+            fields = {name: next(arrays)[name is not Field.WEIGHTS] for name in names}
             ids, weights = fields[Field.IDS], fields.get(Field.WEIGHTS)
-            if ids.numel() >= 2**31:  # FBGEMM's sum of 32-bit lengths would wrap around silently
-                ids = ids.long()
             if kind.is_sequence:
                 offsets = to_device(starts_of(counts[held]), ids.device).to(ids.dtype)
             else:
-                offsets = self._with_empty_bags(kind, offsets_of(fields[Field.LENGTHS].to(ids.dtype)), vectors[held])
+                offsets = self._with_empty_bags(kind, offsets_of(fields[Field.LENGTHS]), vectors[held])
             bags[kind] = Bags(
                 ids, offsets, counts[held], None if weights is None else weights.view(self._weight_type).float()
             )

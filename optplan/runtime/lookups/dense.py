@@ -14,7 +14,8 @@ from torch import Tensor
 from optplan.models.common.enums import DataType, Optimizer
 from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
 from optplan.models.inputs.table import Table
-from optplan.runtime.comm.tensors import empty, starts_of
+from optplan.runtime.comm.buffers import Buffers
+from optplan.runtime.comm.tensors import starts_of
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, padded, row_chunks
 from optplan.runtime.lookups.fused import FusedLookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
@@ -54,6 +55,7 @@ class DenseLookup(TbeLookup):
         )
         self._weights = self.tbe.weights.data.zero_().to(TORCH_TYPES[shards[0].table.dtype])
         del self.tbe.weights
+        self._buffers = Buffers(context.device)
         heights, widths = np.array(self.shapes).T
         starts = starts_of(heights * widths)
         self._features = np.column_stack([starts[:-1], starts[1:], widths])[self.feature_table_map]
@@ -90,7 +92,7 @@ class DenseLookup(TbeLookup):
 
     def _whole_gradient(self, ready: Bags, gradient: Tensor) -> Tensor:
         if gradient.is_cpu:
-            totals, ids, offsets = empty(self._weights.shape, gradient.device), ready.ids.numpy(), ready.offsets.numpy()
+            totals, ids, offsets = self._buffers.take(self._weights.shape), ready.ids.numpy(), ready.offsets.numpy()
             weights = NO_WEIGHTS if ready.weights is None else ready.weights.numpy()
             table_gradients(totals.numpy(), self._features, ids, offsets, weights, gradient.numpy())
             return totals

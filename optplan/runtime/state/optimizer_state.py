@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from optplan.models.common.errors import InvalidInput
 from optplan.runtime.state.full_state_dict import gather_in_full_state_dicts
 from optplan.runtime.state.live import STEP, live_tensor
+from optplan.runtime.state.table_state import state_names, weight_type
 from optplan.runtime.state.table_tensor import TableTensor
 from optplan.runtime.training.optimizers import FusedOptimizer
 from optplan.runtime.training.parameters import TableParameter
@@ -29,8 +30,8 @@ class TableState(MutableMapping[str, TableTensor]):
         self._parameter = parameter
 
     def values_by_key(self) -> dict[str, str]:
-        table = self._parameter.owner.local_table(self._parameter.table_name)
-        return {name: name for name in (STEP, *table.states)} if table.states or table.dtype == torch.float16 else {}
+        states, is_half = _kept_for(self._parameter)
+        return {name: name for name in (STEP, *states)} if states or is_half else {}
 
     def __getitem__(self, key: str) -> TableTensor:
         return live_tensor(self._parameter, self.values_by_key()[key], self.is_flat)
@@ -60,8 +61,8 @@ class FusedState(TableState):
         self._label = label
 
     def values_by_key(self) -> dict[str, str]:
-        table = self._parameter.owner.local_table(self._parameter.table_name)
-        names = [*table.states, STEP] if "exp_avg" in table.states or table.dtype == torch.float16 else table.states
+        states, is_half = _kept_for(self._parameter)
+        names = [*states, STEP] if "exp_avg" in states or is_half else states
         return {f"{self._label}.{FUSED_NAMES.get(name, name)}": name for name in names}
 
 
@@ -91,6 +92,12 @@ def hold_table_state(optimizer: Optimizer) -> None:
     optimizer.register_load_state_dict_post_hook(loader.load_tables, prepend=True)
 
 
+def _kept_for(parameter: TableParameter) -> tuple[tuple[str, ...], bool]:
+    """A table's states, and whether its weights are FP16. Every step asks, so this must not wait for a prefetch."""
+    plan, name = parameter.trainer.runner.routing.plan, parameter.table_name
+    return state_names(plan, name) if name in plan else (), weight_type(parameter.table) == torch.float16
+
+
 def _tables(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> Iterator[tuple[Any, TableParameter]]:
     """Each table's parameter, with its key in a state dict that has these groups."""
     for own, saved in zip(optimizer.param_groups, groups, strict=False):
@@ -109,8 +116,8 @@ def _state_of(optimizer: Optimizer, parameter: TableParameter) -> Mapping[str, T
 
 def _add_entries(optimizer: Optimizer, *_: Any) -> None:
     for _, parameter in _tables(optimizer, optimizer.param_groups):
-        is_due = parameter not in optimizer.state and parameter.requires_grad
-        if is_due and (state := _state_of(optimizer, parameter)):
+        is_due = parameter not in optimizer.state and parameter.trainer and any(_kept_for(parameter))
+        if is_due and parameter.requires_grad and (state := _state_of(optimizer, parameter)):
             optimizer.state[parameter] = state
 
 

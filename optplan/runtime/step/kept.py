@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -64,8 +64,9 @@ class KeptGradients:
     def settle(self, factors: Factors) -> None:
         """Scales the gradients of these tables, and drops those of the others. It needs no other rank."""
         if not factors:
-            self._batches = {}
-        elif len(factors) < len(self._tables):
+            self._batches, self._tables = {}, set()
+            return
+        if len(factors) < len(self._tables):
             self._batches = {kind: [gradients] for kind, gradients in _only(self._joined(), factors)}
         self._tables, self._holds = set(factors), {name: own for name, own in self._holds.items() if name in factors}
         if changes := {name: factor for name, factor in factors.items() if isinstance(factor, Tensor) or factor != 1}:
@@ -120,7 +121,7 @@ class KeptGradients:
         with runner.scheduler.phase(_COMPUTE):
             tensors = [(each.values, each.bags.weights) for batches in self._batches.values() for each in batches]
             sums = [tensor.sum() for pair in tensors for tensor in pair if tensor is not None]
-            is_finite = torch.stack(sums).sum().isfinite() if sums else True
+            is_finite = reduce(torch.add, sums).abs() < math.inf if sums else True
             if runner.replicas.all(is_finite, runner.context.device):
                 return set()
         # That was quick, but it also saw the gradients of empty bags, which reach no row.

@@ -88,7 +88,8 @@ class Layout:
         self, gradients: Sequence[Tensor], inputs: Inputs, scheduler: Scheduler, ranks: Ranks, buffers: Buffers
     ) -> dict[LookupKind, Tensor]:
         """From the gradients of the stacks and of the other tensors, makes that of each lookup's output."""
-        starts, taken = self._lookups.starts.tolist(), []
+        starts = self._lookups.starts.tolist()
+        taken: list[Tensor] = []
 
         def made() -> Tensor:
             if not taken:

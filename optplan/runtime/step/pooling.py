@@ -54,7 +54,8 @@ class Pooling:
             joined = torch.cat(list(gradients)) if len(gradients) > 1 else gradients[0]
             return list(torch.autograd.grad(self._edge, self._leaves, joined, retain_graph=True))
         # torch's own backward would sort the ids first.
-        sums, of_weights = buffers.take(self._shape).zero_(), torch.empty(len(self._bags.ids) * self._learns)
+        sums = buffers.take(self._shape).zero_()
+        of_weights = sums.new_empty(len(self._bags.ids) * self._learns)
         _add_to_rows(sums.numpy(), self._rows, of_weights.numpy(), *self._arrays(gradients))
         return [sums, of_weights] if self._learns else [sums]
 

@@ -160,6 +160,7 @@ def _contents(given: Any) -> list[Tensor | int]:
         batch = as_batch(given)
         tensors = batch.ids, batch.lengths, batch.weights, *(batch.inverse_indices or {}).values()
         present = [tensor.detach() for tensor in tensors if tensor is not None]
-        return [each if each.is_cpu else 0 if each.is_inference() else each._version for each in present]
+        contents = [each if each.is_cpu else 0 if each.is_inference() else each._version for each in present]
+        return [*contents, batch.weights is not None and batch.weights.requires_grad]
     except Exception:  # a bad batch, which its forward reports
         return []

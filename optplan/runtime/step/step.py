@@ -78,7 +78,7 @@ class Step:
         if runner.is_retired:
             raise OptplanError("the embeddings were resharded or closed between this forward and its backward")
         gradients = [
-            torch.zeros([], device=runner.context.device).expand(shape) if gradient is None else gradient
+            _zeros([], runner).expand(shape) if gradient is None else gradient
             for gradient, shape in zip(given, layout.shapes[len(self._poolings) :], strict=True)
         ]
         of_weights: list[Tensor] = []
@@ -109,7 +109,11 @@ class Step:
         with runner.scheduler.phase(_BACKWARD_COMPUTE):
             with runner.guard():
                 parts = [each.of_id_weights() for kind, each in found.items() if kind.weighted]
-            terms = routes.send_back(torch.cat([torch.empty(0, device=runner.context.device), *parts]), runner.ranks)
+            terms = routes.send_back(torch.cat([_zeros([0], runner), *parts]), runner.ranks)
             if weights is not None and routes.origins is not None:
                 total = terms.new_zeros(len(weights)).index_add_(0, routes.origins, torch.cat([terms, *of_stacks]))
                 self.weight_gradient = total.to(weights.device)
+
+
+def _zeros(shape: list[int], runner: StepRunner) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float32, device=runner.context.device)

@@ -21,7 +21,7 @@ class Clamp:
         for key, tables in runner.output_tables.items():
             bounds = [math.inf if (most := settings[table.name].max_gradient) is None else most for table in tables]
             if min(bounds) < math.inf:  # the gradients that this sees are yet to be divided by the ranks
-                by_column = np.repeat(np.float32(bounds) * runner.ranks.size, [table.dim for table in tables])
+                by_column = np.repeat(np.array(bounds, np.float32) * runner.ranks.size, [table.dim for table in tables])
                 self._bounds[key] = to_device(by_column, runner.context.device)
 
     def watch(self, outputs: Mapping[str, Tensor | CompactRows]) -> None:

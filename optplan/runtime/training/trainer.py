@@ -102,7 +102,8 @@ class Trainer:
         number = self._forwards = self._forwards + 1
         if inputs and self._applied:  # `zero_grad` may come only after this forward, which needs their memory
             self._release(self._applied)
-        trained, expected = {each.table_name for each in inputs} - self._frozen, {}
+        trained = {each.table_name for each in inputs} - self._frozen
+        expected: Settings = {}
         for optimizer in self.optimizers if inputs else ():
             with suppress(InvalidInput):  # a forward needs no optimizer, and backward will say what is wrong
                 expected |= self._settings_from(optimizer, trained)
@@ -151,7 +152,7 @@ class Trainer:
         if self._norms is None or self._norms[0] != order:
             with self._settled(Call.NORMS, order):
                 self._norms = order, self.kept.norms(order)
-        return self._norms[1][table] * abs(self._factors[table])
+        return (self._norms[1][table] * self._factors[table]).abs()
 
     def not_finite(self) -> set[str]:
         with self._settled(Call.CHECK):

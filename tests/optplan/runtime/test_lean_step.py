@@ -16,14 +16,14 @@ from tests.optplan.runtime.test_pretend_device import on_gpu
 
 
 class Operations(TorchDispatchMode):
-    """Counts all but views, and the copies of gradients that the pretend device makes."""
+    """Counts all but views and allocations, which launch no kernel."""
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if not operation.is_view:
+        if not operation.is_view and "empty" not in operation.__name__:
             self.counts[operation.overloadpacket.__name__] += 1
         return operation(*args, **(kwargs or {}))
 
@@ -36,12 +36,13 @@ def operations_of_steps(plan, batch_sizes):
             with Operations() as operations:
                 outputs = list(embeddings(batch).values())
                 torch.autograd.backward(outputs, [output.detach() for output in outputs])
-            found.append(operations.counts - Counter(clone=len(outputs)))
+            found.append(operations.counts - Counter(clone=len(outputs)))  # the pretend device copies each gradient
     return found
 
 
-def test_a_step_with_four_sharding_types_has_at_most_100_operations_on_a_gpu(on_ranks):
-    for _, counts in on_ranks(2, operations_of_steps, four_types(2), [8, 8]):
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_a_step_with_four_sharding_types_has_at_most_100_operations_on_a_gpu(on_ranks, world_size):
+    for _, counts in on_ranks(world_size, operations_of_steps, four_types(world_size), [8, 8]):
         assert counts.total() <= 100, counts
 
 

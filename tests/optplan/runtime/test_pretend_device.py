@@ -170,7 +170,7 @@ def test_a_shard_too_wide_for_cuda_is_refused_there():
 
 
 def test_a_tbe_is_split_before_its_features_times_bags_overflow():
-    tables, topology = [Table(f"t{index}", 128, 4) for index in range(1024)], Topology(128)
+    tables, topology = [Table(f"t{index}", 128, 4) for index in range(1024)], Topology(128, hbm="1 TiB")
     placements = [place(table, "table_wise", Topology(1), random.Random(0)) for table in tables]
     routing = Routing(Plan.from_placements(topology, tables, placements, batch_size=16_384), 0)
     assert routing.features_per_lookup.sum() == 1024 and routing.largest_batches.min() >= 16_384

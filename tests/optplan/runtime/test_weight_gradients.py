@@ -104,6 +104,15 @@ def test_weights_of_any_type_learn_when_no_table_does(inference):
     assert torch.autograd.grad(output.sum(), weights)[0].tolist() == [4, 40, 0]
 
 
+def test_weights_may_ask_for_their_gradient_after_a_prefetch():
+    embeddings, batch = ShardedEmbeddings(plan_of(1, ONE), 0.1, weights=WEIGHTS), small_batch(torch.ones(3))
+    embeddings.prefetch(batch)
+    embeddings.flush()  # waits for it
+    batch.weights.requires_grad_()
+    embeddings(batch)["t"].sum().backward()
+    assert batch.weights.grad.tolist() == [4, 40, 0]
+
+
 def count_calls(plan):
     embeddings, counts = ShardedEmbeddings(plan, 0.1), []
     for learns in (False, True):
