@@ -14,6 +14,9 @@ _GROWTH = 1.25
 _NEAR = 1.04  # a search from another outline may yet win if that is within this of the incumbent
 _PROMISING = 1.004
 _LONGEST = 0.25  # of the whole run
+_ROUNDS = ((8, 1, 0.06), (3, 1.5, 0.01), (1, 2, 0.004))  # the entrants, their length and their softest start
+_TOURNAMENT = sum(entrants * length for entrants, length, _ in _ROUNDS)
+_RECENT_HINTS = 20
 
 
 def first_search(searcher: Searcher) -> None:
@@ -65,6 +68,22 @@ def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> N
         searcher.search(start, draw_schedule(searcher.problem, random), work)
 
 
+def tournament(searcher: Searcher, unit: float) -> None:
+    """Searches from several of the relaxations' choices, and then ever longer and cooler from the better results.
+
+    A search settles early on which hosts hold the large pieces, so many starts find more than one long search does.
+    """
+    incumbent, random = searcher.incumbent, searcher.random
+    starts = [incumbent.assignment or incumbent.hints[-1], *incumbent.hints[-_RECENT_HINTS:]]
+    field = [starts[index] for index in random.integers(len(starts), size=_ROUNDS[0][0])]
+    for entrants, length, softest in _ROUNDS:
+        results = []
+        for start in field[:entrants]:
+            schedule = Schedule(softest * 10 ** random.uniform(-0.7, 0), 1e-4, 10 ** random.uniform(-1.2, 0))
+            results.append(searcher.search(start, schedule, length * unit))
+        field = [found for _, found in sorted(results, key=itemgetter(0))]
+
+
 def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = False) -> None:
     """Explores often at first. A searcher that reads the clock stops that, and shortens its searches, near the end."""
     budget = searcher.budget
@@ -74,6 +93,8 @@ def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = Fal
     if searcher.problem.setup_cost.any() and left > 0.3 * budget.work:
         for _ in range(5 if number < 3 else 2):
             probe(searcher, _new_choice(searcher))
+    if number % 3 and searcher.incumbent.hints and _TOURNAMENT * searcher.short_work < left:
+        tournament(searcher, searcher.short_work)
     restart(searcher, number, max(0.6 * budget.left(), 0.01) if reads_clock else np.inf)
 
 

@@ -10,6 +10,7 @@ from optplan.solvers.search.searcher import Searcher
 _MOST_KINDS = 400  # the simplex has a row for each
 _WORK_PER_HINT = 0.01  # of the run
 _HIGHEST = 3.0  # until there is a plan, the bound is sought only up to this many times the last
+_WORTH_GOING_ON = 0.02  # of the gap, closed in one climb
 _ROUNDING = 1e-7
 
 
@@ -21,7 +22,7 @@ class Patterns:
         self.tree: Tree | None = None
 
     def climb(self, work: float) -> bool:
-        """Returns whether more work may raise the bound. If not, it still finds choices that are worth a search."""
+        """Returns whether the bound is still rising. If not, it goes on finding choices that are worth a search."""
         searcher, incumbent, budget = self.searcher, self.searcher.incumbent, self.searcher.budget
         if searcher.done or len(searcher.problem.kind_count) > _MOST_KINDS or not incumbent.bound:
             return False
@@ -29,6 +30,7 @@ class Patterns:
             self.reduced, self.scale = searcher.reduced(), min(incumbent.objective, _HIGHEST * incumbent.bound)
             self.tree = Tree(self.reduced.problem, self.scale, budget)
         tree, problem, end = self.tree, self.reduced.problem, budget.spent + work
+        before = incumbent.bound
         while not searcher.done and budget.spent < end:
             tree.cutoff = min(incumbent.objective / self.scale, 1.0)
             uses = tree.grow(max(_WORK_PER_HINT * budget.work, searcher.short_work / 2))
@@ -40,4 +42,4 @@ class Patterns:
             probe(searcher, hint)
             if tree.is_settled:
                 return False
-        return True
+        return incumbent.bound > before + _WORTH_GOING_ON * (self.scale * tree.cutoff - before)
