@@ -1,7 +1,7 @@
 """Some whole tables behind one inference kernel."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -38,25 +38,16 @@ class Kernel:
         self._is_sequence, self._is_weighted, self._device = tables[0].is_sequence, tables[0].weighted, device
         self._is_mean = np.array([table.pooling is Pooling.MEAN for table in tables])
         self._has_means, self._columns = bool(self._is_mean.any()), starts_of(np.array(self._widths))
+        self._locate = self.lookup.locate if isinstance(self.lookup, RawLookup) else None
+        self._is_on_cpu = device.type == "cpu"
         self.is_dense = self._dims == self._widths and not self._is_sequence
 
     def run(self, batch: CheckedBatch) -> tuple[Tensor, list[int] | None]:
         """The kernel's output, and how many rows of it each feature has, unless each has all."""
-        order = batch.positions[self._order]
-        ids, counts = gather_segments(batch.ids, batch.counts, order), batch.counts[order]
-        if self._is_sequence:
-            return self._forward(Bags(ids, to_device(starts_of(counts), self._device), counts)), counts.tolist()
-        offsets, bags = offsets_of(gather_segments(batch.lengths, batch.bags, order)), batch.bags[order]
-        heights: list[int] | None = bags.tolist()
-        if min(heights) == max(heights) > 0:
-            heights = None
-        else:
-            offsets = offsets.index_select(0, padding_index(bags, self._device))
-        is_weighted = self._is_weighted and batch.weights is not None
-        weights = gather_segments(batch.weights, batch.counts, order) if is_weighted else None
-        output = self._forward(Bags(ids, offsets, counts, weights))
+        bags, heights = self._bags_on_cpu(batch) if self._is_on_cpu else self._bags(batch)
+        output = self.lookup.forward(self._locate(bags, {}, ()) if self._locate else bags)
         if self._has_means:
-            self._divide(output, offsets)
+            self._divide(output, bags.offsets)
         return output, heights
 
     def split(self, output: Tensor, heights: list[int] | None) -> Sequence[Tensor]:
@@ -69,8 +60,32 @@ class Kernel:
         shapes = zip(views, heights or [len(output)] * len(views), self._dims, strict=True)
         return [view[:height, :dim] for view, height, dim in shapes]
 
-    def _forward(self, bags: Bags) -> Tensor:
-        return self.lookup.forward(self.lookup.locate(bags, {}, ()) if isinstance(self.lookup, RawLookup) else bags)
+    def _bags(self, batch: CheckedBatch) -> tuple[Bags, list[int] | None]:
+        """Every feature gets as many bags as the fullest, and at least one."""
+        order = batch.positions[self._order]
+        ids, counts = gather_segments(batch.ids, batch.counts, order), batch.counts[order]
+        if self._is_sequence:
+            return Bags(ids, to_device(starts_of(counts), self._device), counts), counts.tolist()
+        offsets, bags = offsets_of(gather_segments(batch.lengths, batch.bags, order)), batch.bags[order]
+        if bags.min() == bags.max() > 0:
+            return Bags(ids, offsets, counts, self._weights(batch)), None
+        offsets = offsets.index_select(0, padding_index(bags, self._device))
+        return Bags(ids, offsets, counts, self._weights(batch)), bags.tolist()
+
+    def _bags_on_cpu(self, batch: CheckedBatch) -> tuple[Bags, list[int] | None]:
+        """The same in one call, since for a small batch each call takes about as long as the kernel."""
+        if self._is_sequence:
+            return self._bags(batch)
+        ids, offsets, counts, is_even = _gather(
+            batch.ids.numpy(), batch.lengths.numpy(), batch.counts, batch.bags, batch.positions, self._order
+        )
+        heights = None if is_even else batch.bags[batch.positions[self._order]].tolist()
+        return Bags(torch.from_numpy(ids), torch.from_numpy(offsets), counts, self._weights(batch)), heights
+
+    def _weights(self, batch: CheckedBatch) -> Tensor | None:
+        if not self._is_weighted or batch.weights is None:
+            return None
+        return gather_segments(batch.weights, batch.counts, batch.positions[self._order])
 
     def _divide(self, sums: Tensor, offsets: Tensor) -> None:
         """The kernel's own mean multiplies by a reciprocal, and so would differ from the trainer's in the last bit."""
@@ -83,15 +98,40 @@ class Kernel:
                 view.div_(own)
 
 
-def kernels_of(named: NamedOutputs, device: torch.device) -> list[Kernel]:
-    groups = defaultdict(list)
+def kernels_of(named: NamedOutputs, wanted: Iterable[int], device: torch.device) -> list[Kernel]:
+    """Tables come in the order of the outputs that are `wanted` side by side."""
+    by_table: dict[Table, list[int]] = {named.outputs[index].table: [] for index in wanted}
     for index, output in enumerate(named.outputs):
-        groups[_kind_of(output.table)].append(index)
+        by_table.setdefault(output.table, []).append(index)
+    groups = defaultdict(list)
+    for table, outputs in by_table.items():
+        groups[_kind_of(table)] += outputs
     return [Kernel(named, outputs, device) for outputs in groups.values()]
 
 
 def _kind_of(table: Table) -> tuple[object, ...]:
     return table.module, table.dtype, table.weighted, table.ids, table.is_sequence and padded(table.dim, table.dtype)
+
+
+@compiled
+def _gather(
+    ids: Ints, lengths: Ints, counts: Ints, bags: Ints, positions: Ints, outputs: Ints
+) -> tuple[Ints, Ints, Ints, bool]:
+    """The ids, offsets and counts of these outputs' features, and whether none needed empty bags."""
+    order, id_ends, bag_ends = positions[outputs], np.cumsum(counts), np.cumsum(bags)
+    height, own_counts = max(bags[order].max(), 1), counts[order]
+    gathered, offsets, done = np.empty(own_counts.sum(), np.int64), np.empty(len(order) * height + 1, np.int64), 0
+    offsets[0] = 0
+    for place, feature in enumerate(order):
+        source, target = ids[id_ends[feature] - counts[feature] : id_ends[feature]], gathered[done:]
+        for index in range(len(source)):
+            target[index] = source[index]
+        own, ends = lengths[bag_ends[feature] - bags[feature] : bag_ends[feature]], offsets[place * height + 1 :]
+        for bag in range(len(own)):
+            done += own[bag]
+            ends[bag] = done
+        ends[len(own) : height] = done
+    return gathered, offsets, own_counts, bags[order].min() == height
 
 
 @compiled

@@ -1,6 +1,7 @@
 """Answers a batch from whole tables, as `ShardedEmbeddings` does from shards."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class WholeTables:
         self._concatenated, self._compact = concatenated_outputs(concatenate, named), compact_outputs(compact, named)
         self._checker = BatchChecker(named, self._concatenated, device)
         self._compactor = Compactor(named, self._compact, device) if self._compact else None
-        self._kernels = kernels_of(named, device)
+        self._kernels = kernels_of(named, chain(*self._concatenated.values()), device)
         self._keys = [output.key for output in named.outputs]
         self._order = list(dict.fromkeys([*self._concatenated, *self._keys]))
         self._needs_sorting = len(self._kernels) > 1 or bool(self._concatenated)
@@ -76,4 +77,6 @@ class WholeTables:
             if len(parts) == len(indices):
                 joined[name] = torch.cat(parts, 1)
         found |= joined
-        return {key: found[key] for key in self._order if key in found} if self._needs_sorting else found
+        if self._needs_sorting and len(found) > 1:
+            return {key: found[key] for key in self._order if key in found}
+        return found

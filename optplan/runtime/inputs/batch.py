@@ -72,11 +72,11 @@ def as_batch(batch: Any) -> Batch:
     if not hasattr(batch, "stride_per_key"):
         raise InvalidInput(f"a batch must be a Batch or a KeyedJaggedTensor, not {type(batch).__name__}")
     inverse, offsets = batch.inverse_indices_or_none(), batch.offsets_or_none()
-    has_lengths = batch.lengths_or_none() is not None
+    has_lengths, lengths = batch.lengths_or_none() is not None, batch.lengths()
     return KeyedBatch(
         features=batch.keys(),
         ids=batch.values(),
-        lengths=batch.lengths().view(-1),
+        lengths=lengths if lengths.dim() == 1 else lengths.view(-1),
         weights=batch.weights_or_none(),
         batch_sizes=batch.stride_per_key(),
         inverse_indices=None if inverse is None else dict(zip(*inverse, strict=True)),

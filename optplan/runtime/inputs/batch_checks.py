@@ -72,6 +72,7 @@ class BatchChecker:
         self._concatenated, self._device = concatenated, device
         self._reads = [(routing.features[output.feature], output.table) for output in routing.outputs]
         self._largest_batches = routing.largest_batches if device.type == "cuda" else None
+        self._is_on_cpu = device.type == "cpu"
         self._upload = remembering_upload(device)
         self._readings: dict[object, _Reading] = {}
 
@@ -80,6 +81,8 @@ class BatchChecker:
         batch = as_batch(given)
         reading = self._reading(tuple(batch.features), None if tables is None else frozenset(tables))
         ids, lengths = _integers("ids", batch.ids), _integers("lengths", batch.lengths)
+        if self._is_on_cpu and (plain := self._check_plain(batch, ids, lengths, reading)):
+            return plain
         whole_number("the number of ids", len(ids), 0, _MAX_IDS)
         whole_number("the number of bags", len(lengths), 0, _MAX_IDS)
         bags, positions = np.append(_bags_per_feature(batch, len(lengths)), 0), reading.positions
@@ -100,10 +103,33 @@ class BatchChecker:
         by_output = {i: moved[place] for i, place in enumerate(positions.tolist()) if place in moved} if moved else {}
         self._check_batch_sizes(bags[positions], by_output)
         weights = self._weights(batch, reading.weighted_feature)
-        learned = batch.weights if weights is not None and getattr(batch.weights, "requires_grad", False) else None
+        learned = _learned(batch, weights)
         return CheckedBatch(
             self._moved(ids), self._moved(lengths), weights, bags, counts, positions, by_output, learned
         )
+
+    def _check_plain(self, batch: Batch, ids: Tensor, lengths: Tensor, reading: _Reading) -> CheckedBatch | None:
+        """Passes the usual batch in a few calls: a sound one on the CPU, with equally many bags for all features."""
+        features, sizes, total = len(batch.features), batch.batch_sizes, lengths.numel()
+        size = total // max(features, 1)
+        is_even = size * features == total > 0 and (
+            sizes is None or (type(sizes) is list and sizes == [size] * features)
+        )
+        if (
+            not (is_even and ids.is_cpu and lengths.is_cpu)
+            or batch.inverse_indices
+            or max(total, ids.numel()) > _MAX_IDS
+        ):
+            return None
+        bags = np.empty(features + 1, np.int64)
+        bags[:-1], bags[-1] = size, 0
+        if (counts := _count(ids.numpy(), lengths.numpy(), bags, reading.rows)) is None:
+            return None
+        if isinstance(batch, KeyedBatch):
+            _check_indices(batch, lengths, _stated_offsets(batch, total), bags, {})
+            _check_stated_counts(batch, counts[:-1])
+        weights = self._weights(batch, reading.weighted_feature)
+        return CheckedBatch(ids, lengths, weights, bags, counts, reading.positions, {}, _learned(batch, weights))
 
     def _count_on_device(
         self,
@@ -229,6 +255,10 @@ def _integers(field: str, values: object) -> Tensor:
         found = f"{values.dtype} of shape {list(values.shape)}" if isinstance(values, Tensor) else type(values)
         raise InvalidInput(f"{field} must be a one-dimensional tensor of integers, not {found}")
     return values.long().contiguous()
+
+
+def _learned(batch: Batch, weights: Tensor | None) -> Tensor | None:
+    return batch.weights if weights is not None and getattr(batch.weights, "requires_grad", False) else None
 
 
 def _inverse_indices(batch: Batch) -> dict[str, Tensor]:

@@ -4,14 +4,20 @@ from collections.abc import Sequence
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
+from optplan.runtime.comm.tensors import empty
 from optplan.runtime.lookups.base import Bags, Context, LocalShard
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.packing import pack, packed_bytes, unpack
 from optplan.runtime.lookups.tbe import TbeLookup, sparse_type
+
+_KERNEL = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
+_ARGUMENTS = ["weights_host", "weights_uvm", "weights_placements", "weights_offsets", "weights_tys", "D_offsets"]
+_ARGUMENTS += ["total_D", "max_int2_D", "max_int4_D", "max_int8_D", "max_float16_D", "max_float32_D"]
+_SUM, _FP32 = int(PoolingMode.SUM), SparseType.FP32.as_int()
 
 
 class QuantLookup(TbeLookup):
@@ -32,11 +38,18 @@ class QuantLookup(TbeLookup):
             indices_dtype=torch.int64,
         )
         self.tbe.initialize_weights()
+        if context.device.type == "cpu":
+            size, self.tbe.weights_host = self.tbe.host_size, None  # so that both are not held at once
+            self.tbe.weights_host = empty([size], context.device, torch.uint8).zero_()  # on huge pages
+        self._arguments = [getattr(self.tbe, name) for name in _ARGUMENTS] if context.device.type == "cpu" else []
         self.adopt([[rows] for rows, _ in self.tbe.split_embedding_weights(split_scale_shifts=False)])
 
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
-        bags = self.kernel_input(bags)
-        return self.tbe(bags.ids, bags.offsets, bags.weights)
+        ids, offsets, _, weights = self.kernel_input(bags)
+        if not self._arguments:
+            return self.tbe(ids, offsets, weights)
+        # The module's own forward would take three times as long as its kernel does for a small batch.
+        return _KERNEL(*self._arguments, ids, offsets, _SUM, weights, _FP32, None, None, self.tbe.row_alignment)
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         local = self.shards[shard]
