@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from optplan import Topology
-from optplan.torchrec import serve, shard
+from optplan.torchrec import profile_batches, serve, shard
 
 ROWS, DIM = {"user": 50_000, "item": 500}, 16
 RANKS, BATCH_SIZE, VERSIONS, STEPS_PER_VERSION = 2, 128, 10, 10
@@ -35,21 +35,26 @@ class Clicks(nn.Module):
         return self.top(self.tables(features).values()).squeeze(1)
 
 
-def loss_of(model: nn.Module, samples: int, seed: int) -> Tensor:
+def batch_of(samples: int, seed: int) -> tuple[KeyedJaggedTensor, Tensor]:
     """Clicks depend on the item, so the loss falls only if the tables learn."""
     generator = torch.Generator().manual_seed(seed)
     ids = {name: torch.randint(rows, [samples], generator=generator) for name, rows in ROWS.items()}
     clicks = torch.bernoulli(torch.sigmoid(5 * ids["item"].sin()), generator=generator)
     lengths = torch.ones(len(ids) * samples, dtype=torch.int32)
-    features = KeyedJaggedTensor(list(ids), torch.cat(list(ids.values())), lengths=lengths)
+    return KeyedJaggedTensor(list(ids), torch.cat(list(ids.values())), lengths=lengths), clicks
+
+
+def loss_of(model: nn.Module, samples: int, seed: int) -> Tensor:
+    features, clicks = batch_of(samples, seed)
     return nn.functional.binary_cross_entropy_with_logits(model(features), clicks)
 
 
 def train(folder: Path) -> None:
     dist.init_process_group("gloo")
-    topology = Topology(RANKS, device="cpu")
-    model = shard(Clicks(), topology, batch_size=BATCH_SIZE, optimizer="adagrad", time_limit=1)
-    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)
+    model, topology = Clicks(), Topology(RANKS, device="cpu")
+    profile = profile_batches(model, (batch_of(BATCH_SIZE, seed)[0] for seed in range(10)))
+    model = shard(model, topology, batch_size=BATCH_SIZE, optimizer="adagrad", profile=profile, time_limit=1)
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.01)
     for step in range(VERSIONS * STEPS_PER_VERSION):
         optimizer.zero_grad()
         loss_of(model, BATCH_SIZE, seed=1 + RANKS * step + dist.get_rank()).backward()

@@ -40,6 +40,7 @@ def replacements(mark, is_on_gpu):
             def initialize_weights(self):
                 with torch._C.DisableTorchFunction():
                     super().initialize_weights()
+                mark(self.weights_host)  # which is no buffer in the inference TBE
                 self._mark_all()
 
             def prefetch(self, ids, offsets, forward_stream=None):

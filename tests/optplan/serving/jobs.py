@@ -17,7 +17,9 @@ PAIR = [Table("user", 300, 16), Table("item", 200, 8, pooling="mean")]
 
 
 def trainer(tables=PAIR, **options):
-    return ShardedEmbeddings(plan_of(1, tables, "table_wise"), 0.1, weights=random_weights(tables), **options)
+    return ShardedEmbeddings(
+        plan_of(1, tables, "table_wise"), 0.1, weights=random_weights([t for t in tables if not t.is_raw]), **options
+    )
 
 
 def train(embeddings, seed, batch=None):

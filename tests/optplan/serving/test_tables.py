@@ -5,14 +5,17 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from optplan import InvalidInput, OptplanError, Table
 from optplan.runtime import Batch
+from optplan.runtime.lookups import touched
 from optplan.serving import Tables
 from tests.optplan.runtime.plans import assorted_tables, batch_of, random_tables
+from tests.optplan.runtime.pretend_device import pretending
 from tests.optplan.serving.jobs import PAIR, assert_same, contents, every_row, train, trainer
 
 RELEASED = Path(__file__).parent / "version_1"
@@ -41,6 +44,25 @@ def test_it_concatenates_what_the_trainer_does(tmp_path, keys):
         batch = Batch.from_bags(bags, inverse_indices=inverse)
         assert_same(Tables(tmp_path)(batch), embeddings(batch))
     assert Tables(tmp_path, concatenate={})(batch).keys() == bags.keys()
+
+
+def train_and_serve_on_the_device(folder):
+    tables = [*assorted_tables(), Table("raw", 50, 8, ids="raw")]
+    embeddings = trainer(tables)
+    embeddings.publish(folder, "fp32")
+    served = Tables(folder, device=embeddings.device)
+    for step in range(3):
+        train(embeddings, step)
+        assert embeddings.publish(folder, "fp32") == served.refresh()
+        batch = batch_of(tables, step, variable=step > 0)
+        found, expected = served(batch), embeddings.eval()(batch)
+        assert all(torch.allclose(found[key], vectors, atol=1e-6) for key, vectors in expected.items())
+    return served.device.type
+
+
+def test_on_a_pretend_gpu(tmp_path):
+    with patch.object(touched, "LEAST_ROOM", 10):
+        assert pretending(train_and_serve_on_the_device, tmp_path) == "cuda"
 
 
 def test_a_bad_batch_is_refused(tmp_path):
