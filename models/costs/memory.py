@@ -12,6 +12,7 @@ from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.inputs.table import Table
 
 CACHE_TAG_BYTES = 16
+_KEY_VALUE_TAG_BYTES = 31  # a slot's part of the map from rows, its last use, its pins and whether it has changed
 
 DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime averages a larger gradient in blocks of rows
 STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
@@ -107,7 +108,7 @@ def _key_value_bytes(batch: ShardBatch, state: Floats, buffers: Floats) -> dict[
     """The cache and its scratch pad are in fast memory, their tags on the host, and the index of rows on the SSD."""
     rows = batch.shards.rows
     slots = cache_slots(batch) + scratch_rows(batch)
-    tags = slots * CACHE_TAG_BYTES + np.ceil(rows / _ROWS_PER_INDEX_PAGE)
+    tags = slots * _KEY_VALUE_TAG_BYTES + np.ceil(rows / _ROWS_PER_INDEX_PAGE)
     # TorchRec counts the tags on the SSD, so they are counted there too.
     index = rows * (np.where(rows < 2**32, 4, 8) + CACHE_TAG_BYTES * batch.shards.cache_load_factor)
     files = state + np.ceil(index) + _FILE_OVERHEAD_BYTES * (rows > 0)

@@ -129,10 +129,3 @@ def distinct(ids: NDArray[Any]) -> tuple[Ints, NDArray[np.int32]]:
         place = np.uint32(buckets[bucket] + is_new * count)
         buckets[bucket], rows[place], places[index] = place, row, place - 1
     return rows[1 : count + 1], places
-
-
-@compiled
-def spread(slots: Ints, places: NDArray[np.int32], ids: NDArray[Any]) -> None:
-    """Writes into `ids` the slot of each id, from the places that `distinct` found."""
-    for index in range(len(places)):
-        ids[index] = slots[np.uint32(places[index])]

@@ -1,28 +1,40 @@
 """Finds the slot that holds an id. Raw ids and the row cache both use it, each with its own choice of slots."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import AHEAD, NOWHERE, address_of, compiled, touch_soon
 from optplan.runtime.comm.hashing import mixed
 
-Buckets = NDArray[np.uint64]
-"""A bucket has 32 bits of an id's hash above its slot plus one, or is zero."""
+Buckets = NDArray[np.uint32]
+"""A bucket is a line of the processor's cache, with seven entries.
 
-_HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
+Its first half has their tags, which are odd parts of their ids' hashes, and then the number of ids that found it full
+and went on to the next. Its second half has their slots plus one. All else is zero.
+"""
+
+_NONE = _PASSED = 7  # the place after the entries
+_SLOTS, _SLOTS_PER_BUCKET, _LINE_BYTES = 8, 4, 64
+_AHEAD = 3 * AHEAD  # these loops do little for each line
 
 
 class IdMap:
-    """A hash table with linear probing, at most half full. A removal leaves no mark, so it never slows with use.
+    """A hash table in which nearly every search reads one bucket, with no branch. Removals never make it slower.
 
     Attributes:
         ids: The id in each slot. It means nothing for a vacant one.
     """
 
     def __init__(self, slots: int) -> None:
-        self.ids = np.zeros(slots, np.int64)
-        self._buckets = np.zeros(2 * slots + 1, np.uint64)
+        self.ids, count = zeros(slots), slots // _SLOTS_PER_BUCKET + 1
+        self._buckets = zeros(count * _LINE_BYTES // 8).view(np.uint32).reshape(count, -1)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -37,13 +49,14 @@ class IdMap:
 
     def remove(self, slots: Ints) -> None:
         """Empties these slots, whether or not they are in use."""
-        _remove(self._buckets, self.ids, slots)
+        _remove(self._buckets, self.ids[slots], slots)
 
     def clear(self) -> None:
         self._buckets.fill(0)
 
     def slots_in_use(self) -> Ints:
-        return np.sort((self._buckets[self._buckets > 0] & _LOW).astype(np.int64) - 1)
+        entries = self._buckets[:, _SLOTS:]
+        return np.sort(entries[entries > 0].astype(np.int64) - 1)
 
     def grown(self, slots: int) -> "IdMap":
         """A copy with this many slots."""
@@ -52,78 +65,103 @@ class IdMap:
         return larger
 
 
+def zeros(count: int) -> Ints:
+    """They start on a line of the cache. Unlike `np.zeros`, `np.full` asks Linux for huge pages."""
+    memory = np.full(count + 7, 0)
+    return memory[-memory.ctypes.data % _LINE_BYTES // 8 :][:count]
+
+
+@intrinsic
+def _place_of(_: Any, address: Any, value: Any) -> Any:
+    """The first of seven numbers of 32 bits that has a value, or `_NONE`, in one comparison."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        lanes, byte = ir.VectorType(cgutils.int32_t, 8), ir.IntType(8)
+        given = builder.insert_element(lanes(None), arguments[1], cgutils.int32_t(0))
+        numbers = builder.load(builder.inttoptr(arguments[0], lanes.as_pointer()), align=4)
+        equal = builder.icmp_unsigned("==", numbers, builder.shuffle_vector(given, given, lanes([0] * 8)))
+        bits = builder.or_(builder.zext(builder.bitcast(equal, byte), ir.IntType(64)), ir.IntType(64)(1 << _NONE))
+        return builder.cttz(bits, cgutils.true_bit)
+
+    return types.uint64(types.int64, types.uint32), emit
+
+
 @compiled
-def _hashes(ids: Ints) -> Buckets:
-    hashes = np.empty(len(ids), np.uint64)
+def _homes_and_tags(ids: Ints, buckets: int) -> tuple[Buckets, Buckets]:
+    """More homes follow, for a loop to look ahead into."""
+    homes, tags = np.empty(len(ids) + _AHEAD, np.uint32), np.empty(len(ids), np.uint32)
     for index in range(len(ids)):
-        hashes[index] = mixed(ids[index]) & _LOW
-    return hashes
+        hashed = mixed(ids[index])
+        homes[index] = np.uint64(np.uint32(hashed)) * np.uint64(buckets) >> np.uint64(32)
+        tags[index] = hashed >> np.uint64(31) | np.uint64(1)
+    homes[len(ids) :] = 0
+    return homes, tags
 
 
 @compiled
-def _home(buckets: Buckets, hashed: np.uint64) -> np.int64:
-    return np.int64(hashed * np.uint64(len(buckets)) >> _HALF)
-
-
-@compiled
-def _next(buckets: Buckets, bucket: int) -> int:
-    return 0 if bucket + 1 == len(buckets) else bucket + 1
-
-
-@compiled
-def _touch_coming(buckets: Buckets, hashes: Buckets, index: int) -> None:
-    address = address_of(buckets, _home(buckets, hashes[min(index + 2 * AHEAD, len(hashes) - 1)]))
-    touch_soon(address)
-    touch_soon(address + 24)  # a probe may run into the next line
+def _next(bucket: np.uint32, buckets: int) -> np.uint32:
+    return np.uint32(bucket + 1 if bucket + 1 < buckets else 0)
 
 
 @compiled
 def _find(buckets: Buckets, held: Ints, ids: Ints) -> Ints:
-    """The first pass trusts the hashes, and the second checks the ids, so that neither waits for memory."""
-    hashes, slots = _hashes(ids), np.empty(len(ids), np.int64)
+    """The first pass trusts the tags, and the second checks the ids, so that neither waits for memory."""
+    (homes, tags), slots = _homes_and_tags(ids, len(buckets)), np.empty(len(ids) + _AHEAD, np.int64)
+    lines, first_id, slots[len(ids) :] = address_of(buckets, 0), address_of(held, 0), 0
     for index in range(len(ids)):
-        _touch_coming(buckets, hashes, index)
-        bucket = _home(buckets, hashes[index])
-        while (buckets[bucket] != 0) & (buckets[bucket] >> _HALF != hashes[index]):
-            bucket = _next(buckets, bucket)
-        slots[index] = np.int64(buckets[bucket] & _LOW) - 1
+        touch_soon(lines + _LINE_BYTES * homes[index + _AHEAD])
+        bucket, tries = homes[index], len(buckets)
+        place = _place_of(lines + _LINE_BYTES * bucket, tags[index])
+        while buckets[bucket, _PASSED] * (place == _NONE) * tries:
+            bucket, tries = _next(bucket, len(buckets)), tries - 1
+            place = _place_of(lines + _LINE_BYTES * bucket, tags[index])
+        slots[index] = np.int64(buckets[bucket, np.uint64(_SLOTS) + place]) - 1
     for index in range(len(ids)):
-        touch_soon(address_of(held, slots[min(index + 2 * AHEAD, len(ids) - 1)]))
-        if (slots[index] != NOWHERE) & (held[slots[index]] != ids[index]):
-            bucket = _home(buckets, hashes[index])
-            while buckets[bucket] and held[np.int64(buckets[bucket] & _LOW) - 1] != ids[index]:
-                bucket = _next(buckets, bucket)
-            slots[index] = np.int64(buckets[bucket] & _LOW) - 1
-    return slots
+        touch_soon(first_id + 8 * slots[index + _AHEAD])
+        is_found = ~(slots[index] >> 63)  # all ones or all zeros, since nothing predicts a branch on it
+        if (held[np.uint64(slots[index] & is_found)] ^ ids[index]) & is_found:
+            slots[index] = _search(buckets, held, homes[index], ids[index])
+    return slots[: len(ids)]
+
+
+@compiled
+def _search(buckets: Buckets, held: Ints, bucket: np.uint32, wanted: int) -> int:
+    for _ in range(len(buckets)):
+        for place in range(_SLOTS, _SLOTS + _NONE):
+            if buckets[bucket, place] and held[buckets[bucket, place] - 1] == wanted:
+                return buckets[bucket, place] - 1
+        if not buckets[bucket, _PASSED]:
+            break
+        bucket = _next(bucket, len(buckets))
+    return NOWHERE
 
 
 @compiled
 def _insert(buckets: Buckets, held: Ints, ids: Ints, slots: Ints) -> None:
-    hashes = _hashes(ids)
+    (homes, tags), lines = _homes_and_tags(ids, len(buckets)), address_of(buckets, 0)
     for index in range(len(ids)):
-        _touch_coming(buckets, hashes, index)
-        bucket = _home(buckets, hashes[index])
-        while buckets[bucket]:
-            bucket = _next(buckets, bucket)
-        buckets[bucket], held[slots[index]] = hashes[index] << _HALF | np.uint64(slots[index] + 1), ids[index]
+        touch_soon(lines + _LINE_BYTES * homes[index + _AHEAD])
+        bucket = homes[index]
+        while _place_of(lines + _LINE_BYTES * bucket, np.uint32(0)) == _NONE:
+            buckets[bucket, _PASSED] += 1
+            bucket = _next(bucket, len(buckets))
+        place = _place_of(lines + _LINE_BYTES * bucket, np.uint32(0))
+        buckets[bucket, place], buckets[bucket, np.uint64(_SLOTS) + place] = tags[index], slots[index] + 1
+        held[slots[index]] = ids[index]
 
 
 @compiled
-def _remove(buckets: Buckets, held: Ints, slots: Ints) -> None:
-    """Each later entry of the run moves back into the gap, unless that would put it before its home."""
-    hashes, size = _hashes(held[slots]), len(buckets)
-    for index in range(len(slots)):
-        _touch_coming(buckets, hashes, index)
-        gap = _home(buckets, hashes[index])
-        while (buckets[gap] != 0) & (buckets[gap] & _LOW != np.uint64(slots[index] + 1)):
-            gap = _next(buckets, gap)
-        if not buckets[gap]:
-            continue
-        bucket, behind = _next(buckets, gap), 1
-        while buckets[bucket]:
-            strayed = bucket - _home(buckets, buckets[bucket] >> _HALF)
-            moves = strayed + size * (strayed < 0) >= behind
-            buckets[gap] = buckets[bucket]  # if it is not to move, the gap is filled again later
-            gap, behind = (bucket, 1) if moves else (gap, behind + 1)
-            bucket = _next(buckets, bucket)
-        buckets[gap] = 0
+def _remove(buckets: Buckets, ids: Ints, slots: Ints) -> None:
+    (homes, _), lines = _homes_and_tags(ids, len(buckets)), address_of(buckets, 0)
+    for index in range(len(ids)):
+        touch_soon(lines + _LINE_BYTES * homes[index + _AHEAD])
+        home, entry, tries = homes[index], np.uint32(slots[index] + 1), len(buckets)
+        bucket, place = home, _place_of(lines + _LINE_BYTES * home + 4 * _SLOTS, entry)
+        while buckets[bucket, _PASSED] * (place == _NONE) * tries:
+            bucket, tries = _next(bucket, len(buckets)), tries - 1
+            place = _place_of(lines + _LINE_BYTES * bucket + 4 * _SLOTS, entry)
+        if place != _NONE:
+            buckets[bucket, place] = buckets[bucket, np.uint64(_SLOTS) + place] = 0
+            while home != bucket:
+                buckets[home, _PASSED] -= 1
+                home = _next(home, len(buckets))

@@ -43,19 +43,6 @@ def _sets_of(rows: Ints, sets: int) -> Ints:
 
 
 @compiled
-def find(rows: Ints, tags: Ints) -> Ints:
-    """The slot of each row, or `NOWHERE`. `tags` has the row in each way of each set."""
-    slots, ways = _sets_of(rows, len(tags)), tags.shape[1]
-    for index in range(len(rows)):
-        touch_row_soon(tags, slots[min(index + AHEAD, len(rows) - 1)])
-        home, row, found = slots[index], rows[index], 0
-        for way in range(ways):
-            found += (way + 1) * (tags[home, way] == row)
-        slots[index] = home * ways + found - 1 if found else NOWHERE
-    return slots
-
-
-@compiled
 def claim(rows: Ints, last_used: NDArray[np.uint32], pins: Bytes, now: int) -> Ints:
     """Pins and returns the least recently used free slot in each row's set, or `NOWHERE` if it has none.
 

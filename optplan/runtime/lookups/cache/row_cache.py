@@ -3,12 +3,13 @@
 import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import NOWHERE, distinct
+from optplan.runtime.comm.compiled import NOWHERE
 from optplan.runtime.lookups.cache import kernels
 from optplan.runtime.lookups.cache.counters import Counters
 from optplan.runtime.lookups.cache.kernels import Bytes
 from optplan.runtime.lookups.cache.row_store import RowStore
 from optplan.runtime.lookups.cache.slots import Slots
+from optplan.runtime.lookups.id_map import IdMap
 
 
 class ScratchPadFull(Exception):
@@ -33,7 +34,7 @@ class RowCache:
         self.cache_rows = cache_rows
         self._store, self._slots = store, slots
         self._ways = min(ways, cache_rows)
-        self._tags = np.full(len(slots), NOWHERE)
+        self._map = IdMap(len(slots))
         self._last_used = np.zeros(len(slots), np.uint32)
         self._pins = np.zeros(len(slots), np.uint8)
         self._dirty = np.zeros(len(slots), bool)
@@ -43,7 +44,7 @@ class RowCache:
     def grow(self, slots: Slots) -> None:
         """Moves to slots that hold the same rows as the present ones, followed by more scratch pad."""
         added = (0, len(slots) - len(self._slots))
-        self._slots, self._tags = slots, np.pad(self._tags, added, constant_values=NOWHERE)
+        self._slots, self._map = slots, self._map.grown(len(slots))
         self._last_used, self._pins = np.pad(self._last_used, added), np.pad(self._pins, added)
         self._dirty = np.pad(self._dirty, added)
 
@@ -73,12 +74,7 @@ class RowCache:
 
     def find(self, rows: Ints) -> Ints:
         """The slot of each of these distinct rows, or `NOWHERE`."""
-        slots = kernels.find(rows, self._by_set(self._tags))
-        if used := len(self._scratch_in_use):
-            missed = np.flatnonzero(slots == NOWHERE)
-            places = distinct(np.concatenate([self._tags[self._scratch_in_use], rows[missed]]))[1][used:]
-            slots[missed[places < used]] = self._scratch_in_use[places[places < used]]
-        return slots
+        return self._map.find(rows)
 
     def read(self, rows: Ints, *, initialize: bool = True) -> Bytes:
         """The current entries of these distinct rows. What is cached stays as it is."""
@@ -108,9 +104,9 @@ class RowCache:
             self._pins[victims] = 0
             raise
         slots[conflicts], self._pins[scratch] = scratch, 1
-        self._tags[slots] = NOWHERE  # so that an interrupt cannot leave a row under another's tag
+        self._map.remove(victims)  # first, so that an interrupt cannot leave a row under another's number
         self._slots.load(self._store, positions, slots)
-        self._tags[slots] = rows
+        self._map.insert(rows, slots)
         self._scratch_in_use = np.concatenate([self._scratch_in_use, scratch])
         self.counters.misses += len(rows)
         self.counters.conflict_misses += len(conflicts)
@@ -122,7 +118,9 @@ class RowCache:
         if len(held := self._scratch_in_use):
             is_pinned = self._pins[held] > 0
             self._write_back(held[~is_pinned])
-            self._scratch_in_use = held[is_pinned | (self._last_used[held] == self._now)]
+            stays = is_pinned | (self._last_used[held] == self._now)
+            self._map.remove(held[~stays])
+            self._scratch_in_use = held[stays]
 
     def _free_scratch(self, count: int) -> Ints:
         """The lowest free slots, so that the memory of a scratch pad is touched only as far as it is needed."""
@@ -134,7 +132,7 @@ class RowCache:
     def _write_back(self, slots: Ints) -> None:
         slots = slots[self._dirty[slots]]
         if len(slots):
-            self._slots.save(self._store, self._store.positions(self._tags[slots]), slots)
+            self._slots.save(self._store, self._store.positions(self._map.ids[slots]), slots)
             self._dirty[slots] = False
             self.counters.bytes_written += len(slots) * self._store.entry_bytes
 

@@ -1,11 +1,13 @@
 """Finds the coldest slots exactly, without keeping all of them in order."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Flags, Ints
 from optplan.runtime.comm.compiled import AHEAD, NOWHERE, address_of, compiled, distinct, touch_soon
 from optplan.runtime.lookups.raw.heat import BY_TIME
 
+Slots = NDArray[np.int32]
 NO_LIMIT = 2**63 - 1
 _SCANNED_PART = 8  # a scan of all slots queues about one in this many
 _SAMPLE = 4096
@@ -29,8 +31,10 @@ class Coldest:
         """Any heat may have changed."""
         self._queue, self._in_heap, self._threshold = self._heap[:0], 0, (-1, 0)
 
-    def note(self, slots: Ints) -> None:
-        """These slots have a new heat."""
+    def note(self, slots: Ints, least: int = 0) -> None:
+        """These slots have a new heat, of `least` or more."""
+        if least & self._mask > self._threshold[0]:
+            return
         self._in_heap = _push(self._heap, self._in_heap, self._heats, self._mask, self._least, self._threshold, slots)
         if self._in_heap == NOWHERE:
             self.forget()
@@ -57,12 +61,9 @@ class Coldest:
         sample = self._heats[::stride] & self._mask
         order = np.argsort(sample, kind="stable")[np.count_nonzero(sample < self._least) + wanted // stride :]
         self._threshold = (int(sample[order[0]]), int(order[0]) * stride) if len(order) else (NO_LIMIT, 0)
-        slots = _up_to(self._heats, self._mask, self._least, self._threshold)
-        # Few heats are distinct, so their ranks fit into one number with the slots, and those sort fastest.
-        heats, places = distinct(self._heats[slots] & self._mask)
-        by_heat = np.argsort(heats)
-        packed = np.sort(np.argsort(by_heat)[places] << 32 | slots)
-        self._queue, self._in_heap = np.column_stack([heats[by_heat][packed >> 32], packed & 2**32 - 1]), 0
+        slots, heats = _up_to(self._heats, self._mask, self._least, self._threshold)
+        values, places = distinct(heats)
+        self._queue, self._in_heap = _by_heat(slots, values, places, np.argsort(values)), 0
 
 
 @compiled
@@ -71,12 +72,31 @@ def _precedes(heat: int, slot: int, other_heat: int, other_slot: int) -> bool:
 
 
 @compiled
-def _up_to(heats: Ints, mask: int, least: int, threshold: tuple[int, int]) -> Ints:
-    slots, count = np.empty(len(heats) + 1, np.int64), 0  # only the pages that are written take memory
+def _up_to(heats: Ints, mask: int, least: int, threshold: tuple[int, int]) -> tuple[Slots, Ints]:
+    """The slots up to a threshold, and their heats."""
+    total, count, (most, last) = 0, np.uint64(0), threshold
     for slot in range(len(heats)):
-        heat, slots[count] = heats[slot] & mask, slot
-        count += (heat >= least) & _precedes(heat, slot, threshold[0], threshold[1] + 1)
-    return slots[:count]
+        total += (heats[slot] & mask >= least) & _precedes(heats[slot] & mask, slot, most, last + 1)
+    slots, found = np.empty(total + 1, np.int32), np.empty(total + 1, np.int64)
+    for slot in range(len(heats)):
+        heat = heats[slot] & mask
+        slots[count], found[count] = slot, heat
+        count += np.uint64((heat >= least) & (heat - (slot <= last) < most))
+    return slots[:total], found[:total]
+
+
+@compiled
+def _by_heat(slots: Slots, heats: Ints, places: Slots, order: Ints) -> Ints:
+    """A counting sort, since few heats are distinct. `places` says which each slot has, and `order` sorts them."""
+    cursors, queue, start = np.zeros(len(heats), np.int64), np.empty((len(slots), 2), np.int64), 0
+    for place in places:
+        cursors[place] += 1
+    for place in order:
+        cursors[place], start = start, start + cursors[place]
+    for index in range(len(slots)):
+        entry = cursors[places[index]]
+        queue[entry, 0], queue[entry, 1], cursors[places[index]] = heats[places[index]], slots[index], entry + 1
+    return queue
 
 
 @compiled

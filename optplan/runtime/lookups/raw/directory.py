@@ -48,7 +48,7 @@ class Directory:
         return self.rows.map.ids[slots], self.rows.heats[slots] > 0
 
     def look_up(self, ids: Ints, pinned: Flags = NONE_PINNED) -> tuple[Ints, Ints]:
-        """A forward in training. It returns the slots of these distinct ids, and those among them that start anew.
+        """A forward in training. It returns the slot of each id, and the slots that start anew.
 
         Neither their rows nor the pinned ones are evicted. If that leaves too few, the lowest new ids get them.
         """
@@ -58,9 +58,11 @@ class Directory:
         absent = np.flatnonzero(slots == NOWHERE)
         if not len(absent):
             return slots, absent
-        new = np.sort(ids[absent])
+        wanted = ids[absent]
+        new = np.sort(wanted)
+        new = new[np.append(True, new[1:] != new[:-1])]
         given = self._admit(new, pinned) if self.waiting is None else self._admit_due(new, pinned, self.waiting)
-        slots[absent] = self.find(ids[absent])
+        slots[absent] = self.find(wanted)
         self.stats.missed += len(new) - len(given)
         return slots, given
 

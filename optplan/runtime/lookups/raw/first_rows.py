@@ -57,5 +57,5 @@ def _write_first_values(
 @compiled
 def _fill_rows(state: NDArray[np.float32], slots: Ints, width: int, value: np.float32) -> None:
     for index in range(len(slots)):
-        touch_row_soon(state, slots[min(index + AHEAD, len(slots) - 1)])
-        state[slots[index], :width] = value
+        for column in range(min(width, state.shape[1])):
+            state[slots[index], column] = value

@@ -3,10 +3,9 @@
 A time is the table's count of steps, above that of the forwards since the last step.
 """
 
-import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import AHEAD, NOWHERE, address_of, compiled, touch_soon
+from optplan.runtime.comm.compiled import AHEAD, address_of, compiled, touch_soon
 
 STEP = 2**12
 USE = 2**44
@@ -17,11 +16,10 @@ BY_TIME, BY_USES = USE - 1, 2**63 - 1
 
 @compiled
 def warm(heats: Ints, slots: Ints, now: int) -> None:
-    """Counts a use of each of these distinct slots, but for `NOWHERE`."""
-    used, count = np.empty(len(slots), np.int64), 0
-    for slot in slots:
-        used[count] = slot
-        count += slot != NOWHERE
-    for index in range(count):
-        touch_soon(address_of(heats, used[min(index + 2 * AHEAD, count - 1)]))
-        heats[used[index]] = min(heats[used[index]] // USE + 1, MOST_USES) * USE + now
+    """Counts one use of each of these slots, however often it is listed. `NOWHERE` stands for the last of `heats`."""
+    first = address_of(heats, 0)
+    for index in range(len(slots)):
+        touch_soon(first + 8 * slots[min(index + 3 * AHEAD, len(slots) - 1)])
+        heat = heats[slots[index]]
+        uses = (heat & ~BY_TIME) + USE * ((heat & BY_TIME != now) & (heat < MOST_USES * USE))
+        heats[slots[index]] = uses + now

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from optplan.models.common.arrays import Flags, Ints
 from optplan.models.common.errors import InvalidInput
-from optplan.runtime.comm.compiled import NOWHERE, distinct, spread
 from optplan.runtime.comm.tensors import starts_of, to_device
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup, row_chunks
 from optplan.runtime.lookups.optimizers import OptimizerSettings
@@ -66,15 +65,14 @@ class RawLookup(Lookup):
         ids = bags.ids.cpu().numpy()
         located = np.empty_like(ids)
         for place, span in enumerate(self._spans(bags)):
-            shard, directory, (own, places) = self.shards[place], self.directories[place], distinct(ids[span])
+            shard, directory = self.shards[place], self.directories[place]
             if shard.table.name in training:
                 with self.pinned(place, held) as pinned:
-                    slots, new = directory.look_up(own, pinned)
+                    slots, new = directory.look_up(ids[span], pinned)
                 self.start(place, new, training[shard.table.name])
             else:
-                slots = directory.find(own)
-            slots[slots == NOWHERE] = shard.rows
-            spread(slots, places, located[span])
+                slots = directory.find(ids[span])
+            np.minimum(slots.view(np.uint64), shard.rows, out=located[span].view(np.uint64))  # for `NOWHERE`
         return bags._replace(ids=to_device(located, bags.ids.device))
 
     def confirm(self, bags: Bags, located: Bags) -> Bags:

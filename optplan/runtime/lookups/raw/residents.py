@@ -3,7 +3,7 @@
 import numpy as np
 
 from optplan.models.common.arrays import Flags, Ints
-from optplan.runtime.lookups.id_map import IdMap
+from optplan.runtime.lookups.id_map import IdMap, zeros
 from optplan.runtime.lookups.raw.coldest import Coldest
 from optplan.runtime.lookups.raw.heat import BY_TIME, USE, warm
 
@@ -14,7 +14,8 @@ class Residents:
     """They are a shard's rows, or else the ids that wait for one. `mask` is the part of a heat that ranks them."""
 
     def __init__(self, slots: int, mask: int, expires: bool = False) -> None:
-        self.map, self.heats = IdMap(slots), np.zeros(slots, np.int64)
+        self.map, self._all_heats = IdMap(slots), zeros(slots + 1)  # the last is warmed for the ids that it lacks
+        self.heats = self._all_heats[:-1]
         self._orders = [Coldest(self.heats, mask)]
         self._is_indexed = True
         if expires:
@@ -29,10 +30,10 @@ class Residents:
         return self.map.find(ids)
 
     def use(self, ids: Ints, now: int) -> Ints:
-        """The slot of each of these distinct ids, or `NOWHERE`. It counts a use of those that it has."""
+        """The slot of each id, or `NOWHERE`. It counts one use of those that it has."""
         slots = self.find(ids)
-        warm(self.heats, slots, now)
-        self._note(slots)
+        warm(self._all_heats, slots, now)
+        self._note(slots, 2 * USE + now)
         return slots
 
     def coldest(self, count: int, now: int, pinned: Flags = NONE_PINNED) -> Ints:
@@ -50,13 +51,13 @@ class Residents:
         self.map.remove(occupied)
         self.map.insert(ids, slots)
         self.heats[slots] = USE + now
-        self._note(slots)
+        self._note(slots, USE + now)
         return len(occupied)
 
     def vacate(self, slots: Ints) -> None:
         self.map.remove(slots)
         self.heats[slots] = 0
-        self._note(slots)
+        self._note(slots, 0)
 
     def read(self, slots: slice) -> Ints:
         heats = self.heats[slots]
@@ -76,6 +77,6 @@ class Residents:
         for order in self._orders:
             order.forget()
 
-    def _note(self, slots: Ints) -> None:
+    def _note(self, slots: Ints, least: int) -> None:
         for order in self._orders:
-            order.note(slots)
+            order.note(slots, least)

@@ -35,8 +35,8 @@ def test_the_map_is_a_dictionary(slots):
 
 def test_ids_whose_buckets_hold_the_same_hash_stay_apart():
     seen = {}
-    first, second = next((seen[h], i) for i in range(10**6) if seen.setdefault(h := mixed(i) % 2**32, i) != i)
-    mapped = IdMap(4)
+    first, second = next((seen[h], i) for i in range(10**6) if seen.setdefault(h := mixed(i) >> 32 & 2**31 - 1, i) != i)
+    mapped = IdMap(3)  # of one bucket
     mapped.insert(ints([first]), ints([2]))
     assert mapped.find(ints([first, second])).tolist() == [2, -1]
     mapped.insert(ints([second]), ints([0]))
@@ -67,7 +67,7 @@ def test_admission_and_eviction_follow_the_reference(seed, monkeypatch):
     ids = [*EXTREMES, *(rng.getrandbits(64) - 2**63 for _ in range(4 * slots))]
     popularity, held = [1 / rank for rank in range(1, len(ids) + 1)], set()
     for _ in range(120):
-        batch = list(dict.fromkeys(rng.choices(ids, popularity, k=rng.choice([0, 3, 3, 10, 10, 10, 30, 3 * slots]))))
+        batch = rng.choices(ids, popularity, k=rng.choice([0, 3, 3, 10, 10, 10, 30, 3 * slots]))
         pinned = np.zeros(slots, bool)
         pinned[[policy.rows[each].slot for each in held]] = True
         found, new = directory.look_up(ints(batch), pinned)

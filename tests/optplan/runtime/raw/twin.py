@@ -106,7 +106,7 @@ class Twins:
             twin.admit(ids, self.held[name])
             self.held[name] |= ids & set(twin.rows)
         outputs = self.embeddings(self.batch(number))
-        outputs = {key: out if torch.is_tensor(out) else out.rows[out.inverse] for key, out in outputs.items()}
+        outputs = {key: (out if torch.is_tensor(out) else out.rows[out.inverse]).cpu() for key, out in outputs.items()}
         expected = [self._outputs(each, outputs) for each in batches]
         torch.testing.assert_close(outputs, expected[this_rank()], atol=2e-4, rtol=2e-4)
         return loss_of(outputs) + sum(map(loss_of, expected)) / self.ranks
@@ -128,7 +128,9 @@ class Twins:
             if twin.table.is_raw:
                 assert self.embeddings.id_stats(name) == twin.stats
                 expected = torch.stack([twin.row(each).detach() for each in self.ids])
-                torch.testing.assert_close(self.embeddings.read_rows(name, self.ids), expected, atol=2e-4, rtol=2e-4)
+                torch.testing.assert_close(
+                    self.embeddings.read_rows(name, self.ids).cpu(), expected, atol=2e-4, rtol=2e-4
+                )
 
     def _outputs(self, batch, keys):
         return {

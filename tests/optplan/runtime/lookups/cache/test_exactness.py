@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from optplan import Table
 from optplan.runtime import Batch
 from optplan.runtime.lookups.cache import lookup, slots
+from optplan.runtime.lookups.id_map import IdMap
 from tests.optplan.runtime.lookups.cache.twins import ORDERS, TABLE, Twins, assert_identical, cached_plan, skewed_batch
 from tests.optplan.runtime.plans import assorted_tables, batch_of, random_weights
 
@@ -140,8 +141,8 @@ def test_backward_looks_up_no_more_than_the_distinct_rows(tmp_path, monkeypatch,
     backward = twins.forward(Batch.from_bags({"t": [[1, 2, 3] * 100]}))
     if is_late:
         twins.forward(Batch.from_bags({"t": [[9]]}))
-    looked_up, find = [], lookup.kernels.find
-    monkeypatch.setattr(lookup.kernels, "find", lambda rows, tags: looked_up.append(len(rows)) or find(rows, tags))
+    looked_up, find = [], IdMap.find
+    monkeypatch.setattr(IdMap, "find", lambda slots, rows: looked_up.append(len(rows)) or find(slots, rows))
 
     backward()
 

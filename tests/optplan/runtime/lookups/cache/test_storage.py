@@ -80,7 +80,9 @@ def test_the_plan_counts_all_the_memory_and_disk(tmp_path, optimizer, dtype, loa
     [lookup] = embeddings.lookups
     [cache] = lookup.caches
     rows = sum(tensor.nbytes for tensor in lookup._fused.tensors(0))
-    tags = sum(value.nbytes for value in vars(cache).values() if isinstance(value, np.ndarray))
+    tags = sum(
+        value.nbytes for part in (cache, cache._map) for value in vars(part).values() if isinstance(value, np.ndarray)
+    )
     buffers = in_memory(plan).ddr_bytes[0] - plan.state_bytes[0]
     assert (
         0.95 * (plan.ddr_bytes[0] - buffers)
