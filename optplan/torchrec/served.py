@@ -17,6 +17,7 @@ from optplan.published.index import Index
 from optplan.serving import Tables
 from optplan.torchrec.sharded.collections import jagged_outputs, pooled_name
 from optplan.torchrec.sharded.found import FoundCollection, find_collections
+from optplan.torchrec.sharded.managed_collisions import remove_maps
 from optplan.torchrec.sharded.outputs import Output, outputs_of
 
 
@@ -41,6 +42,7 @@ def serve(model: nn.Module, folder: FilePath, *, version: int | None = None, dev
                 model.set_submodule(path, served)
             else:
                 model = served
+    remove_maps(model)
     tables.attach(model)
     vars(model)["served_tables"] = tables
     return model.eval().requires_grad_(False)
@@ -59,7 +61,9 @@ class ServedTables(Tables):
         device: torch.device | str,
     ) -> None:
         self._expected = [each.table for collection in found for each in collection.tables]
-        prefixes = tuple(f"{path}.".lstrip(".") for each in found for path in each.paths)
+        # The parent of a collection of raw ids has TorchRec's maps, which are replaced too.
+        paths = (path.rpartition(".")[0] if each.tables[0].id_map else path for each in found for path in each.paths)
+        prefixes = tuple(f"{path}.".lstrip(".") for path in paths)
         state = {key: value for key, value in model.state_dict().items() if not key.startswith(prefixes)}
         self._shapes = {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
         for key, buffer in model.named_buffers():

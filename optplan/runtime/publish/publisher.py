@@ -22,6 +22,7 @@ from optplan.runtime.publish.changes import Changes
 from optplan.runtime.publish.selection import select
 from optplan.runtime.publish.writing import write_rows
 from optplan.runtime.state.live import live_matrix
+from optplan.runtime.state.raw.live import is_id_tensor
 from optplan.runtime.step.runner import StepRunner
 
 
@@ -101,7 +102,9 @@ class Publisher:
 def _dense_tensors(dense: Mapping[str, Any]) -> dict[str, Tensor]:
     """Leaves out the sharded tables, so that a whole model's `state_dict` will do."""
     tensors = {
-        text("a key of dense", key): each for key, each in mapping("dense", dense).items() if not live_matrix(each)
+        text("a key of dense", key): each
+        for key, each in mapping("dense", dense).items()
+        if not (live_matrix(each) or is_id_tensor(each))
     }
     for key, value in tensors.items():
         if not isinstance(value, Tensor):

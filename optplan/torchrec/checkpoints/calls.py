@@ -21,6 +21,7 @@ from optplan.runtime.state.checkpoint.matching import Match
 from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, ModelState, RuntimeState
 from optplan.runtime.state.checkpoint.save import save
 from optplan.torchrec.checkpoints.dense_optimizer import dense_optimizer_of
+from optplan.torchrec.checkpoints.managed_collisions import with_raw_ids
 from optplan.torchrec.checkpoints.model_parallel_state import ModelParallelState
 from optplan.torchrec.layout_changes import CheckpointWarning
 
@@ -80,7 +81,18 @@ def load_checkpoint(
             warnings.warn(f"{path}: {note}", CheckpointWarning, stacklevel=6)
 
     state, dense = _prepare(path, model, model_key, optimizer_key, dense_optimizer)
-    load(Path(path), state, extra, dense, model_key, optimizer_key, grow=grow, drop_coldest=drop_coldest, review=warn)
+    load(
+        Path(path),
+        state,
+        extra,
+        dense,
+        model_key,
+        optimizer_key,
+        grow=grow,
+        drop_coldest=drop_coldest,
+        adapt=with_raw_ids if state.raw_tables else lambda saved: saved,
+        review=warn,
+    )
 
 
 def _prepare(

@@ -17,15 +17,16 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 
-from optplan.models.common.enums import DataType, Pooling
+from optplan.models.common.enums import DataType, Ids, Pooling
 from optplan.models.common.errors import InvalidInput, about
 from optplan.models.inputs.table import DEFAULT_MODULE, Table
 from optplan.runtime import ShardedEmbeddings
+from optplan.torchrec.sharded.managed_collisions import id_maps, is_wrapper
 
 _REFUSED = (
     ((DistributedModelParallel, ShardedModule, ShardedEmbeddings), "it is sharded already"),
     ((DistributedDataParallel,), "call shard first, and wrap what it returns"),
-    ((BaseManagedCollisionEmbeddingCollection,), "the runtime has no managed collisions"),
+    ((BaseManagedCollisionEmbeddingCollection,), "shard replaces only TorchRec's own managed-collision collections"),
     ((ITEPEmbeddingBagCollection, ITEPEmbeddingCollection), "the runtime does not prune rows"),
     (
         (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface),
@@ -45,19 +46,23 @@ _HOOKS = (
 
 @dataclass(frozen=True)
 class FoundTable:
-    """`table` is in our terms, and is named by its full path if another has the same name."""
+    """`table` is in our terms, and is named by its full path if another has the same name.
+
+    `id_map` is TorchRec's module of managed collisions, if the table has one.
+    """
 
     table: Table
     config: Any
     weight: nn.Parameter
+    id_map: Any = None
 
 
 @dataclass(frozen=True)
 class FoundCollection:
     """A collection, with every path that leads to it.
 
-    TorchRec shards it as a module of the type `sharded_as`, at `sharded_at`. That is its feature processors' parent, if
-    it has any.
+    TorchRec shards it as a module of the type `sharded_as`, at `sharded_at`. That is the parent of its feature
+    processors or its managed collisions, if it has any.
     """
 
     paths: list[str]
@@ -88,17 +93,21 @@ def find_collections(model: nn.Module) -> list[FoundCollection]:
     times_used = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     found = []
     for module, (path, *_) in paths.items():
-        tables = []
+        parent, tables = path.rpartition(".")[0], []
+        wrapper = model.get_submodule(parent)
+        with about(f"cannot shard {repr(parent) if parent else 'the model'}"):
+            maps = id_maps(wrapper)
+            if len({is_wrapper(model.get_submodule(each.rpartition(".")[0])) for each in paths[module]}) > 1:
+                raise InvalidInput("the model has its collection both within managed collisions and outside them")
         for config, inner in _configs(module):
             name = config.name if times_named[config.name] == 1 else f"{path}.{config.name}"
-            table = _describe(name, path, module, config)
+            table = _describe(name, path, module, config, Ids.RAW if maps else Ids.ROWS)
             with about(f"cannot shard table {name!r}"):
                 _require_as_configured(inner, table)
                 if times_used[id(inner.weight)] > 1:
                     raise InvalidInput("another module shares its weights")
-            tables.append(FoundTable(table, config, inner.weight))
-        parent = path.rpartition(".")[0]
-        at = parent if isinstance(model.get_submodule(parent), FeatureProcessedEmbeddingBagCollection) else path
+            tables.append(FoundTable(table, config, inner.weight, maps.get(config.name)))
+        at = parent if maps or isinstance(wrapper, FeatureProcessedEmbeddingBagCollection) else path
         found.append(FoundCollection(paths[module], module, tables, type(model.get_submodule(at)), at))
     return found
 
@@ -107,7 +116,7 @@ def _require_runnable(path: str, module: nn.Module) -> bool:
     """Returns whether this is a collection to replace."""
     if type(module) in (EmbeddingBagCollection, EmbeddingCollection) and "forward" not in vars(module):
         return True
-    for kinds, reason in _REFUSED:
+    for kinds, reason in () if is_wrapper(module) else _REFUSED:
         if isinstance(module, kinds):
             raise InvalidInput(
                 f"cannot shard {repr(path) if path else 'the model'} ({type(module).__name__}): {reason}"
@@ -147,7 +156,7 @@ def _require_as_configured(inner: Any, table: Table) -> None:
             raise InvalidInput(f"its nn.{kind.__name__} has the {setting} {value}, but its config says {configured}")
 
 
-def _describe(name: str, path: str, module: Any, config: Any) -> Table:
+def _describe(name: str, path: str, module: Any, config: Any, ids: Ids) -> Table:
     for setting in _REFUSED_SETTINGS:
         if getattr(config, setting, None):
             raise InvalidInput(f"cannot shard table {name!r}: the runtime does not have {setting}")
@@ -165,4 +174,5 @@ def _describe(name: str, path: str, module: Any, config: Any) -> Table:
         dtype=config.data_type.name.lower(),
         weighted=is_pooled and module.is_weighted(),
         module=path or DEFAULT_MODULE,
+        ids=ids,
     )

@@ -16,7 +16,7 @@ from optplan.torchrec.sharded.row_blocks import fill_block
 
 def initialize(runtime: ShardedEmbeddings, configs: Mapping[str, Any], seed: int) -> None:
     """Calls each config's `init_fn` for blocks of whole rows. A block has its own seed, so the plan does not matter."""
-    names = [name for name, config in configs.items() if not _has_default_weights(config)]
+    names = [name for name, config in configs.items() if not has_default_weights(config)]
     with runtime.ranks.together():
         for table in map(runtime.local_table, names):
             height, width = table.shape
@@ -40,7 +40,7 @@ def _block(name: str, config: Any, rows: range, seed: int, device: torch.device)
     return block
 
 
-def _has_default_weights(config: Any) -> bool:
+def has_default_weights(config: Any) -> bool:
     """The runtime has set those already, and a table on disk gets them without being written."""
     bound = config.num_embeddings**-0.5
     given = getattr(config.init_fn, "keywords", {})

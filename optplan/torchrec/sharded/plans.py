@@ -39,6 +39,8 @@ def plan_for(
     options.setdefault("optimizer", Optimizer.SGD)
     with ranks.together():
         topology = _as_topology(given, ranks)
+        if isinstance(options.get("profile"), Profile):
+            options["profile"] = _for_raw_ids(options["profile"], {each.name for each in tables if each.is_raw})
         if isinstance(options.get("previous"), ShardingPlan):
             options["previous"] = _as_plan(options["previous"], collections, options["optimizer"])
     plan = None
@@ -74,6 +76,14 @@ def part_of(plan: Plan, names: Collection[str]) -> Plan:
 def _without(table: Table, optimizer: Optimizer | str) -> Table:
     """A table names its optimizer only if that is not the job's, so that equal jobs have one fingerprint."""
     return replace(table, optimizer=None) if table.optimizer == optimizer else table
+
+
+def _for_raw_ids(profile: Profile, raw: Collection[str]) -> Profile:
+    """`profile_batches` takes managed ids modulo the rows. Of that, only the bags' lengths hold for raw ids."""
+    return Profile(
+        replace(each, miss_curves=(), row_edges=(), id_shares=()) if each.name in raw and each.row_edges else each
+        for each in profile.by_name.values()
+    )
 
 
 def _as_topology(given: object, ranks: Ranks) -> Topology:
@@ -135,6 +145,8 @@ def _difference(plan: Plan, table: Table) -> str | None:
     planned = plan.job.table(table.name)
     if (planned.rows, planned.dim) != (table.rows, table.dim):
         return f"{table.name!r} is {table.rows:,} x {table.dim}, not {planned.rows:,} x {planned.dim}"
+    if planned.is_raw and not table.is_raw:
+        return f"{table.name!r} has no managed collisions, and so no raw ids"
     return None
 
 

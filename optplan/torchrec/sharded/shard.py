@@ -20,10 +20,12 @@ from optplan.plan import Plan
 from optplan.runtime import ShardedEmbeddings, TableSettings
 from optplan.runtime.comm.ranks import Ranks
 from optplan.torchrec.sharded import dense
+from optplan.torchrec.sharded.carried_ids import carry_ids
 from optplan.torchrec.sharded.collections import ShardedBags, ShardedSequences, pooled_name
 from optplan.torchrec.sharded.dense_gradients import DenseGradients
 from optplan.torchrec.sharded.found import FoundCollection, find_collections
 from optplan.torchrec.sharded.initial_weights import initialize
+from optplan.torchrec.sharded.managed_collisions import remove_maps
 from optplan.torchrec.sharded.outputs import Output, compact_outputs, in_order_of, outputs_of
 from optplan.torchrec.sharded.pipeline import adapt_pipelines
 from optplan.torchrec.sharded.plans import plan_for
@@ -108,7 +110,8 @@ def _runtime(
 ) -> ShardedEmbeddings:
     """One module for the tables of all collections."""
     tables = {each.table.name: each for collection in found for each in collection.tables}
-    weights = {name: each.weight for name, each in tables.items() if not each.weight.is_meta}
+    ordinary = {name: each for name, each in tables.items() if not each.table.is_raw}
+    weights = {name: each.weight for name, each in ordinary.items() if not each.weight.is_meta}
     concatenate = {
         pooled_name(collection.paths[0]): [output.name for output in own]
         for collection, own in zip(found, outputs, strict=True)
@@ -118,8 +121,10 @@ def _runtime(
     with ExitStack() as on_failure:
         on_failure.callback(runtime.close)
         initialize(
-            runtime, {name: each.config for name, each in tables.items() if name not in weights}, options["seed"]
+            runtime, {name: each.config for name, each in ordinary.items() if name not in weights}, options["seed"]
         )
+        for each in (each for each in tables.values() if each.table.is_raw):
+            carry_ids(runtime, each)
         on_failure.pop_all()
     for name in training.frozen:
         runtime.table_parameters[name].requires_grad_(False)
@@ -145,6 +150,7 @@ def _install(
         collections[each.paths[0]] = kind(each, own, lookups, fused_optimizer, gradients)
         for path in filter(None, each.paths):
             model.set_submodule(path, collections[each.paths[0]])
+    remove_maps(model)
     model = collections.get("", model)
     model.sharded_tables = ShardedTables(model, lookups, fused_optimizer, collections)
     if not hasattr(model, "fused_optimizer"):

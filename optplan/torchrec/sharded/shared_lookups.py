@@ -33,6 +33,7 @@ class SharedLookups:
 
     The first time, it looks up for all. A wrong guess costs only time, since outputs that nobody takes get no gradient.
     Two collections that once got different batches never share again, as that may depend on a rank's own data.
+    No collection looks up for one of raw ids, since a wrong guess would admit and evict.
 
     Args:
         tables: The tables of each collection, by its path.
@@ -40,6 +41,7 @@ class SharedLookups:
 
     def __init__(self, runtime: ShardedEmbeddings, tables: Mapping[str, Collection[str]]) -> None:
         self.runtime, self.tables = runtime, tables
+        self._shareable = {p for p, names in tables.items() if not any(runtime.plan.job.table(n).is_raw for n in names)}
         self._followers: dict[Turn, set[str]] = {}
         self._apart: set[tuple[Turn, str]] = set()
         self._leaders: dict[str, None] = {}  # the collections that look up for themselves, in the order of their calls
@@ -60,7 +62,7 @@ class SharedLookups:
     def look_up(self, path: str, batch: Any) -> dict[str, Any]:
         """The outputs of a collection, and perhaps of others."""
         later = [each for each in self._made if path != each.turn[0] and path not in each.takers]
-        same = [each for each in later if each.batch.is_of(batch)]
+        same = [each for each in later if path in self._shareable and each.batch.is_of(batch)]
         self._apart.update((each.turn, path) for each in later if all(each is not other for other in same))
         is_follower = bool(same) and (same[0].turn, path) not in self._apart
         if path not in self._called:
@@ -104,7 +106,7 @@ class SharedLookups:
                 pass
 
     def _guess(self, turn: Turn) -> set[str]:
-        return self._followers.get(turn, set() if turn[1] else self.tables.keys() - self._called - {turn[0]})
+        return self._followers.get(turn, set() if turn[1] else self._shareable - self._called - {turn[0]})
 
     def _tables_of(self, paths: Iterable[str]) -> list[str] | None:
         chosen = set(paths)

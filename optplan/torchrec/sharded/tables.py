@@ -72,6 +72,7 @@ class TablesHandle(Joinable):
     full_weight, full_optimizer_state = _of_runtime("full_weight"), _of_runtime("full_optimizer_state")
     sync, close = _of_runtime("sync"), _of_runtime("close")
     timed, cache_counters, flush = _of_runtime("timed"), _of_runtime("cache_counters"), _of_runtime("flush")
+    read_rows, write_rows, id_stats = _of_runtime("read_rows"), _of_runtime("write_rows"), _of_runtime("id_stats")
     join_hook, join_parts = _of_runtime("join_hook"), _of_runtime("join_parts")
     join_device, join_process_group = _of_runtime("join_device"), _of_runtime("join_process_group")
 

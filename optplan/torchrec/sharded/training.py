@@ -11,6 +11,7 @@ from optplan.models.inputs.job import Job
 from optplan.runtime.lookups.table_settings import TableSettings, checked_patterns, settings_by_table
 from optplan.torchrec.reading.optimizers import optimizer_of
 from optplan.torchrec.sharded.found import FoundCollection, FoundTable
+from optplan.torchrec.sharded.managed_collisions import eviction_of
 
 # What a fused kernel has where it is told nothing, whatever the defaults of the optimizer's class.
 _DEFAULTS = {"eps": 1e-8, "beta1": 0.9, "beta2": 0.999}
@@ -71,7 +72,8 @@ class Training:
                 with about(f"cannot shard table {found.table.name!r}"):
                     kind, own = _read(found, given)
                 fused_params[found.table.name] = given
-                settings[found.table.name] = replace(own, **overruled)
+                evict = None if found.id_map is None else eviction_of(found.id_map)
+                settings[found.table.name] = replace(own, evict=evict, **overruled)
                 if kind is not None:
                     optimizers[found.table.name] = kind
         has_rate, has_all = "learning_rate" in overruled, len(optimizers) == len(settings)

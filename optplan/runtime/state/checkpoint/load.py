@@ -22,7 +22,7 @@ from optplan.runtime.state.checkpoint.stored import Stored
 from optplan.runtime.state.checkpoint.table_names import under_keys_of
 from optplan.runtime.state.live import STEP
 from optplan.runtime.state.optimizer_state import FIRST_STATE
-from optplan.runtime.state.raw.arrange import arrange, fill
+from optplan.runtime.state.raw.arrange import Arrangement, arrange, fill
 
 
 @torch.inference_mode(False)
@@ -38,6 +38,7 @@ def load(
     restarts: bool = False,
     grow: bool = False,
     drop_coldest: bool = False,
+    adapt: Callable[[Saved], Saved] = lambda saved: saved,
     review: Callable[[Match], None] = lambda match: None,
 ) -> None:
     """Checks all of the checkpoint on all ranks before it changes anything.
@@ -46,11 +47,12 @@ def load(
         optimizer_key: With `None`, the optimizer's state stays as it is, or starts anew if `restarts`.
         grow: Lets an ordinary table have more rows than were saved. Those keep their weights.
         drop_coldest: Lets a table of raw ids drop those that it has no room for.
+        adapt: Puts what another program saved into our terms.
         review: Hears of what will not carry over as it was, and may raise.
     """
     ranks = state.ranks
     with ranks.together():
-        saved = Saved.open(folder, ranks.rank, state.has_only_tables)
+        saved = adapt(Saved.open(folder, ranks.rank, state.has_only_tables))
         others = None if extra is None else Extra(extra, saved, state)
         if saved.manifest.has_only_tables:
             _leave_dense_to(others, state, folder)
@@ -72,10 +74,11 @@ def load(
             others.prepare()
 
     def reader(key: str) -> Callable[[range, range], list[Tensor]]:
-        source = {} if restarts else match.sources.get(key)
+        is_replaced = key in state.raw_tables and optimizer_key is None  # the present state is that of other ids
+        source = {} if restarts or is_replaced else match.sources.get(key)
         return partial(_read_table, needed, f"{model_key}.{key}", state.tables[key], source)
 
-    raw = {}
+    raw: dict[str, tuple[SavedSource, Arrangement]] = {}
     for key, ids in state.raw_tables.items():
         saved_ids = SavedSource(saved_parts(needed, f"{model_key}.{key}"), state.tables[key].shape[1], reader(key))
         raw[key] = saved_ids, arrange(ids, saved_ids, ranks, drop_coldest)

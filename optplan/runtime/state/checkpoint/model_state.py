@@ -12,7 +12,7 @@ from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.state.blocks import LocalTable
 from optplan.runtime.state.live import STEP, live_matrix
 from optplan.runtime.state.optimizer_state import FUSED_NAMES, FusedState
-from optplan.runtime.state.raw.live import IdMatrix
+from optplan.runtime.state.raw.live import is_id_tensor
 from optplan.runtime.state.raw.table import RawTable
 from optplan.runtime.training.parameters import TableParameter
 
@@ -89,7 +89,7 @@ class RuntimeState(ModelState):
                 self.tables[key] = replace(table, states=states)
                 if matrix.parameter.table.is_raw:
                     raw_tables[key] = matrix.owner.raw_table(table.name)
-            elif not has_only_tables and not isinstance(getattr(value, "matrix", None), IdMatrix):
+            elif not has_only_tables and not is_id_tensor(value):
                 self.dense[key] = value
         self.table_parameters = {key: parameter for parameter, key in first_keys.items()}
         self._owners = list(dict.fromkeys(parameter.owner for parameter in first_keys))

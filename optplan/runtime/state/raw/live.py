@@ -48,6 +48,10 @@ def id_tensors(parameter: TableParameter) -> dict[str, TableTensor]:
     return {part: TableTensor(matrix, (matrix.height, matrix.width)) for part, matrix in matrices.items()}
 
 
+def is_id_tensor(value: object) -> bool:
+    return isinstance(value, TableTensor) and isinstance(value.matrix, IdMatrix)
+
+
 class LiveSource:
     """A `Source` whose reads go to every rank. Without `has_states`, it gives the weights alone."""
 

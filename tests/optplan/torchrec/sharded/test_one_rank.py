@@ -18,7 +18,6 @@ from optplan.runtime import TableSettings
 from optplan.runtime.step.step import Step
 from optplan.torchrec import load_checkpoint, profile_batches, save_checkpoint, shard
 from tests.optplan.torchrec.sharded.models import QUICK, Several, bags, first_rows, here, seeded, whole_weights
-from tests.optplan.torchrec.test_training import ManagedCollision
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -45,8 +44,8 @@ def test_the_outputs_are_torchrecs(mode):
 def test_a_keyed_tensor_holds_the_very_memory_that_the_step_filled():
     model, made = shard(seeded(Several), here(), **QUICK), []
 
-    def forward(step, training, run=Step.forward):
-        made.extend(run(step, training))
+    def forward(step, *arguments, run=Step.forward):
+        made.extend(run(step, *arguments))
         return made
 
     with mock.patch.object(Step, "forward", forward):
@@ -215,7 +214,6 @@ def with_inner(change):
 
 
 REFUSALS = {
-    r"'m.second' \(ManagedCollisionEmbeddingCollection\)": lambda: ManagedCollision().model("meta"),
     r"'m' \(Subclass\)": lambda: Subclass([EmbeddingBagConfig(10, 4, "a")]),
     "sharded already": lambda: shard(bags(), here(), **QUICK),
     "table 'a': .* not BF16": lambda: bags(data_type=torchrec.DataType.BF16),
