@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 WORKERS ?= 2
 
-.PHONY: demo test lint install warm
+.PHONY: demo test lint docs install warm
 
 demo: $(VENV)/.runtime  ## Compares the solvers on MLPerf DLRM, and trains the plan's scaled-down twin for a few steps
 	$(BIN)/optplan compare --example mlperf-dlrm --time-limit 5 -o $(VENV)/demo-plan.json
@@ -24,6 +24,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install  ## Builds the manual into site/, and fails on a broken link
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
 install: $(VENV)/.development
 
 $(VENV)/.runtime: pyproject.toml
@@ -33,6 +36,6 @@ $(VENV)/.runtime: pyproject.toml
 
 # TorchRec requires the CUDA build of FBGEMM, which would overwrite the CPU one, so its needs are listed by hand.
 $(VENV)/.development: $(VENV)/.runtime
-	$(PIP) --editable ".[cpu,dev,notebooks]" tensordict torchmetrics==1.0.3 tqdm pyre-extensions
+	$(PIP) --editable ".[cpu,dev,docs,notebooks]" tensordict torchmetrics==1.0.3 tqdm pyre-extensions
 	$(PIP) --no-deps torchrec==1.8.0
 	touch $@

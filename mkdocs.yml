@@ -61,7 +61,10 @@ nav:
       - porting.md
       - shard.md
       - runtime.md
+      - step.md
       - checkpoints.md
+      - raw-ids.md
+      - serving.md
   - Explanations:
       - concepts.md
       - cost-model.md
@@ -76,5 +79,7 @@ nav:
       - reference/tools.md
       - cli.md
       - files.md
+      - reference/formats.md
+      - reference/compatibility.md
       - reference/glossary.md
       - changelog.md

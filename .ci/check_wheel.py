@@ -30,4 +30,5 @@ tables = [Table(f"t{length}", 10_000, 128, pooling_factors=length) for length in
 whole = {"*": Constraints(sharding_types=["table_wise"])}
 for solver in ("lp", "cpsat", "auto"):
     assert optimize(Topology(3), tables, constraints=whole, solver=solver, work_limit=5).status == "optimal", solver
+optimize(Topology(1, device="cpu"), [Table("item", 100, 8)], solver="greedy").save("small.json")  # to train next
 print(f"The wheel works on Python {sys.version.split()[0]} with PuLP {version('pulp')}.")

@@ -35,6 +35,10 @@ class PlanMismatch(OptplanError):
     exit_code = 5
 
 
+class StorageError(OptplanError):
+    """The files of a `key_value` table cannot be used: the disk is full, or something else has them."""
+
+
 @contextmanager
 def about(subject: object) -> Iterator[None]:
     """Puts `subject`, such as a file or a table, before the message of any `InvalidInput` that the block raises."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import nnls
 
 from optplan.models.common.arrays import Floats, Ints
 from optplan.models.common.limits import MAX_TABLES
@@ -105,6 +104,8 @@ def _tiers(curve: MissCurve, rows: int) -> tuple[Ints, Floats]:
     Among w ids, n rows that each have a chance of p show n (1 - exp(-p w)) distinct ones. That is linear in n, so the
     sizes of the tiers are a least-squares fit to the growth of the curve's footprint.
     """
+    from scipy.optimize import nnls  # slow to import, and every rank imports this file
+
     share = curve.miss_rates[0]
     each = share / rows * 2 ** np.arange(math.log2(_COLDEST), math.log2(rows) + _STEP, _STEP)[::-1]
     windows = np.append(0, 1 / each)

@@ -1,4 +1,4 @@
-"""optplan inside a TorchRec job: a drop-in planner, the runtime in one line, and plans and checkpoints that convert."""
+"""optplan inside a TorchRec job: a drop-in planner, the runtime, serving, and plans and checkpoints that convert."""
 
 from optplan.torchrec import versions  # noqa: F401
 from optplan.torchrec.checkpoints.calls import load_checkpoint, save_checkpoint

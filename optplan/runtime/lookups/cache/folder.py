@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optplan.models.common.errors import OptplanError
+from optplan.models.common.errors import StorageError
 from optplan.runtime.lookups.cache.kernels import Bytes
 
 PAGE_BYTES = 4096
@@ -23,10 +23,6 @@ _HEADER = _SIGNATURE + b"1\n"
 _SUFFIX = ".rows"
 _SMALL_FILE_SHARE_OF_MEMORY = 1 / 16
 _HELD: "weakref.WeakValueDictionary[tuple[int, int], Folder]" = weakref.WeakValueDictionary()
-
-
-class StorageError(OptplanError):
-    """The files of a `key_value` table cannot be used: the disk is full, or something else has them."""
 
 
 class Folder:
