@@ -80,6 +80,7 @@ nav:
       - cli.md
       - files.md
       - reference/formats.md
+      - reference/costs.md
       - reference/compatibility.md
       - reference/glossary.md
       - changelog.md
