@@ -2,7 +2,7 @@
 
     python benchmarks/fit_hardware.py COLLECTIVES.csv SEQUENCE_CALLS.csv TBE_CALLS.csv...
 
-docs/cost-model.md names the sources, which are not ours to ship. Their columns here are:
+docs/reference/costs.md names the sources, which are not ours to ship. Their columns here are:
 
     collectives   gpu, op, ranks, bytes (of a rank's whole buffer), us
     sequences     kernel, cache_over_footprint, optimizer, dim, ids, distinct_ids, forward_ms, backward_ms (of an H100)

@@ -1,7 +1,7 @@
 """The buffers that a step of optplan's runtime holds at its peak, beside weights, optimizer state and caches.
 
-Each table's part bounds what it needs at any moment of a step, so their sum bounds the peak. docs/cost-model.md lists
-the parts, and `benchmarks/memory_estimate.py` measures real peaks against them.
+Each table's part bounds what it needs at any moment of a step, so their sum bounds the peak. docs/reference/costs.md
+lists the parts, and `benchmarks/memory_estimate.py` measures real peaks against them.
 """
 
 import numpy as np

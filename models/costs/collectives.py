@@ -1,6 +1,6 @@
 """What NCCL's collectives take: a latency that grows with the ranks, plus bytes over a share of a link's peak.
 
-docs/cost-model.md gives each constant's source and error, and `benchmarks/fit_hardware.py` fits them.
+docs/reference/costs.md gives each constant's source and error, and `benchmarks/fit_hardware.py` fits them.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """The default cost model: what GPUs, their links and FBGEMM's kernels take, as fitted to published timings.
 
-docs/cost-model.md gives each constant's source and error, and `benchmarks/fit_hardware.py` fits them.
+docs/reference/costs.md gives each constant's source and error, and `benchmarks/fit_hardware.py` fits them.
 """
 
 from collections.abc import Mapping
