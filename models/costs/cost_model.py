@@ -124,8 +124,12 @@ class CostModel(ABC):
 
     def with_replicas(self, count: int) -> Self:
         """The same model for this number of replicas, where the job leaves that open."""
+        return self.but(replica_count=count)
+
+    def but(self, **changes: object) -> Self:
+        """The same model for a job with other values, which are not checked."""
         model = copy.copy(self)
-        model.job = self.job.but(replica_count=count)
+        model.job = self.job.but(**changes)
         return model
 
     def table_key(self, index: int) -> Hashable:

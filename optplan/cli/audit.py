@@ -17,6 +17,7 @@ from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.torchrec_shapes import torchrec_fault
 from optplan.plan import Plan
+from optplan.planning.task import Task
 from optplan.solvers.control.settings import Settings
 
 
@@ -67,4 +68,4 @@ def _solve(logged: LoggedPlan, settings: Settings) -> Plan:
 
     model = cost_model_of(logged.plan.job)
     is_usable = not (logged.overflow or torchrec_fault(model.job, logged.plan.placements))
-    return plan_job(model, settings, start=logged.plan if is_usable else None)
+    return plan_job(Task(model, settings, start=logged.plan if is_usable else None))

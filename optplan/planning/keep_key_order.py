@@ -4,7 +4,6 @@ Nearly any move changes that order. So the tables of a collection that has sever
 ranks, and only the other tables are planned.
 """
 
-import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -61,9 +60,7 @@ class Seating:
                 if not set(job.constraints_of(name).ranks or ranks).issuperset(ranks):
                     raise _cannot_keep(seat, "its ranks constraint now rules that out")
                 constraints[name] = replace(job.constraints_of(name), ranks=tuple(ranks))
-        seated = copy.copy(model)
-        seated.job = job.but(constraints=constraints)
-        return seated.narrowed(self)
+        return model.but(constraints=constraints).narrowed(self)
 
     def restored(self, model: CostModel, plan: Plan) -> Plan:
         """The plan for the model's own job. A search may have swapped a table's pieces, or renamed its type."""

@@ -1,171 +1,66 @@
-"""Plans under which every table keeps the keys and shapes that it has in a TorchRec checkpoint.
+"""Plans under which every table keeps its checkpoint's keys and shapes, and the outputs keep their order."""
 
-A table's weights have one key and one shape under every plan, and so has any state with a value for each weight. A plan
-decides only whether the fused optimizer has the table, which it has unless that is data-parallel, and how many copies
-there are of any state that a shard keeps for each of its rows or for itself. The order of the outputs is kept too.
-"""
-
-import copy
 import time
-import warnings
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-from optplan.display.text import counted
-from optplan.models.common.enums import ComputeKernel, Device, Optimizer, Pooling, Runtime, ShardingType
 from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound
-from optplan.models.common.validation import flag
 from optplan.models.costs.cost_model import CostModel
-from optplan.models.inputs.job import Job
-from optplan.models.inputs.table import Table
 from optplan.models.sharding.last_resorts import LastResort
-from optplan.models.sharding.placement import Placement
-from optplan.models.sharding.splits import Split, narrower_width, span_of
-from optplan.plan import Plan, Status
+from optplan.plan import Plan
 from optplan.planning.keep_key_order import ADVICE, Seating
+from optplan.planning.layouts import Keeping
 from optplan.planning.options import worthwhile
+from optplan.planning.plan_job import plan_job
+from optplan.planning.task import Task
 from optplan.result.priced_plan import Option
 from optplan.solvers.control.result import Termination
-from optplan.solvers.control.settings import Settings
 
 _KEPT_SHARE = 0.6  # of the search; the rest finds the bound, and what the plan would cost with any layout
 
 
-class ShardState(Enum):
-    """What each shard of a table saves for itself: nothing, a value for each of its rows, or a single value too."""
-
-    NONE = auto()
-    ROW = auto()
-    SHARD = auto()
-
-
-class Layout(NamedTuple):
-    """What a placement decides of a table's checkpoint. A field is `None` where it may be anything."""
-
-    is_data_parallel: bool
-    widths: frozenset[int] | None
-    shards: int | None
-
-    @classmethod
-    def of(cls, placement: Placement, state: ShardState) -> "Layout":
-        is_data_parallel = placement.sharding_type is ShardingType.DATA_PARALLEL
-        if is_data_parallel or state is ShardState.NONE:
-            return cls(is_data_parallel, None, None)
-        shards = len(placement.shards) if state is ShardState.SHARD else None
-        return cls(False, frozenset(placement.shards.widths.tolist()), shards)
-
-    def __str__(self) -> str:
-        if self.widths is None:
-            return "data-parallel" if self.is_data_parallel else "not data-parallel"
-        widths = " and ".join(map(str, sorted(self.widths)))
-        return f"in {counted(self.shards, 'shard') if self.shards else 'shards'} of width {widths}"
-
-
-def checked_keep_layout(keep_layout: object, previous: object) -> bool:
-    if flag("keep_layout", keep_layout) and previous is None:
-        raise InvalidInput("keep_layout needs the previous plan, under which the checkpoint was saved")
-    return bool(keep_layout)
-
-
-def plan_keeping_layout(
-    search: Callable[..., Plan],
-    model: CostModel,
-    settings: Settings,
-    *,
-    previous: Plan,
-    start: Plan | None = None,
-    states: Mapping[str, ShardState] | None = None,
-    **options: Any,
-) -> Plan:
-    """Calls `search`, which is like `plan_job`, with the layout of `previous` kept, and then with any layout.
+def plan_keeping_layout(task: Task) -> Plan:
+    """Searches with the layout of the previous plan kept, and then with any layout.
 
     The result has the second search's bound, which holds for every plan of the job, and reports that search's time.
-    `states` is for tables that have an optimizer that is not one of ours.
     """
-    started, job = time.perf_counter(), model.job
-    states = states or {table.name: _shard_state(job, table) for table in job.tables}
-    layouts = _layouts(job, previous, states)
-    seating = Seating.of(job, previous)
-    by_name = model.narrowed(_Keeping(layouts, states))
-    first = settings.part(_KEPT_SHARE / 2 if seating.seats else _KEPT_SHARE)
-    if show := settings.progress:
-        first = replace(first, progress=lambda progress: show(progress._replace(lower_bound_ms=0.0)))
+    assert task.previous is not None
+    started, model = time.perf_counter(), task.model
+    keeping, seating = Keeping.of(model.job, task.previous, task.shard_states), Seating.of(model.job, task.previous)
+    by_name = task.part(_KEPT_SHARE / 2 if seating.seats else _KEPT_SHARE, model=model.narrowed(keeping))
+    if show := task.settings.progress:
+        unproved = replace(by_name.settings, progress=lambda progress: show(progress._replace(lower_bound_ms=0.0)))
+        by_name = replace(by_name, settings=unproved)
     try:
         if seating.seats:
-            others = _Keeping({name: each for name, each in layouts.items() if name not in seating.seats}, states)
-            seated = seating.applied_to(model).narrowed(others)
-            kept = seating.restored(model, search(seated, first, start=start, previous=previous, **options))
+            seated = seating.applied_to(model).narrowed(keeping.without(seating.seats))
+            kept = seating.restored(model, plan_job(replace(by_name, model=seated)))
         else:
-            kept = search(by_name, first, start=start, previous=previous, **options)
+            kept = plan_job(by_name)
     except (Infeasible, NoPlanFound) as error:
         raise type(error)(f"with keep_layout, {error} {ADVICE if seating.seats else ''}".rstrip()) from None
     assert kept.report is not None
     report, kept, free = kept.report, replace(kept, lower_bound_ms=0.0), None
-
-    def again(wider: CostModel, part: Settings) -> Plan | None:
-        """The kept widths need not be among the usual candidates, so this may find nothing."""
-        with suppress(Infeasible, InvalidInput, NoPlanFound):
-            return search(
-                _covering(wider, kept), replace(part, progress=None), start=kept, previous=previous, **options
-            )
-        return None
-
     if report.termination != Termination.INTERRUPTED:
-        free = again(model, settings.part(1 - _KEPT_SHARE))
-        if seating.seats and (reordered := again(by_name, first)):
+        free = _improved(task.part(1 - _KEPT_SHARE), kept)
+        if seating.seats and (reordered := _improved(by_name, kept)):
             report = replace(report, options=worthwhile(kept, [Option("features_by_name", reordered.critical_path_ms)]))
-    if free:
-        kept = replace(kept, lower_bound_ms=min(free.lower_bound_ms, kept.critical_path_ms))
-    is_unproved = report.termination == Termination.PROOF and kept.status is not Status.OPTIMAL
-    report = replace(
-        report,
-        time_limit=settings.time_limit,
-        seconds=time.perf_counter() - started,
-        termination=str(Termination.FINISHED) if is_unproved else report.termination,
-        history=tuple(point._replace(lower_bound_ms=kept.lower_bound_ms) for point in report.history),
+    bound = min(free.lower_bound_ms, kept.critical_path_ms) if free else 0.0
+    return task.reported(
+        replace(kept, lower_bound_ms=bound, report=report),
+        time.perf_counter() - started,
+        history=tuple(point._replace(lower_bound_ms=bound) for point in report.history),
         any_layout_ms=free.critical_path_ms if free else None,
     )
-    return replace(kept, report=report)
 
 
-def _shard_state(job: Job, table: Table) -> ShardState:
-    """A quantised shard has a scale and a shift for each of its rows."""
-    is_by_row = job.inference or job.optimizer_of(table) is Optimizer.ROWWISE_ADAGRAD
-    return ShardState.ROW if is_by_row else ShardState.NONE
-
-
-def _layouts(job: Job, previous: Plan, states: Mapping[str, ShardState]) -> dict[str, Layout]:
-    """The layout of each table that the previous plan has too."""
-    pairs = [(previous.job.table(table.name), table) for table in job.tables if table.name in previous]
-    if not pairs:
-        raise InvalidInput("keep_layout has nothing to keep: the previous plan has none of these tables")
-    if resized := [new.name for old, new in pairs if (old.rows, old.dim) != (new.rows, new.dim)]:
-        warnings.warn(
-            f"keep_layout cannot keep the shapes of {counted(len(resized), 'resized table')}, such as {resized[0]!r}",
-            stacklevel=2,
-        )
-    return {new.name: Layout.of(previous[new.name], states[new.name]) for old, new in pairs if old.dim == new.dim}
-
-
-@dataclass(frozen=True)
-class _Keeping:
-    """Narrows the candidates to those that keep each table's layout."""
-
-    layouts: Mapping[str, Layout]
-    states: Mapping[str, ShardState]
-
-    def key(self, job: Job, table: Table) -> Layout | None:
-        return self.layouts.get(table.name)
-
-    def narrow(self, job: Job, table: Table, splits: tuple[Split, ...]) -> tuple[Split, ...]:
-        return _splits_keeping(job, table, splits, self.layouts[table.name])
-
-    def rules_out(self, job: Job, placement: Placement, left: Callable[[], tuple[Split, ...]]) -> bool:
-        name = placement.table
-        return name in self.layouts and Layout.of(placement, self.states[name]) != self.layouts[name]
+def _improved(wider: Task, kept: Plan) -> Plan | None:
+    """The kept widths need not be among the usual candidates, so this may find nothing."""
+    with suppress(Infeasible, InvalidInput, NoPlanFound):
+        quiet = replace(wider.settings, progress=None)
+        return plan_job(replace(wider, model=_covering(wider.model, kept), settings=quiet, start=kept))
+    return None
 
 
 def _covering(model: CostModel, kept: Plan) -> CostModel:
@@ -177,44 +72,4 @@ def _covering(model: CostModel, kept: Plan) -> CostModel:
         lifted |= {"prefer_whole_columns": False} if LastResort.COLUMN_SPLITS.is_taken_by(job, placement) else {}
         if lifted:
             constraints[placement.table] = replace(job.constraints_of(placement.table), **lifted)
-    covering = copy.copy(model)
-    covering.job = job.but(constraints=constraints)
-    return covering
-
-
-def _splits_keeping(job: Job, table: Table, offered: tuple[Split, ...], layout: Layout) -> tuple[Split, ...]:
-    splits = [s for s in offered if (s.sharding_type is ShardingType.DATA_PARALLEL) == layout.is_data_parallel]
-    if layout.widths:
-        is_nearly_equal = job.runtime is Runtime.OPTPLAN and narrower_width(table.dim, layout.widths)
-        if len(layout.widths) > 1 and not is_nearly_equal:
-            raise _cannot_keep(table, layout, "optplan cuts only equal widths, or on its own runtime nearly equal ones")
-        splits = _of_width(job, table, splits, min(layout.widths))
-    if layout.shards:
-        splits = [s for s in splits if span_of(s.sharding_type, job.replica) * (table.dim // s.width) == layout.shards]
-    if not splits:
-        raise _cannot_keep(table, layout, "its constraints or the ranks now rule that out")
-    return tuple(dict.fromkeys(splits))
-
-
-def _of_width(job: Job, table: Table, splits: list[Split], width: int) -> list[Split]:
-    """Adds the splits that the candidates leave out only because they are seldom worth trying."""
-    allowed, topology, grid = job.constraints_of(table.name), job.replica, ShardingType.GRID_SHARD
-    kept = [split for split in splits if split.width == width]
-    if width == table.dim or allowed.group or not (allowed.min_partition or 0) <= width <= allowed.widest:
-        return kept
-    others = [] if kept else [s for s in splits if s.sharding_type.splits_columns and s.width > width]
-    is_one_host = topology.ranks_per_pod == topology.world_size
-    is_safe = job.runtime is Runtime.OPTPLAN or table.pooling is Pooling.SUM  # TorchRec's grid gets means wrong
-    if is_one_host and is_safe and not table.is_sequence and grid in (allowed.sharding_types or [grid]):
-        by_rows = (s for s in splits if s.sharding_type is ShardingType.ROW_WISE and s.row_weights is None)
-        others += [split._replace(sharding_type=grid) for split in by_rows]  # row-wise has stood in for it
-    # TorchRec's key_value kernel must not get two of a table's column shards on one rank.
-    unsafe = ComputeKernel.KEY_VALUE if topology.device is Device.CUDA else None
-    return kept + [split._replace(width=width) for split in others if split.kernel is not unsafe]
-
-
-def _cannot_keep(table: Table, layout: Layout, cause: str) -> InvalidInput:
-    return InvalidInput(
-        f"keep_layout: table {table.name!r} was {layout}, and {cause}. "
-        "Plan without keep_layout, and resume with optplan.torchrec.load_checkpoint."
-    )
+    return model.but(constraints=constraints)

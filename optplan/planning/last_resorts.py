@@ -1,55 +1,19 @@
-"""Plans without offloading or column splits that nobody asked for, and with them only if that finds no plan."""
+"""Takes the last resorts out of a job's candidates, and offloaded tables out of a plan that has room for them."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from optplan.analysis.explain.alternatives import Alternative, RestOfPlan
 from optplan.models.common.enums import ComputeKernel, Memory
-from optplan.models.common.errors import Infeasible, NoPlanFound
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.pricing import RankLoads, rank_loads
 from optplan.models.sharding.last_resorts import Avoiding, LastResort
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import Split, span_of
-from optplan.plan import Plan, Status
-from optplan.solvers.control.result import Termination
-from optplan.solvers.control.settings import Settings
-
-Attempt = Callable[[CostModel, Settings, float], Plan]
-"""Plans among a model's candidates, and gives up if it has no plan after this part of its time."""
-
-_PATIENCE = 0.5
-_LEAST_SHARE = 0.25  # of the time limit is left to an attempt, however long the earlier ones took
-
-
-def plan_with_fewest_resorts(attempt: Attempt, model: CostModel, settings: Settings, may_move: bool) -> Plan:
-    """The bound is that of the attempt that succeeds, which covers all plans without the last resorts that it lacked.
-
-    Unless tables `may_move`, one that returns to the fast memory keeps its shards.
-    """
-    started, share = time.perf_counter(), 1.0
-    for narrowed, is_last in attempts(model):
-        try:
-            plan = attempt(narrowed, settings.part(share), 1.0 if is_last else _PATIENCE)
-            break
-        except (Infeasible, NoPlanFound) as error:
-            if is_last:
-                raise
-            if not settings.work_limit:
-                share = max(1 - (time.perf_counter() - started) / settings.time_limit, _LEAST_SHARE)
-            elif isinstance(error, NoPlanFound):  # the clock must not decide, and a proof is usually quick
-                share *= 1 - _PATIENCE
-    if LastResort.OFFLOADING in _resorts(model):
-        plan = _with_fast_memory_filled(narrowed.with_replicas(plan.replicas), plan, may_move)
-    assert plan.report is not None
-    report = replace(plan.report, time_limit=settings.time_limit, seconds=time.perf_counter() - started)
-    if report.termination == Termination.PROOF and plan.status is not Status.OPTIMAL:
-        report = replace(report, termination=Termination.FINISHED.value)
-    return replace(plan, report=report)
+from optplan.plan import Plan
 
 
 def attempts(model: CostModel) -> Iterator[tuple[CostModel, bool]]:
@@ -70,11 +34,14 @@ def _resorts(model: CostModel) -> list[LastResort]:
     return [resort for resort in LastResort if not (model.is_torchrecs and resort is LastResort.OFFLOADING)]
 
 
-def _with_fast_memory_filled(model: CostModel, plan: Plan, may_move: bool) -> Plan:
-    """Brings back each offloaded table that fits in the room that is left, the smallest first."""
+def with_fast_memory_filled(model: CostModel, plan: Plan, may_move: bool) -> Plan:
+    """Brings back each offloaded table that fits in the room that is left, the smallest first.
+
+    Unless tables `may_move`, one that returns to the fast memory keeps its shards.
+    """
     job, placements = model.job, list(plan.placements)
     offloaded = [index for index, each in enumerate(placements) if LastResort.OFFLOADING.is_taken_by(job, each)]
-    if not offloaded:
+    if not offloaded or LastResort.OFFLOADING not in _resorts(model):
         return plan
     splits, loads = model.splits(), rank_loads(model, placements)
     for index in sorted(offloaded, key=lambda index: job.tables[index].rows * job.tables[index].dim):

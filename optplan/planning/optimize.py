@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from optplan.models.common.enums import Optimizer, Runtime
@@ -16,12 +15,13 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.problem.moves import move_budget
 from optplan.models.step.perf_models import PerfModel
 from optplan.plan import Plan
-from optplan.planning.keep_layout import checked_keep_layout, plan_keeping_layout
-from optplan.planning.options import plan_with_options
-from optplan.result.priced_plan import key_order_of, require_plan
+from optplan.planning.layouts import checked_keep_layout
+from optplan.planning.steps import answer
+from optplan.planning.task import Task
+from optplan.result.priced_plan import require_plan
 from optplan.solvers.control.settings import Progress, Settings
-from optplan.store import PlanStore, Request
-from optplan.store.replay import cost_model_for, replay_or_solve
+from optplan.store import PlanStore
+from optplan.store.replay import as_store, cost_model_for
 
 
 def optimize(
@@ -109,22 +109,8 @@ def optimize(
         require_plan("previous", previous)
     budget, keep_layout = move_budget(previous, max_moved), checked_keep_layout(keep_layout, previous)
 
-    store = store if isinstance(store, PlanStore | None) else PlanStore(store)
-    model = cost_model_for(store, job)
-
-    def solve(start: Plan | None) -> Plan:
-        from optplan.planning.plan_job import plan_job  # the solvers take a while to import, and a replay needs none
-
-        search: Callable[..., Plan] = partial(plan_keeping_layout, plan_job) if keep_layout else plan_job
-        plan = plan_with_options(partial(search, previous=previous, max_moved=budget), model, settings, start)
-        keeps_order = job.runtime is Runtime.OPTPLAN and not job.features_by_name
-        return replace(plan, key_order=key_order_of(previous)) if previous and keeps_order else plan
-
-    if store is None:
-        return solve(None)
-    return replay_or_solve(
-        store, model, Request.of(settings, previous, budget, keep_layout, job.features_by_name), solve
-    )
+    store = as_store(store)
+    return answer(Task(cost_model_for(store, job), settings, previous, budget, keep_layout), store)
 
 
 def as_job(topology: Topology | Job, tables: Iterable[Table] | None = None, **options: Any) -> Job:

@@ -1,7 +1,6 @@
 """Finds what would save more than a plan does, at a price that only the user can accept."""
 
-import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from optplan.models.inputs.job import table_bags, table_ids
 from optplan.models.inputs.profile import MissCurve, Profile, TableProfile
 from optplan.models.sharding.last_resorts import LastResort
 from optplan.plan import Plan
+from optplan.planning.task import Task
 from optplan.result.priced_plan import Option
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings, Solver
@@ -24,20 +24,20 @@ _SHARE, _MOST_WORK = 0.04, 0.4  # of the search goes to column splits, and at mo
 _SHARDS_PER_WORK = 10**5  # a job of more tables times ranks takes longer than that just to encode
 
 
-def plan_with_options(search: Callable[..., Plan], model: CostModel, settings: Settings, start: Plan | None) -> Plan:
-    """Calls `search`, which is like `plan_job`, and adds the options that would save more to the plan's report."""
-    job, effort = model.job, settings.work_limit or settings.time_limit
-    work = min(_SHARE * effort, _MOST_WORK)
-    is_small = len(job.tables) * job.replica.world_size <= _SHARDS_PER_WORK * _MOST_WORK
-    may_cut = is_small and any(LastResort.COLUMN_SPLITS.applies_to(job, table) for table in job.tables)
-    plan = search(model, settings.part(1 - work / effort) if may_cut else settings, start=start)
+def share_for_options(task: Task) -> float:
+    """The part of the task's time and work that the search must leave to `with_options`."""
+    return _work_for_column_splits(task) / (task.settings.work_limit or task.settings.time_limit)
+
+
+def with_options(plan: Plan, task: Task) -> Plan:
+    """Adds the options that would save more to the plan's report."""
     assert plan.report is not None
-    report = replace(plan.report, time_limit=settings.time_limit)
+    report = replace(plan.report, time_limit=task.settings.time_limit)
     if report.termination != Termination.INTERRUPTED:
-        model = model.with_replicas(plan.replicas)
+        model, work = task.model.with_replicas(plan.replicas), _work_for_column_splits(task)
         options = [*report.options, *_narrow_wire(model, plan), *_repeated_ids(model, plan)]
-        if may_cut and report.any_layout_ms is None:  # keep_layout would keep the columns anyway
-            options += _column_splits(model, plan, Settings(Solver.GREEDY, work, settings.seed, work, tolerance=0))
+        if work and report.any_layout_ms is None:  # keep_layout would keep the columns anyway
+            options += _column_splits(model, plan, Settings(Solver.GREEDY, work, task.settings.seed, work, tolerance=0))
         report = replace(report, options=worthwhile(plan, options))
     return replace(plan, report=report)
 
@@ -83,13 +83,19 @@ def _steady_curve(rows: int) -> MissCurve:
     return MissCurve([0, 1, rows - 1], [1, _DISTINCT_SHARE, _DISTINCT_SHARE])
 
 
+def _work_for_column_splits(task: Task) -> float:
+    job, effort = task.model.job, task.settings.work_limit or task.settings.time_limit
+    is_small = len(job.tables) * job.replica.world_size <= _SHARDS_PER_WORK * _MOST_WORK
+    may_cut = is_small and any(LastResort.COLUMN_SPLITS.applies_to(job, table) for table in job.tables)
+    return min(_SHARE * effort, _MOST_WORK) if may_cut else 0.0
+
+
 def _column_splits(model: CostModel, plan: Plan, settings: Settings) -> list[Option]:
     from optplan.planning.plan_job import plan_job  # the solvers take a while to import
 
-    free = copy.copy(model)
-    free.job = model.job.but(exact_training=False, replicas=plan.replicas, balance_memory=False)
+    free = model.but(exact_training=False, replicas=plan.replicas, balance_memory=False)
     with suppress(Infeasible, NoPlanFound):
-        found = plan_job(free, settings, start=plan)
+        found = plan_job(Task(free, settings, start=plan))
         if any(LastResort.COLUMN_SPLITS.is_taken_by(model.job, placement) for placement in found.placements):
             return [Option("exact_training", found.critical_path_ms)]
     return []

@@ -1,118 +1,56 @@
-"""Plans a job in stages: the fastest plan, then one with a lower peak memory, then one that moves less."""
+"""Plans without offloading or column splits that nobody asked for, and with them only if that finds no plan."""
 
+import time
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from optplan.display.summary import peak_bytes
-from optplan.models.common.errors import Infeasible, InvalidInput
-from optplan.models.common.units import format_bytes
-from optplan.models.costs.cost_model import CostModel
-from optplan.plan import Plan, SolveReport, Status
-from optplan.planning.fastest import Fastest, fastest_plan
-from optplan.planning.last_resorts import plan_with_fewest_resorts
-from optplan.planning.replanning import plan_near, preparing_seconds
+from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound
+from optplan.plan import Plan
+from optplan.planning.last_resorts import attempts, with_fast_memory_filled
 from optplan.planning.replicas import plan_with_best_replicas
-from optplan.planning.run import Rating, Run
-from optplan.solvers.control.result import Termination
-from optplan.solvers.control.settings import Settings
-from optplan.solvers.heuristics.balance import balance
+from optplan.planning.stages import plan_in_stages
+from optplan.planning.task import Rating, Task
 from optplan.solvers.warm_up import warm_up
 
-_FASTEST_SHARE = 0.6  # of a run with later stages goes to finding out what the best plan costs
-_UNPROVED_MARGIN = 1e-3  # a longer search might have found a plan this much better
-_MOST_SET_ASIDE = 0.6  # of the time limit; with less than the rest, the search for the best plan would starve
+_PATIENCE = 0.5
+_LEAST_SHARE = 0.25  # of the time limit is left to an attempt, however long the earlier ones took
 
 
-def plan_job(
-    model: CostModel,
-    settings: Settings,
-    *,
-    start: Plan | None = None,
-    previous: Plan | None = None,
-    max_moved: int | None = None,
-    rating: Rating | None = None,
-) -> Plan:
-    """Plans the cost model's job. `start` is a plan for the same job, which the result is no worse than.
-
-    That does not hold for a `start` with a last resort that the job can do without. The greedy solver can take a
-    `rating` of whole plans in place of their critical path. Lower is better.
-    """
-    if model.job.balance_memory and max_moved is not None:
+def plan_job(task: Task) -> Plan:
+    """The best plan that the search finds, with any layout."""
+    if task.model.job.balance_memory and task.max_moved is not None:
         raise InvalidInput("max_moved asks for the fastest plan within it, so it cannot go with balance_memory")
-    warm_up(settings.solver)
-    balances = model.job.balance_memory and not rating  # under a rating, the greedy solver lowers the peak itself
-    options: dict[str, Any] = {"previous": previous, "max_moved": max_moved, "rating": rating, "balances": balances}
-
-    def attempt(narrowed: CostModel, part: Settings, patience: float) -> Plan:
-        plan_fixed = partial(_plan, patience=patience)
-        known = start if start and narrowed.with_replicas(start.replicas).allows(start.placements) else None
-        if model.job.replicas == "auto":
-            return plan_with_best_replicas(plan_fixed, narrowed, part, known, **options)
-        return plan_fixed(narrowed, part, known, **options)
-
-    return plan_with_fewest_resorts(attempt, model, settings, may_move=max_moved is None)
+    warm_up(task.settings.solver)
+    return _best_rated(task, task.rating) if task.rating else _with_fewest_resorts(task)
 
 
-def _plan(
-    model: CostModel,
-    settings: Settings,
-    start: Plan | None,
-    patience: float,
-    previous: Plan | None = None,
-    max_moved: int | None = None,
-    rating: Rating | None = None,
-    balances: bool = False,
-) -> Plan:
-    _require_room(model)
-    run = Run(model, settings, rating, patience)
-    stages = balances + (previous is not None)
-    begin = _FASTEST_SHARE if stages else 1.0
-    if previous and (seconds := preparing_seconds(run.job, previous)) < _MOST_SET_ASIDE * settings.time_limit:
-        run.set_aside = seconds
-    if model.job.balance_memory and not rating:  # or else the greedy solver would use up the tolerance too
-        run.settings = replace(settings, tolerance=0)
-    best = fastest_plan(run, begin, start, previous)
-    run.settings = settings
-    if start and not previous and start.critical_path_ms < best.plan.critical_path_ms:
-        best = best._replace(plan=start)  # it may have shapes that are no candidates
-    fastest_ms = best.plan.critical_path_ms
-    ceiling = max(best.result.bound, fastest_ms * (1 - _UNPROVED_MARGIN)) * (1 + settings.tolerance)
-    ceiling = max(min(ceiling, fastest_ms * (1 + settings.tolerance)), fastest_ms * (1 + 1e-9))
-    if balances:
-        end = begin + (1 - begin) / stages
-        best, begin = _balanced(run, begin, end, best, ceiling, None if previous else start), end
-    plan, ended = best.plan, best.result.termination
-    if previous is not None:
-        run.set_aside = 0.0
-        plan, ended = plan_near(run, begin, best, previous, ceiling, max_moved)
-    bound = max(best.result.bound, start.lower_bound_ms if start else 0.0)
-    plan = replace(plan, lower_bound_ms=min(bound, plan.critical_path_ms))
-    if ended is Termination.PROOF and plan.status is not Status.OPTIMAL:
-        ended = Termination.FINISHED
-    history = best.result.history
-    report = SolveReport(str(settings.solver), settings.time_limit, settings.seed, run.seconds, str(ended), history)
-    return replace(plan, report=report)
+def _best_rated(task: Task, rate: Rating) -> Plan:
+    """Searches once freely, and once in each variant. Only the free search's bound is for all plans."""
+    part = task.part(1 / (len(task.variants) + 1))
+    plans = [_with_fewest_resorts(part)]
+    for variant in task.variants:
+        with suppress(Infeasible, NoPlanFound):
+            plans.append(_with_fewest_resorts(replace(part, model=variant, start=None)))
+    best = min(plans, key=lambda plan: rate(plan.placements))
+    return replace(plans[0], placements=best.placements, price=best.price)
 
 
-def _require_room(model: CostModel) -> None:
-    job, memory = model.job, model.job.replica.fast_memory
-    if (room := model.room(memory)).min() < 0:
-        dense = f", after {format_bytes(job.dense_bytes)} of dense_bytes" if job.dense_bytes else ""
-        raise Infeasible(
-            f"no plan exists: every rank needs {format_bytes(model.common_bytes())} of {memory} for its outputs "
-            f"and their gradients, and rank {room.argmin()} has {format_bytes(job.replica_capacity(memory).min())}"
-            f"{dense}. Use a smaller batch, more memory, or compact sequence tables."
-        )
-
-
-def _balanced(run: Run, begin: float, end: float, best: Fastest, ceiling: float, start: Plan | None) -> Fastest:
-    """Changes the plan for the one with the lowest peak up to `ceiling`. The bound holds for that one too."""
-    plans, result = [best.plan, *([start] if start else [])], best.result
-    if result.assignment and result.termination is not Termination.INTERRUPTED:
-        budget, seed = run.budget(begin, end), run.settings.seed
-        found, ended = balance(best.encoded.problem, result.assignment, ceiling, budget, seed)
-        plans.append(run.checked(best.encoded, found))
-        result = replace(result, termination=result.termination.then(ended))
-    plans = [plan for plan in plans if plan.critical_path_ms <= ceiling]
-    return Fastest(min(plans, key=lambda plan: (peak_bytes(plan), plan.critical_path_ms)), best.encoded, result)
+def _with_fewest_resorts(task: Task) -> Plan:
+    """The bound is that of the attempt that succeeds, and covers all plans without the last resorts that it lacked."""
+    settings, start = task.settings, task.start
+    started, share = time.perf_counter(), 1.0
+    for model, is_last in attempts(task.model):
+        try:
+            known = start if start and model.with_replicas(start.replicas).allows(start.placements) else None
+            attempt = task.part(share, model=model, start=known, patience=1.0 if is_last else _PATIENCE)
+            plan = plan_with_best_replicas(attempt) if model.job.replicas == "auto" else plan_in_stages(attempt)
+            break
+        except (Infeasible, NoPlanFound) as error:
+            if is_last:
+                raise
+            if not settings.work_limit:
+                share = max(1 - (time.perf_counter() - started) / settings.time_limit, _LEAST_SHARE)
+            elif isinstance(error, NoPlanFound):  # the clock must not decide, and a proof is usually quick
+                share *= 1 - _PATIENCE
+    plan = with_fast_memory_filled(model.with_replicas(plan.replicas), plan, may_move=task.max_moved is None)
+    return task.reported(plan, time.perf_counter() - started)

@@ -2,26 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound, OptplanError
-from optplan.models.costs.cost_model import CostModel
 from optplan.plan import Plan, SolveReport
+from optplan.planning.stages import plan_in_stages
+from optplan.planning.task import Task
 from optplan.solvers.control.result import Termination
-from optplan.solvers.control.settings import OPTIMAL_GAP, Settings, Solver
+from optplan.solvers.control.settings import OPTIMAL_GAP, Solver
 
 _SURVEY_SHARE = 0.3  # of the time goes to a greedy plan and a quick bound for every number
 _REPLAN_SHARE = 0.4
 
 
-def plan_with_best_replicas(
-    plan_fixed: Callable[..., Plan], model: CostModel, settings: Settings, start: Plan | None, **replan: Any
-) -> Plan:
-    """`plan_fixed` plans for one number of replicas. The bound is the lowest of all numbers, so it covers them all."""
-    search = _Search(plan_fixed, model, settings)
-    is_traded = bool(replan.get("previous") or replan.get("balances"))
+def plan_with_best_replicas(task: Task) -> Plan:
+    """The bound is the lowest of all numbers, so it covers them all."""
+    search, settings, start = _Search(task), task.settings, task.start
+    is_traded = bool(task.previous or task.balances)
     if start:
         search.plans[start.replicas] = replace(start, lower_bound_ms=0.0)
     for count in search.counts:
@@ -30,7 +28,7 @@ def plan_with_best_replicas(
         search.close_gaps(1 - _REPLAN_SHARE * is_traded)
     best = search.best()
     if is_traded:
-        best = _traded(search, best, replan)
+        best = _traded(search, best)
     bound = max(min(search.bounds.values()), start.lower_bound_ms if start else 0.0)
     best = replace(best, lower_bound_ms=min(bound, best.critical_path_ms))
     history = best.report.history if best.report else ()
@@ -44,26 +42,26 @@ def plan_with_best_replicas(
 class _Search:
     """The best plan and bound so far for each number of replicas."""
 
-    def __init__(self, plan_fixed: Callable[..., Plan], model: CostModel, settings: Settings) -> None:
-        self.plan_fixed, self.model, self.settings = plan_fixed, model, settings
-        self.counts = model.job.replica_counts()
+    def __init__(self, task: Task) -> None:
+        self.task, self.settings = task, task.settings
+        self.survey = Task(task.model, task.settings, patience=task.patience, is_survey=True)
+        self.counts = task.model.job.replica_counts()
         self.plans: dict[int, Plan] = {}
         self.bounds = dict.fromkeys(self.counts, 0.0)
         self.errors: dict[int, OptplanError] = {}
         self.started, self.shares_spent, self.interrupted = time.perf_counter(), 0.0, False
 
-    def run(self, count: int, share: float, replan: dict[str, Any] | None = None, **changes: Any) -> Plan | None:
-        """Plans for one number, in this share of the whole run."""
+    def run(self, count: int, share: float, trades: bool = False, **changes: Any) -> Plan | None:
+        """Plans for one number, in this share of the whole run. Unless it `trades`, it looks for the fastest plan."""
         if self.interrupted:
             return None
-        work = self.settings.work_limit
-        part = replace(self.settings, time_limit=self.settings.time_limit * share, work_limit=work and work * share)
+        task, part = self.task if trades else self.survey, replace(self.settings.part(share), **changes)
         self.shares_spent += share
         try:
-            model = self.model.with_replicas(count)
-            plan = self.plan_fixed(model, replace(part, **changes), start=self.plans.get(count), **replan or {})
+            model = task.model.with_replicas(count)
+            plan = plan_in_stages(replace(task, model=model, settings=part, start=self.plans.get(count)))
         except (Infeasible, InvalidInput, NoPlanFound) as error:
-            if replan:
+            if trades:
                 raise
             self.errors[count] = error
             proved = error.lower_bound_ms if isinstance(error, NoPlanFound) else math.inf
@@ -107,17 +105,17 @@ class _Search:
         return self.plans[count].critical_path_ms if count in self.plans else math.inf
 
 
-def _traded(search: _Search, best: Plan, replan: dict[str, Any]) -> Plan:
+def _traded(search: _Search, best: Plan) -> Plan:
     """Gives up the tolerance for less memory or fewer moved bytes.
 
     Fewer replicas take less memory. Another number moves nearly everything, so the old one stays if it is good enough,
     or must.
     """
-    ceiling = best.critical_path_ms * (1 + search.settings.tolerance)
-    same = search.plans.get(previous.replicas) if (previous := replan.get("previous")) else None
-    if same and (same.critical_path_ms <= ceiling or replan.get("max_moved") is not None):
+    task, ceiling = search.task, best.critical_path_ms * (1 + search.settings.tolerance)
+    same = search.plans.get(task.previous.replicas) if task.previous else None
+    if same and (same.critical_path_ms <= ceiling or task.max_moved is not None):
         best = same
-    elif replan.get("balances"):
+    elif task.balances:
         best = search.plans[min(count for count, plan in search.plans.items() if plan.critical_path_ms <= ceiling)]
     tolerance = max(ceiling / best.critical_path_ms - 1, 0) if best.critical_path_ms else 0
-    return search.run(best.replicas, _REPLAN_SHARE, replan, tolerance=tolerance) or best
+    return search.run(best.replicas, _REPLAN_SHARE, trades=True, tolerance=tolerance) or best

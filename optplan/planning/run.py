@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from optplan.models.common.enums import Runtime
@@ -13,12 +13,11 @@ from optplan.models.encoding.encoding import Encoding, with_plainest_types
 from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
+from optplan.planning.task import Rating
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.result import Result
 from optplan.solvers.control.settings import Settings
 from optplan.solvers.solve import solve
-
-Rating = Callable[[Sequence[Placement]], float]
 
 _SECONDS_PER_TABLE_AFTER = 1e-4  # to decode and check
 _SECONDS_PER_SHARD_AFTER = 1e-7

@@ -48,7 +48,7 @@ def released_plan(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
         warnings.warn(
             f"{store.path}: the plan that an earlier optplan stored would not be made today: {error}\n"
             f"  to plan afresh, remove it: optplan store remove STORE {entry.fingerprint[:12]}",
-            stacklevel=4,
+            stacklevel=5,
         )
     report = decode(SolveReport | None, entry.header.get("report"))
     return Plan(as_released(model.job), entry.placements, price, entry.lower_bound_ms, report)

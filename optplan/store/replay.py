@@ -1,11 +1,12 @@
-"""Answers a request from the store where it can, and otherwise solves and keeps the result."""
+"""Answers a request from the store where it can, and otherwise keeps the result of its search."""
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from optplan.models.common.errors import InvalidInput, OptplanError, PlanMismatch
+from optplan.models.common.text_files import FilePath
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
 from optplan.models.costs.registry import cost_model_of, stored_cost_model
@@ -18,6 +19,17 @@ from optplan.solvers.control.result import Termination
 from optplan.store.plan_store import ROUNDING, PlanStore
 from optplan.store.records import Entry, Request
 from optplan.store.released import as_released, holds_today, is_released, released_plan, runs_on
+
+
+class Recalled(NamedTuple):
+    """The store's plan, which answers the request if it is `replayed`. A stale one gives way to any new plan."""
+
+    plan: Plan | None
+    is_stale: bool = False
+
+
+def as_store(store: PlanStore | FilePath | None) -> PlanStore | None:
+    return store if isinstance(store, PlanStore | None) else PlanStore(store)
 
 
 def cost_model_for(store: PlanStore | None, job: Job) -> CostModel:
@@ -37,30 +49,35 @@ def look_up(store: PlanStore, model: CostModel, request: Request) -> tuple[Entry
     return (entry, searched) if entry and is_released(entry) and runs_on(model, entry) else (None, False)
 
 
-def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve: Callable[[Plan | None], Plan]) -> Plan:
-    """`solve` takes the plan to start from, if there is one."""
+def recall(store: PlanStore, model: CostModel, request: Request) -> Recalled:
+    """The plan to replay, or else the one to start from, if there is any."""
     entry, searched = look_up(store, model, request)
-    if entry and is_released(entry):
+    if entry is None:
+        return Recalled(None)
+    if is_released(entry):
         released = released_plan(store, model, entry)
-        if searched or (_is_close_enough(released, model.job) and not request.move):
-            return replace(released, replayed=True)
+        if searched or _is_close_enough(released, model.job, request):
+            return Recalled(replace(released, replayed=True))
         if not holds_today(model, released):
             warnings.warn(
-                f"{store.path}: the plan of an earlier optplan is replaced, as you asked for a new search", stacklevel=3
+                f"{store.path}: the plan of an earlier optplan is replaced, as you asked for a new search", stacklevel=4
             )
-            return _keep(store, model, solve(None), request, force=True)
-    stored = checked_plan(store, model, entry) if entry else None
-    is_stale = bool(entry and stored and not _same_price(entry, stored))
-    if is_stale:
+            return Recalled(None, is_stale=True)
+    stored = checked_plan(store, model, entry)
+    if not _same_price(entry, stored):
         warnings.warn(
             f"{store.path}: the stored plan no longer costs what it did, so it is only the start of a new search; "
             "optplan or the perf model has changed",
-            stacklevel=3,
+            stacklevel=4,
         )
-    elif stored and (searched or (_is_close_enough(stored, model.job) and not request.move)):
-        return replace(stored, replayed=True)
+        return Recalled(stored, is_stale=True)
+    is_answer = searched or _is_close_enough(stored, model.job, request)
+    return Recalled(replace(stored, replayed=True) if is_answer else stored)
 
-    plan = solve(stored)
+
+def keep(store: PlanStore, model: CostModel, request: Request, recalled: Recalled, plan: Plan) -> Plan:
+    """Offers a new plan, and returns the current one, so that processes that solve at once tend to agree."""
+    stored = recalled.plan
     # The search has weighed the stored plan too, and a slower one may have a lower peak.
     is_traded = bool(request.move or (stored and model.job.balance_memory and plan.placements != stored.placements))
     if stored and not request.move:  # a longer search is for the same model
@@ -70,17 +87,12 @@ def replay_or_solve(store: PlanStore, model: CostModel, request: Request, solve:
             # A tie is not worth a move.
             plan = replace(plan, job=stored.job, placements=stored.placements, price=stored.price)
         plan = replace(plan, lower_bound_ms=min(max(plan.lower_bound_ms, stored.lower_bound_ms), plan.critical_path_ms))
-    return _keep(store, model, plan, request, force=is_stale or is_traded)
-
-
-def _keep(store: PlanStore, model: CostModel, plan: Plan, request: Request, force: bool) -> Plan:
-    """Returns the plan that is current afterwards, so that processes that solve at once tend to agree."""
     entry = Entry.of(plan)
     # A search that stopped at its gap limit does not answer a later request with a lower one.
     met_gap_limit = not request.move and plan.status is not Status.OPTIMAL and plan.gap <= model.job.gap_limit
     is_cut_short = met_gap_limit or (plan.report and plan.report.termination == Termination.INTERRUPTED)
     try:
-        current = store.offer(entry, None if is_cut_short else request, force)
+        current = store.offer(entry, None if is_cut_short else request, recalled.is_stale or is_traded)
     except OptplanError as error:
         warnings.warn(f"the plan was not stored: {error}", stacklevel=4)
         return plan
@@ -102,8 +114,8 @@ def checked_plan(store: PlanStore, model: CostModel, entry: Entry) -> Plan:
     return replace(plan, lower_bound_ms=entry.lower_bound_ms) if _same_price(entry, plan) else plan
 
 
-def _is_close_enough(plan: Plan, job: Job) -> bool:
-    return plan.status is Status.OPTIMAL or plan.gap <= job.gap_limit
+def _is_close_enough(plan: Plan, job: Job, request: Request) -> bool:
+    return not request.move and (plan.status is Status.OPTIMAL or plan.gap <= job.gap_limit)
 
 
 def _same_price(entry: Entry, plan: Plan) -> bool:

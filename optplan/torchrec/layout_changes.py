@@ -9,7 +9,7 @@ from optplan.display.summary import layout_cost_lines, option_lines
 from optplan.display.text import some_tables
 from optplan.models.common.enums import ShardingType
 from optplan.plan import Plan
-from optplan.planning.keep_layout import Layout, ShardState
+from optplan.planning.layouts import Layout, ShardState
 from optplan.result.key_order import in_key_order, seats_of
 from optplan.torchrec.reading.model_tables import ModelTable, by_collection
 

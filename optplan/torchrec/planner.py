@@ -28,10 +28,12 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.problem.moves import move_budget
 from optplan.models.step.perf_models import BusiestRank, PerfModel, as_perf_model
 from optplan.plan import Plan
-from optplan.planning.keep_layout import checked_keep_layout
+from optplan.planning.layouts import checked_keep_layout
+from optplan.planning.task import Task
+from optplan.runtime.agreement import on_first_rank
 from optplan.solvers.control.settings import Settings, Solver
-from optplan.store import PlanStore, Request
-from optplan.torchrec.collective import on_first_rank
+from optplan.store import PlanStore
+from optplan.store.replay import as_store
 from optplan.torchrec.convert.cluster import Cluster
 from optplan.torchrec.convert.sharding_plans import current_placements, previous_plan
 from optplan.torchrec.costs.costing import Inputs, costing_of
@@ -187,7 +189,7 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         def plan() -> tuple[ShardingPlan, Plan | None, Any]:
             return self.plan(module, sharders), self.last_plan, self.last_plan and self.last_plan.costs
 
-        sharding_plan, last_plan, costs = on_first_rank(group, plan)  # type: ignore[arg-type]
+        sharding_plan, last_plan, costs = on_first_rank(group, plan, names_rank=False)
         self.last_plan = last_plan and replace(last_plan, costs=costs)
         return sharding_plan
 
@@ -283,24 +285,14 @@ class OptimalShardingPlanner(EmbeddingShardingPlanner):
         if loaded := self._loaded(module, sharders):
             self.last_plan = plan_of(loaded, costing)
             return loaded
-        limit = self._settings.time_limit
-        left = max(limit - (time.perf_counter() - started), limit * _LEAST_SHARE_FOR_SEARCH)
-        self.last_plan, options, _ = PlanningRun(
-            found,
-            inputs,
-            costing,
-            stock,
-            self._settings if self._settings.work_limit else replace(self._settings, time_limit=left),
-            Request.of(
-                self._settings, previous, self._max_moved, self._keep_layout, costing.model.job.features_by_name
-            ),
-            self._black_box,
-            self._store if isinstance(self._store, PlanStore | None) else PlanStore(self._store),
-            previous,
-            self._max_moved,
-            self._keep_layout,
-            Guesses.of(found, self._guessed_batch_size),
-        ).outcome()
+        task = Task(costing.model, self._settings, previous, self._max_moved, self._keep_layout)
+        request, limit = task.request, self._settings.time_limit
+        if not self._settings.work_limit:
+            left = max(limit - (time.perf_counter() - started), limit * _LEAST_SHARE_FOR_SEARCH)
+            task = replace(task, settings=replace(self._settings, time_limit=left))
+        store, guesses = as_store(self._store), Guesses.of(found, self._guessed_batch_size)
+        run = PlanningRun(found, inputs, costing, stock, task, request, self._black_box, store, guesses)
+        self.last_plan, options = run.result()
         logger.info("%r", self.last_plan)
         with _garbage_collection_paused():
             return options()

@@ -1,13 +1,11 @@
 """One run of the drop-in planner: which plan it returns, ours or TorchRec's, and what it tells the user."""
 
-import copy
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 from torchrec.distributed.planner.types import PerfModel, PlannerError, ShardingOption
@@ -16,41 +14,42 @@ from torchrec.modules.embedding_tower import EmbeddingTowerCollection
 from optplan.models.common.enums import Memory
 from optplan.models.common.errors import Infeasible, InvalidInput, NoPlanFound, OptplanError
 from optplan.models.costs.checker import check
-from optplan.models.costs.cost_model import CostModel
 from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.legality import check_legal
 from optplan.plan import Plan, SolveReport
-from optplan.planning.keep_layout import plan_keeping_layout
-from optplan.planning.options import plan_with_options
+from optplan.planning.steps import answer
+from optplan.planning.task import Task
 from optplan.solvers.control.result import Termination
-from optplan.solvers.control.settings import Settings
 from optplan.store import PlanStore, Request
-from optplan.store.replay import look_up, replay_or_solve
+from optplan.store.replay import look_up
+from optplan.torchrec.black_box import rated_by
 from optplan.torchrec.convert.placements import as_planned, placement_of_option
 from optplan.torchrec.convert.topologies import from_torchrec_topology
 from optplan.torchrec.costs.costing import Costing, Inputs
 from optplan.torchrec.deduplication import recommend_deduplication
 from optplan.torchrec.errors import Unplannable, with_torchrec_advice
-from optplan.torchrec.fallback.scenarios import is_never_slower
+from optplan.torchrec.fallback.guessed_traffic import (
+    KEPT,
+    OURS,
+    STORED,
+    Outcome,
+    covers,
+    disclaimed,
+    safer,
+    stored_outcome,
+)
 from optplan.torchrec.fallback.stock_search import StockPlan, StockSearch
-from optplan.torchrec.fallback.unproved import stored_plan, without_bound
 from optplan.torchrec.layout_changes import report_layout, shard_states
-from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning, Guesses
+from optplan.torchrec.reading.default_traffic import Guesses
 from optplan.torchrec.reading.model_tables import ModelTable
 from optplan.torchrec.reading.safe_options import first_fault
 from optplan.torchrec.reading.towers import is_a_choice
 from optplan.torchrec.released_stores import released_plan
 
 _STOCK = "torchrec"
-_TOWER_BOUND_SHARE = 0.25
-
-
-class Outcome(NamedTuple):
-    """A plan, TorchRec's options for it, and a clause that says whose it is."""
-
-    plan: Plan
-    options: Callable[[], list[ShardingOption]]
-    source: str
+_NO_PLAN_OF_OURS = (Unplannable, Infeasible, NoPlanFound)
+_CALL = "planner = OptimalShardingPlanner(..., profile=profile)"
+_ONE_HOT = "For a one-hot table, say so: ParameterConstraints(pooling_factors=[1.0])."
 
 
 @dataclass(frozen=True)
@@ -61,105 +60,67 @@ class PlanningRun:
     inputs: Inputs
     costing: Costing
     stock: StockSearch
-    settings: Settings
+    task: Task
     request: Request
     black_box: PerfModel | None
     store: PlanStore | None
-    previous: Plan | None
-    max_moved: int | None
-    keep_layout: bool
     guesses: Guesses | None
 
-    def outcome(self) -> Outcome:
+    def result(self) -> tuple[Plan, Callable[[], list[ShardingOption]]]:
+        """The plan, and a function that gives TorchRec's options for it."""
+        task, costing = self.task, self.costing
         try:
             outcome = self._released() or (self._cautious(self.guesses) if self.guesses else self._ours(self.store))
-        except (Unplannable, Infeasible, NoPlanFound) as error:
+        except _NO_PLAN_OF_OURS as error:
             outcome = self._last_resort(error)
-        if self.guesses:
-            call = "planner = OptimalShardingPlanner(..., profile=profile)"
-            one_hot = "For a one-hot table, say so: ParameterConstraints(pooling_factors=[1.0])."
-            message = self.guesses.message(len(self.found), outcome.source, call, one_hot)
-            warnings.warn(message, DefaultTrafficWarning, stacklevel=4)
-            outcome = outcome._replace(plan=without_bound(outcome.plan))
-        if self.previous or getattr(outcome.plan.report, "solver", None) != _STOCK:
-            report_layout(outcome.plan, self.previous, self.costing.tables, self.keep_layout)
-        recommend_deduplication(outcome.plan, self.costing.tables)
-        return outcome
+        plan = disclaimed(outcome, self.guesses, _CALL, _ONE_HOT, stacklevel=4) if self.guesses else outcome.plan
+        plan = plan if outcome.options else costing.explainable(plan)
+        if task.previous or getattr(plan.report, "solver", None) != _STOCK:
+            report_layout(plan, task.previous, costing.tables, task.keep_layout)
+        recommend_deduplication(plan, costing.tables)
+        return plan, outcome.options or partial(_options_of, plan, costing)
+
+    def _released(self) -> Outcome | None:
+        if self.store is None or self.costing.fault or look_up(self.store, self.task.model, self.request)[0]:
+            return None
+        released = released_plan(self.store, self.request, self.found, self.inputs)
+        return Outcome(released[0], STORED, partial(_options_of, *released)) if released else None
 
     def _ours(self, store: PlanStore | None = None) -> Outcome:
         if self.costing.fault:
             raise self.costing.fault
-        plan = replay_or_solve(store, self.costing.model, self.request, self._search) if store else self._search(None)
-        return _outcome(plan, self.costing, "The plan is for these guesses")
-
-    def _search(self, start: Plan | None) -> Plan:
-        # The solvers take a while to import, and a replay needs none.
-        from optplan.planning.plan_job import plan_job
-        from optplan.torchrec.black_box import best_rated
-
-        model, settings = self.costing.model, self.settings
-        search: Callable[..., Plan] = partial(best_rated, self.black_box) if self.black_box else plan_job
-        if self.keep_layout:
-            search = partial(plan_keeping_layout, search, states=shard_states(self.costing.tables))
-        search = partial(search, previous=self.previous, max_moved=self.max_moved)
-        if not is_a_choice(self.found, model.job.replica):
-            return (
-                search(model, settings, start=start)
-                if self.black_box
-                else plan_with_options(search, model, settings, start)
-            )
-        # The towers' hosts were chosen beforehand, so only a job without them proves anything.
-        bound = plan_job(_on_any_ranks(model), settings.part(_TOWER_BOUND_SHARE)).lower_bound_ms
-        try:
-            plan = search(model, settings.part(1 - _TOWER_BOUND_SHARE), start=start)
-        except Infeasible as error:
-            raise NoPlanFound(f"on the hosts that optplan chose for the towers, {error}") from None
-        return replace(plan, lower_bound_ms=min(bound, plan.critical_path_ms))
+        task = replace(self.task, has_towers=is_a_choice(self.found, self.task.model.job.replica))
+        task = replace(task, shard_states=shard_states(self.costing.tables)) if task.keep_layout else task
+        return Outcome(answer(rated_by(self.black_box, task) if self.black_box else task, store, self.request), OURS)
 
     def _cautious(self, guesses: Guesses) -> Outcome:
         """Keeps the plan that the job has had so far, unless enough is known to be sure of a better one."""
-        if self.store and self.previous is None and (stored := stored_plan(self.store, self.costing.model)):
-            return _outcome(stored, self.costing, "The plan is the store's")
-        outcome = baseline = self._unchanged() if self.previous else self._torchrecs()
-        if baseline is None or not guesses.nothing_is_known:
-            try:
-                ours = self._ours()
-                if baseline is None or is_never_slower(ours.plan, baseline.plan, guesses):
-                    outcome = ours
-            except (Unplannable, Infeasible, NoPlanFound):
-                if baseline is None:
-                    raise
-        assert outcome
+        model, previous = self.task.model, self.task.previous
+        if self.store and (stored := stored_outcome(self.store, model, previous)):
+            return stored
+        usual = self._unchanged(previous) if previous else self._torchrecs()
+        outcome = usual or self._ours()
+        if usual and not guesses.nothing_is_known:
+            with suppress(*_NO_PLAN_OF_OURS):
+                outcome = safer(self._ours(), usual, guesses)
         if self.store and not self.costing.fault:
             with suppress(InvalidInput):  # the store holds only plans that pass the checker
-                check(self.costing.model, outcome.plan.placements)
+                check(model, outcome.plan.placements)
                 self.store.put(outcome.plan)
         return outcome
 
-    def _released(self) -> Outcome | None:
-        if self.store is None or self.costing.fault or self._is_stored():
-            return None
-        released = released_plan(self.store, self.request, self.found, self.inputs)
-        return _outcome(*released, "The plan is the store's") if released else None
-
-    def _is_stored(self) -> bool:
-        return bool(self.store and look_up(self.store, self.costing.model, self.request)[0])
-
-    def _unchanged(self) -> Outcome | None:
+    def _unchanged(self, previous: Plan) -> Outcome | None:
         """The previous plan, if it still suits the job."""
-        previous, tables, job = self.previous, self.costing.tables, self.costing.model.job
-        if self.costing.fault or not previous or not all(name in previous for name in tables):
+        model = self.task.model
+        if self.costing.fault or not covers(previous, model.job):
             return None
-        placements = {name: as_planned(table, previous[name]) for name, table in tables.items()}
+        placements = {name: as_planned(table, previous[name]) for name, table in self.costing.tables.items()}
         try:
-            check_legal(job, list(placements.values()), self.costing.model.has_other_kernels)
+            check_legal(model.job, list(placements.values()), model.has_other_kernels)
         except InvalidInput:
             return None
         plan = self.costing.priced(placements)
-        was_here = (previous.replicas, previous.job.topology.world_size) == (job.replica_count, job.topology.world_size)
-        if not was_here or self._fault(plan) or not self._fits_the_hardware(plan):
-            return None
-        return _outcome(plan, self.costing, "The previous plan is kept")
+        return Outcome(plan, KEPT) if self._is_safe(plan) else None
 
     def _torchrecs(self) -> Outcome | None:
         """The plan of TorchRec's planner, or its best among the safe options if TorchRec would get that one wrong."""
@@ -178,14 +139,14 @@ class PlanningRun:
             outcome = outcome._replace(
                 source=f"The plan is TorchRec's best among those that it runs correctly ({fault})"
             )
-        return outcome if not self._fault(outcome.plan) and self._fits_the_hardware(outcome.plan) else None
+        return outcome if self._is_safe(outcome.plan) else None
 
     def _last_resort(self, error: OptplanError) -> Outcome:
         """A job that has a plan from TorchRec's planner keeps it, unless the ranks cannot hold it."""
         arguments = self.stock.arguments
         constraints = {table.name: table.constraints for table in self.found}
         error = with_torchrec_advice(error, arguments["topology"], self.inputs.reserved, constraints)
-        if self.previous:
+        if self.task.previous:
             raise error from None
         try:
             outcome = self._stock_outcome
@@ -204,9 +165,12 @@ class PlanningRun:
     def _from_options(self, search: Callable[[], StockPlan]) -> Outcome:
         started, (options, was_cut_short) = time.perf_counter(), search()
         ending = Termination.WORK_LIMIT if was_cut_short else Termination.FINISHED
-        report = SolveReport(_STOCK, self.settings.time_limit, 0, time.perf_counter() - started, ending.value)
+        report = SolveReport(_STOCK, self.task.settings.time_limit, 0, time.perf_counter() - started, ending.value)
         source = "The plan is TorchRec's " + ("best within the work_limit" if was_cut_short else "own")
-        return Outcome(replace(plan_of(options, self.costing), report=report), lambda: options, source)
+        return Outcome(replace(plan_of(options, self.costing), report=report), source, lambda: options)
+
+    def _is_safe(self, plan: Plan) -> bool:
+        return not self._fault(plan) and self._fits_the_hardware(plan)
 
     def _fault(self, plan: Plan) -> str | None:
         return first_fault(list(self.costing.tables.values()), plan.job, {name: plan[name] for name in plan})
@@ -258,15 +222,9 @@ def _warn_of_fallback(reason: str, stacklevel: int) -> None:
     warnings.warn(message, stacklevel=stacklevel)
 
 
-def _outcome(plan: Plan, costing: Costing, source: str) -> Outcome:
-    return Outcome(costing.explainable(plan), lambda: costing.options([plan[name] for name in costing.tables]), source)
+def _options_of(plan: Plan, costing: Costing) -> list[ShardingOption]:
+    return costing.options([plan[name] for name in costing.tables])
 
 
 def _choice(option: ShardingOption) -> tuple[str, str, str]:
     return option.fqn, option.sharding_type, option.compute_kernel
-
-
-def _on_any_ranks(model: CostModel) -> CostModel:
-    relaxed, constraints = copy.copy(model), model.job.constraints
-    relaxed.job = model.job.but(constraints={name: replace(each, ranks=None) for name, each in constraints.items()})
-    return relaxed

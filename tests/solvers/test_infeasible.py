@@ -12,6 +12,7 @@ from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.splits import is_uneven
 from optplan.planning.plan_job import plan_job
+from optplan.planning.task import Task
 from optplan.solvers.control.settings import Settings
 from tests.solvers.test_small_inputs import WHOLE, cluster, gib_table, plan_for
 
@@ -56,7 +57,7 @@ def test_a_number_of_replicas_without_a_plan_still_has_a_bound():
 def test_without_uneven_rows_the_proof_names_its_limit():
     model = cost_model_of(Job(FOUR_RANKS, PINNED_AND_HUGE, constraints=PIN, optimizer="sgd", runtime="torchrec"))
     with pytest.raises(Infeasible, match=r"^no plan made of the candidates fits: .*not cover other splits of rows"):
-        plan_job(model, Settings(work_limit=1))
+        plan_job(Task(model, Settings(work_limit=1)))
 
 
 def test_row_shards_fill_a_job_too_large_for_a_proof():

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchrec.distributed.planner import Topology as TorchRecTopology
@@ -18,7 +19,7 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan, priced_plan
 from optplan.result.priced_plan import require_plan
-from optplan.runtime.agreement import require_agreement
+from optplan.runtime.agreement import on_first_rank, require_agreement
 from optplan.runtime.comm.ranks import Ranks
 from optplan.torchrec.convert.placements import placement_of_sharding
 from optplan.torchrec.convert.topologies import from_torchrec_topology
@@ -43,12 +44,8 @@ def plan_for(
             options["profile"] = _for_raw_ids(options["profile"], {each.name for each in tables if each.is_raw})
         if isinstance(options.get("previous"), ShardingPlan):
             options["previous"] = _as_plan(options["previous"], collections, options["optimizer"])
-    plan = None
-    with ranks.together():
-        if ranks.rank == 0:
-            plan = careful_plan(topology, [_without(each, options["optimizer"]) for each in tables], **options)
-    shared = ranks.share(plan)
-    return shared if plan is None else plan
+    tables = [_without(each, options["optimizer"]) for each in tables]
+    return on_first_rank(ranks.group, partial(careful_plan, topology, tables, **options))
 
 
 def successor(running: Plan, plan: Plan, names: Collection[str]) -> Plan:

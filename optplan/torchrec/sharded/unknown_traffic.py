@@ -1,6 +1,5 @@
 """Plans for `shard`. Where the traffic is unknown, it gives up a known plan only for one that is sure to be better."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,15 +13,15 @@ from optplan.models.costs.registry import cost_model_of
 from optplan.models.inputs.job import JOB_OPTIONS, Job
 from optplan.models.inputs.table import Table
 from optplan.models.inputs.topology import Topology
-from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.planning.optimize import as_job, optimize
-from optplan.store import PlanStore
-from optplan.store.replay import cost_model_for
-from optplan.torchrec.fallback.scenarios import is_never_slower
+from optplan.store.replay import as_store, cost_model_for
+from optplan.torchrec.fallback.guessed_traffic import KEPT, OURS, Outcome, covers, disclaimed, safer, stored_outcome
 from optplan.torchrec.fallback.stock_search import DEFAULT_WORK, stock_placements
-from optplan.torchrec.fallback.unproved import stored_plan, without_bound
-from optplan.torchrec.reading.default_traffic import DefaultTrafficWarning, Guesses
+from optplan.torchrec.reading.default_traffic import Guesses
+
+_CALL = "model = shard(model, topology, ..., profile=profile)"
+_ONE_HOT = "If you know the pooling factors, give them to optplan.optimize, and pass its plan."
 
 
 def careful_plan(topology: Topology, tables: Sequence[Table], **options: Any) -> Plan:
@@ -35,36 +34,28 @@ def careful_plan(topology: Topology, tables: Sequence[Table], **options: Any) ->
     if not unknown and not guessed_batch_size:
         return optimize(job, **options)
     guesses = Guesses(unknown, job.batch_size if guessed_batch_size else None, len(unknown) == len(tables))
-    store = options.pop("store", None)
-    store = store if isinstance(store, PlanStore | None) else PlanStore(store)
-    plan = None if store is None or "previous" in options else stored_plan(store, cost_model_for(store, job))
-    source = "The plan is the store's"
-    if plan is None:
-        plan, source = _safer(optimize(job, **options), options.get("previous"), guesses)
-        if store is not None:
-            store.put(plan)
-    call = "model = shard(model, topology, ..., profile=profile)"
-    one_hot = "If you know the pooling factors, give them to optplan.optimize, and pass its plan."
-    warnings.warn(guesses.message(len(tables), source, call, one_hot), DefaultTrafficWarning, stacklevel=4)
-    return without_bound(plan)
+    store, previous = as_store(options.pop("store", None)), options.get("previous")
+    outcome = stored_outcome(store, cost_model_for(store, job), previous) if store else None
+    if outcome is None:
+        ours = optimize(job, **options)
+        outcome = safer(Outcome(ours, OURS), _usual(ours, previous), guesses)
+        if store:
+            store.put(outcome.plan)
+    return disclaimed(outcome, guesses, _CALL, _ONE_HOT, stacklevel=5)
 
 
-def _safer(ours: Plan, previous: Plan | None, guesses: Guesses) -> tuple[Plan, str]:
-    """Ours, or the plan that the job would otherwise have, with a clause that says which."""
-    with suppress(InvalidInput, PlannerError):  # that plan does not suit the job, so there is no choice
+def _usual(ours: Plan, previous: Plan | None) -> Outcome | None:
+    """The plan that the job would otherwise have, if that suits it."""
+    with suppress(InvalidInput, PlannerError):
         model = cost_model_of(ours.job).with_replicas(ours.replicas)
-        placements = _kept(previous, ours) if previous else stock_placements(_one_replica(ours))
-        baseline = Plan(model.job, placements, check(model, placements), key_order=ours.key_order)
-        if not is_never_slower(ours, baseline, guesses):
-            return baseline, "The previous plan is kept" if previous else "The plan is TorchRec's"
-    return ours, "The plan is for these guesses"
-
-
-def _kept(previous: Plan, ours: Plan) -> tuple[Placement, ...]:
-    ranks = [(plan.replicas, plan.job.topology.world_size) for plan in (previous, ours)]
-    if ranks[0] != ranks[1] or not all(name in previous for name in ours):
-        raise InvalidInput("the previous plan is for other ranks or tables")
-    return tuple(previous[table.name] for table in ours.job.tables)
+        if previous is None:
+            placements, source = stock_placements(_one_replica(ours)), "The plan is TorchRec's"
+        elif covers(previous, model.job):
+            placements, source = tuple(previous[table.name] for table in model.job.tables), KEPT
+        else:
+            return None
+        return Outcome(Plan(model.job, placements, check(model, placements), key_order=ours.key_order), source)
+    return None
 
 
 def _one_replica(plan: Plan) -> Job:

@@ -7,7 +7,7 @@ import pytest
 from optplan import OptplanError, PerfModel, PlanMismatch, PlanStore, optimize
 from optplan.models.costs.registry import cost_model_of
 from optplan.store import Entry, Request
-from optplan.store.replay import replay_or_solve
+from optplan.store.replay import keep, recall
 from tests.optplan.sample_plans import TABLES, TOPOLOGY, mixed_plan, plan_of, solved
 
 FAST, SLOW = sorted([solved(mixed_plan(), gap=9), solved(plan_of(), gap=9)], key=lambda plan: plan.critical_path_ms)
@@ -22,10 +22,11 @@ def store(tmp_path):
 
 def ask(store, request, found):
     """The answer to a request for which the solver finds `found`, and the plan that the solver started from."""
-    starts = [NOT_CALLED]
-    return replay_or_solve(
-        store, cost_model_of(found.job), request, lambda start: starts.append(start) or found
-    ), starts[-1]
+    model = cost_model_of(found.job)
+    stored = recall(store, model, request)
+    if stored.plan and stored.plan.replayed:
+        return stored.plan, NOT_CALLED
+    return keep(store, model, request, stored, found), stored.plan
 
 
 def test_the_same_or_a_smaller_request_is_replayed_whole(store):
