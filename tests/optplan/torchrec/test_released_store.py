@@ -48,3 +48,15 @@ def test_a_replan_of_a_stored_plan_is_what_a_restart_gets(store):
     replanned = planned("plain", store, previous=store.get(1), **QUICK)
 
     assert planned("plain", store, **QUICK) == replanned != store.get(1)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_plan_from_before_jobs_had_a_runtime_comes_back_with_its_figures(name, tmp_path, monkeypatch):
+    """Commit 3beac7d wrote this store, with the greedy solver and a work limit of 0.05."""
+    monkeypatch.setattr("optplan.planning.plan_job.plan_job", lambda *_, **__: pytest.fail("it solved"))
+    store = PlanStore(shutil.copy(Path(__file__).parent / "fixtures" / "store_v1_hardware.db", tmp_path))
+    stored = store.get(list(JOBS).index(name) + 1)
+
+    plan = planned(name, store, solver="greedy", work_limit=0.05)
+
+    assert plan == stored and plan.replayed and plan.price == stored.price
