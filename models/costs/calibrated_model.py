@@ -37,7 +37,8 @@ class CalibratedModel(CostModel):
 
     def shard_times(self, batch: ShardBatch) -> ShardTimes:
         times = self._times(batch, holder_units(batch, self._calibration.cache, self._calibration.widest_in_loop))
-        times = replace(times, fwd_compute=times.fwd_compute + 1000 * map_seconds(batch))
+        if batch.tables.raw.any():  # never in a calibration's own jobs, whose times are vectors of units
+            times = replace(times, fwd_compute=times.fwd_compute + 1000 * map_seconds(batch))
         if not batch.kernel.is_offloaded:
             return times
         # A calibration times rows in fast memory, so TorchRec's formulas say what offloading them adds.
