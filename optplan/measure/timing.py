@@ -47,7 +47,8 @@ def time_plans(
 
 def embeddings_to_time(plan: Plan, **options: Any) -> ShardedEmbeddings:
     """All their weights are equal, which makes them quick to load."""
-    weights = {table.name: torch.full([1, 1], 0.1).expand(table.rows, table.dim) for table in plan.job.tables}
+    tables = (table for table in plan.job.tables if not table.is_raw)
+    weights = {table.name: torch.full([1, 1], 0.1).expand(table.rows, table.dim) for table in tables}
     return ShardedEmbeddings(plan, 0.01, weights=weights, **options)
 
 

@@ -1,6 +1,6 @@
 """Fills a table of raw ids from one with any split of its rows, and any capacity."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
@@ -26,7 +26,7 @@ class Source(Protocol):
         is_collective: Whether every rank must make the same reads.
     """
 
-    heights: Mapping[str, int]
+    heights: dict[str, int]
     dim: int
     is_collective: bool
 

@@ -45,6 +45,10 @@ def test_ids_whose_buckets_hold_the_same_hash_stay_apart():
     assert mapped.find(ints([first, second])).tolist() == [-1, 0]
 
 
+def test_the_hash_that_checkpoints_rely_on_stays():
+    assert mixed(0x9E3779B97F4A7C15 - 2**64) == 0xE220A8397B1DCDAF  # the first number of SplitMix64 from seed 0
+
+
 @pytest.mark.parametrize("stride", [1, 1000, 2**16, 2**32, 2**48, 832_040, 2**32 + 1])
 def test_ids_with_a_stride_spread_evenly_over_holders_and_buckets(stride):
     ids = torch.arange(-8192, 8192) * stride

@@ -1,5 +1,6 @@
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,6 +157,15 @@ def test_counts_and_ages_go_to_another_capacity(tmp_path):
     assert after.read_rows("t", [1, 2, 3]).any(1).tolist() == [True, True, False]
     step(after, [])
     assert after.read_rows("t", [1, 2, 3]).any(1).tolist() == [False, True, False]
+
+
+def test_a_stored_checkpoint_of_raw_ids_opens():
+    """It was saved from a table like `before`."""
+    before, after = one_table(4), one_table(4)
+    step(before, [-1, 2**63 - 1], [-1, 2**63 - 1, 5])
+    after.load(Path(__file__).parent / "version_2")
+    assert after.id_stats("t") == IdStats(used=3, admitted=3)
+    torch.testing.assert_close(after.read_rows("t", [-1, 2**63 - 1]), before.read_rows("t", [-1, 2**63 - 1]))
 
 
 def test_a_plan_for_inference_loads_raw_ids(tmp_path):
