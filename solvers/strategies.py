@@ -60,7 +60,7 @@ def _run(
         patterns.climb(0.05 * work)
     if not searcher.incumbent.is_within(_WIDE_GAP):
         with survived("the bound by ranks"):
-            solve_placed(ranks, 0.2 * work, by_rank=True)
+            solve_placed(ranks, 0.05 * work, by_rank=True)
     with survived("the bound by patterns"):
         is_rising = patterns.climb(0.2 * work)
     if problem.ranks <= _FEW_RANKS or len(problem.kind_count) <= _FEW_KINDS:

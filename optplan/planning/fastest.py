@@ -14,15 +14,19 @@ from optplan.models.encoding.infeasibility import how_close, too_large_for_any_s
 from optplan.models.encoding.matching import nearest_assignment
 from optplan.models.encoding.room_encoding import RoomEncoding
 from optplan.models.problem.problem import Assignment
+from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.planning.run import Run
+from optplan.solvers.control.budget import Budget
+from optplan.solvers.control.faults import survived
 from optplan.solvers.control.result import Result, Termination
+from optplan.solvers.control.settings import Solver
 from optplan.solvers.fill import fill
-from optplan.solvers.heuristics.pour import pour
+from optplan.solvers.heuristics.pour import is_worth_pouring, pour
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
-_POUR_SHARE, _FILL_SHARE = 0.15, 0.2
+_EARLY_POUR_SHARE, _POUR_SHARE, _FILL_SHARE = 0.06, 0.15, 0.2
 
 
 class Fastest(NamedTuple):
@@ -42,7 +46,17 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
     initial = nearest_assignment(encoded, start.placements) if start else None
     if initial and (initial.choice.min() < 0 or encoded.problem.pieces_of(initial)[1].min() < 0):
         initial = None
-    result = run.solve(encoded, 0, end, initial, _PATIENCE if may_fill else 1.0)
+    begin = 0.0
+    if (
+        may_fill
+        and not (start or previous or run.settings.solver is Solver.GREEDY)
+        and is_worth_pouring(encoded.problem)
+    ):
+        begin = _EARLY_POUR_SHARE * end
+        if placements := _poured(encoded, run.budget(end - begin, end)):
+            encoded = encode(run.model.offering_shards(placements))
+            initial = _completed(encoded, nearest_assignment(encoded, placements))
+    result = run.solve(encoded, begin, end, initial, _PATIENCE if may_fill else 1.0)
     known = None if result.assignment else start or (previous and run.if_still_legal(previous))
     if may_fill and not (result.assignment or result.termination is Termination.INTERRUPTED):
         encoded, result = _with_fitted_rows(run, encoded, result, end, known)
@@ -79,8 +93,7 @@ def _with_fitted_rows(
         if too_large_for_any_split(encoded, holdings):
             raise Infeasible(why_infeasible(encoded, failed.closest, holdings))
         budget = run.budget(end - _POUR_SHARE * end, end)
-        if (fluid := fluid_of(encoded)) and (poured := pour(encoded.problem, fluid, budget)):
-            placements = with_shares(encoded, poured.assignment, poured.shares)
+        placements = _poured(encoded, budget)
         begin += min(budget.spent, budget.work) / run.work
     if not placements:
         room, budget = RoomEncoding(encoded, holdings), run.budget(end - _FILL_SHARE * end, end)
@@ -100,6 +113,14 @@ def _with_fitted_rows(
         raise _no_plan_found(run, wider, replace(result, closest=result.closest or start))
     later = (point._replace(seconds=point.seconds + failed.seconds + seconds) for point in result.history)
     return wider, replace(result, history=tuple(later))
+
+
+def _poured(encoded: Encoding, budget: Budget) -> list[Placement]:
+    """The placements of a plan whose rows fill the gaps, or none."""
+    with survived("pouring rows"):
+        if (fluid := fluid_of(encoded)) and (poured := pour(encoded.problem, fluid, budget)):
+            return with_shares(encoded, poured.assignment, poured.shares)
+    return []
 
 
 def _completed(encoded: Encoding, partial: Assignment) -> Assignment:

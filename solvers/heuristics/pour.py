@@ -1,4 +1,4 @@
-"""Finds a fast plan where no even split of rows fits: it places the rest first, and pours the rows into the gaps."""
+"""Finds a fast plan where memory is nearly full: it places the rest first, and pours split rows into the gaps."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,7 +18,10 @@ from optplan.solvers.search.space import SearchSpace
 
 _SPARE = 2e-4  # of a memory, for rounding and for loads that are not quite linear
 _FEWEST_SEARCHES, _MOST_SEARCHES = 4, 40
+_MOST_SHARDS = 20_000  # of the items that are poured, beyond which one program takes seconds
 _WORK_TO_POUR = 0.01
+_NEARLY_FULL = 0.9
+_FEWEST_ITEMS, _MOST_ITEMS = 8, 500
 
 
 class Poured(NamedTuple):
@@ -27,6 +30,14 @@ class Poured(NamedTuple):
     objective: float
     assignment: Assignment
     shares: dict[int, Floats]
+
+
+def is_worth_pouring(problem: Problem) -> bool:
+    """Whether even splits may fit, but leave many other items so little room that those must take slow candidates."""
+    if not _FEWEST_ITEMS <= len(problem.item_kind) <= _MOST_ITEMS:
+        return False
+    least = np.minimum.reduceat(Footprint.of(problem).memory_share[0], problem.first_candidate[:-1])
+    return bool(_NEARLY_FULL < least @ problem.kind_count <= 1)
 
 
 def pour(problem: Problem, fluid: Fluid, budget: Budget) -> Poured | None:
@@ -74,7 +85,7 @@ def _poured(problem: Problem, fluid: Fluid, assignment: Assignment) -> Poured | 
     from scipy.optimize import linprog
 
     is_fluid, ranks, phases = np.isin(assignment.choice, fluid.candidates), problem.ranks, problem.phases
-    if not is_fluid.any():
+    if not 0 < is_fluid.sum() * ranks <= _MOST_SHARDS:
         return None
     own = np.searchsorted(fluid.candidates, assignment.choice[is_fluid])
     load = problem.load_of(assignment, ~is_fluid) + fluid.fixed[own].sum(axis=0)[:, None]
