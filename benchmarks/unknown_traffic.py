@@ -46,7 +46,7 @@ def ratios(job: Job, is_hidden: Callable[[Table], bool], work_limit: float) -> s
             judge.from_sharding_plan(plan, model, model.sharders()).critical_path_ms for plan in (ours, theirs)
         )
         figures.insert(0, f"{name} {mine / stock:.3f}")
-    return ", ".join(figures) + ", the same plan" * (ours == theirs)
+    return ", ".join(figures) + (", the same plan" if ours == theirs else "")
 
 
 def main() -> None:

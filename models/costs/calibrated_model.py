@@ -146,14 +146,14 @@ def _activities(batch: ShardBatch) -> dict[str, list[str]]:
     job, sharding_type = batch.job, batch.sharding_type
     replicated, by_rows = sharding_type is ShardingType.DATA_PARALLEL, sharding_type.splits_rows
     forward = {
-        "input_dist": ["read_batch", *["split_ids"] * by_rows, *["send_ids"] * (not replicated)],
+        "input_dist": ["read_batch", *(["split_ids"] if by_rows else []), *([] if replicated else ["send_ids"])],
         "fwd_compute": ["quant_lookup" if job.inference else "lookup"],
         "fwd_comms": ["hand_over" if replicated else "send_sums" if by_rows else "send_vectors"],
     }
     if job.inference:
         return forward
-    forward["fwd_compute"] += ["dense_lookup"] * replicated
     if replicated:
+        forward["fwd_compute"].append("dense_lookup")
         return forward | {"bwd_comms": ["all_reduce"], "bwd_compute": ["dense_gradients", f"dense_{batch.optimizer}"]}
     update = ["group_gradients", "fused_fp16", f"fused_{batch.optimizer}"]
     return forward | {"bwd_comms": ["spread_gradients" if by_rows else "send_gradients"], "bwd_compute": update}

@@ -227,9 +227,10 @@ class Job(Checked):
         for pattern in sorted(given, key=names.__contains__):
             constraints = instance(f"constraints for {pattern!r}", given[pattern], Constraints)
             if constraints.ranks and constraints.ranks[-1] >= self.replica.world_size:
+                last = "the last rank of a replica" if self.replica_count > 1 else "the last rank"
                 raise InvalidInput(
                     f"constraints for {pattern!r}: ranks has {constraints.ranks[-1]}, "
-                    f"but the last rank{' of a replica' * (self.replica_count > 1)} is {self.replica.world_size - 1}"
+                    f"but {last} is {self.replica.world_size - 1}"
                 )
             if not (matches := self.names_matching(str(pattern))):
                 raise InvalidInput(f"constraints for {pattern!r} match no table; {suggestion(pattern, names)}")

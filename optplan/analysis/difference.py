@@ -150,5 +150,7 @@ def _where(placement: Placement | None) -> str:
 
 
 def _cut(label: str, lines: list[str], most: int | None) -> list[str]:
-    shown = lines[:most] + [f"and {len(lines) - len(lines[:most]):,} more"] * (len(lines[:most]) < len(lines))
+    shown = lines[:most]
+    if len(shown) < len(lines):
+        shown.append(f"and {len(lines) - len(shown):,} more")
     return [f"{label}: {line}" for line in shown]

@@ -113,5 +113,7 @@ def _types_note(hypothesis: _Hypothesis) -> str:
     found, unknown = Counter(filter(None, hypothesis.shown)), hypothesis.shown.count(None)
     counts = ", ".join(f"{count:,} are {dtype}" for dtype, count in found.most_common())
     rest = f"the other {unknown:,} are" if found else "all are"
-    parts = [f"by their storage, {counts}"] * bool(found) + [f"{rest} taken to be {hypothesis.usual}"] * bool(unknown)
+    parts = [f"by their storage, {counts}"] if found else []
+    if unknown:
+        parts.append(f"{rest} taken to be {hypothesis.usual}")
     return f"The log does not give the tables' types: {'; '.join(parts)}."

@@ -75,7 +75,7 @@ def _rebuild(
 ) -> LoggedPlan:
     if given and given.world_size != log.world_size:
         raise InvalidInput(f"its plan is for {log.world_size} ranks, but the topology has {given.world_size}")
-    notes = [f"The log has {log.runs} planning runs, and this is the last."] * (log.runs > 1)
+    notes = [f"The log has {log.runs} planning runs, and this is the last."] if log.runs > 1 else []
     optimizer, dtypes = optimizer_and_types(log, optimizer, notes)
     topology = with_virtual_store(given or sized_topology(log, notes), log)
     pairs = list(zip(log.tables, rebuild_tables(log, dtypes, notes), strict=True))

@@ -56,7 +56,7 @@ def logged_blocks(logged: LoggedPlan) -> Iterator[Block]:
         causes = "other traffic, hardware figures" if job.profile else "other hardware figures"
         yield f"They differ because the log's planner had {causes} or another time model."
     if logged.plan.critical_path_ms != priced:
-        model = describe_model(job) + ", pipelined" * job.pipelined
+        model = describe_model(job) + (", pipelined" if job.pipelined else "")
         yield f"By {model}, which prices all that follows, it is {format_ms(logged.plan.critical_path_ms)} ms"
     if logged.overflow:
         yield f"By what FBGEMM allocates, it does not fit: {logged.overflow}."

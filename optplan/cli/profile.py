@@ -83,7 +83,7 @@ def _describe(profile: Profile, output: str) -> str:
 
 def _summary(table: TableProfile) -> list[str]:
     factors = [f"{factor:.4g}" for factor in table.pooling_factors.values()]
-    cells = [table.name, f"{table.rows:,}", "|".join(factors[:4] + ["..."] * (len(factors) > 4))]
+    cells = [table.name, f"{table.rows:,}", "|".join([*factors[:4], "..."] if len(factors) > 4 else factors)]
     if not table.miss_curves:
         return cells + ["-"] * (len(_SHOWN_LOAD_FACTORS) + 1)
     shares = (table.row_edges, table.id_shares) if table.row_edges else ((0, table.rows), (0, 1))

@@ -68,7 +68,7 @@ def _print_records(records: list[Record], args: argparse.Namespace) -> None:
         return
     rows = [
         (
-            f"{'*' * record.current}{record.id}",
+            f"*{record.id}" if record.current else str(record.id),
             ", ".join(record.names),
             record.fingerprint[:12],
             f"{record.created:%Y-%m-%d %H:%M}",

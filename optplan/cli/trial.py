@@ -114,7 +114,8 @@ def _finish(trial: "Trial", args: argparse.Namespace) -> None:
     if fastest is None or fastest.plan is None:
         if not all(entry.failure for entry in trial.entries):
             raise KeyboardInterrupt
-        advice = "; --runtime optplan runs more" * all(entry.runtime == "torchrec" for entry in trial.entries)
+        only_torchrec = all(entry.runtime == "torchrec" for entry in trial.entries)
+        advice = "; --runtime optplan runs more" if only_torchrec else ""
         raise OptplanError(f"no plan could run, so none was saved{advice}")
     write_page(args.report, fastest.plan, rival and rival.plan, str(rival), trial)
     if args.output is not None and not args.json:

@@ -92,7 +92,7 @@ def time_lines(old: PricedPlan, new: PricedPlan, saving: Saving | None, names: t
     before, after = (f"{format_ms(plan.critical_path_ms)} ms" for plan in (old, new))
     old_model, new_model = describe_model(old.job), describe_model(new.job)
     if saving is None:
-        before += f" (by {old_model})" * (old_model != new_model)
+        before += f" (by {old_model})" if old_model != new_model else ""
         return [
             f"Critical path {before} -> {after} (by {new_model})",
             f"The difference is no saving, as {names[0]} cannot be priced for the same inputs and by the same model.",

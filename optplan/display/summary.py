@@ -59,8 +59,9 @@ def describe_size(job: Job) -> str:
 def describe_job(job: Job) -> str:
     work = "inference" if job.inference else describe_optimizers(job)
     model = "" if type(job.perf_model) is CriticalPath else f", perf model {job.perf_model.name}"
+    pipelined = ", pipelined" if job.pipelined else ""
     wire = f", {job.wire} on the wire" if job.wire else ""
-    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{', pipelined' * job.pipelined}{wire})"
+    return f"{describe_size(job)} (batch size {job.batch_size:,}, {work}{model}{pipelined}{wire})"
 
 
 def describe_optimizers(job: Job) -> str:
@@ -91,7 +92,7 @@ def summary_lines(plan: PricedPlan) -> list[str]:
         lines.append(f"The bound leaves out {', '.join(kinds)}")
     if plan.replicas > 1:
         size = counted(plan.job.replica.world_size, "rank")
-        averaged = f", averaged every {counted(plan.job.sync_every, 'step')}" * (not plan.job.inference)
+        averaged = "" if plan.job.inference else f", averaged every {counted(plan.job.sync_every, 'step')}"
         lines.append(f"{plan.replicas} replicas of {size}{averaged}; the first one's shards are listed")
     if sent := max(plan.network_bytes):
         lines.append(f"The busiest rank sends {format_bytes(sent)} a step to other hosts")
@@ -228,7 +229,7 @@ def describe_kernel(placement: Placement, with_cache: bool = True) -> str:
     return (
         placement.compute_kernel
         + (f" ({100 * factor:.3g}%)" if factor else "")
-        + ", distinct rows" * (placement.exchange is Exchange.DISTINCT_ROWS)
+        + (", distinct rows" if placement.exchange is Exchange.DISTINCT_ROWS else "")
     )
 
 

@@ -64,7 +64,7 @@ def escaped(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def some_tables(names: Sequence[str]) -> str:
@@ -86,7 +86,9 @@ def _grid_text(grid: Grid) -> str:
     for side, column in zip(grid.align, zip(grid.titles, *grid.rows, strict=True), strict=True):
         title, *values = map(printable, column)
         width = max(map(cell_len, (title, *values)))
-        lines = (" " * (width - cell_len(line)) * (side == ">") + line for line in (title, "-" * width, *values))
+        lines = [title, "-" * width, *values]
+        if side == ">":
+            lines = [" " * (width - cell_len(line)) + line for line in lines]
         table.add_column(width=width)
         cells.append(Segments(map(Segment, lines), new_lines=True))
     table.add_row(*cells)

@@ -27,9 +27,10 @@ def warn_of_skipped_tables(path: FilePath, sheet: Sheet) -> None:
     sized = (row for row in sheet.skipped if all(row.cells.get(key, "")[:1].isdigit() for key in ("rows", "dim")))
     if row := next(sized, None):
         others = sum(1 for _ in sized)
+        more = f", and {others:,} more" if others else ""
         warnings.warn(
             f"{path}, line {row.line}: skipped what looks like the table {row.cells.get('name')!r}"
-            f"{f', and {others:,} more' * bool(others)}; put a table below the header, and a leading # in quotes",
+            f"{more}; put a table below the header, and a leading # in quotes",
             stacklevel=3,
         )
 

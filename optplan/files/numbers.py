@@ -46,7 +46,7 @@ class NumberStyle:
     def parse(self, field: str, text: str, whole: bool) -> float:
         readings = _readings(text)
         if not readings:
-            raise InvalidInput(f"{field} must be a {'whole ' * whole}number, not {text[:80]!r}")
+            raise InvalidInput(f"{field} must be a {'whole number' if whole else 'number'}, not {text[:80]!r}")
         if len(set(readings.values())) > 1:
             return self._choose(field, text, readings, whole)
         value = next(iter(readings.values()))

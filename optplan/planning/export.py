@@ -86,9 +86,8 @@ def _names(encoding: Encoding) -> Names:
 
 
 def _describe(split: Split) -> str:
-    return f"{split.sharding_type} {split.kernel} {split.width}" + " distinct" * (
-        split.exchange is Exchange.DISTINCT_ROWS
-    )
+    distinct = " distinct" if split.exchange is Exchange.DISTINCT_ROWS else ""
+    return f"{split.sharding_type} {split.kernel} {split.width}{distinct}"
 
 
 def _words(texts: Iterable[str], longest: int = _LONGEST_WORD) -> list[str]:

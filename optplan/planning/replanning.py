@@ -86,7 +86,7 @@ def plan_near(
 
 def _over_budget(encoded: Encoding, moves: Moves, previous: Plan) -> OptplanError:
     job, budget = encoded.job, moves.budget or 0
-    replicas = f" with {job.replica_count:,} as its replicas" * (job.replicas == "auto")
+    replicas = f" with {job.replica_count:,} as its replicas" if job.replicas == "auto" else ""
     for plans, least in (
         ("every plan", forced_bytes(job, previous.job, previous.placements)),
         (f"every plan made of the candidates{replicas}", moves.least(encoded.problem)),

@@ -55,12 +55,10 @@ def _own_header(lines: list[tuple[int, str]], features: Collection[str]) -> Head
     if best and wanted.intersection(map(bare_title, best[2])):
         return Header(*best, best[2] if _has_letters(best[2]) else None)
     first = max((_cells(lines[0][1], separator) for separator in _SEPARATORS), key=len)
-    is_criteo = len(first) in _CRITEO_WIDTHS
+    criteo = ", or pass --format criteo if it is one of Criteo's" if len(first) in _CRITEO_WIDTHS else ""
     raise InvalidInput(
         f"has no column that is named after a feature, such as {list(features)[:8]}; its first line has "
-        f"{[cell[:40] for cell in first[:8]]}. Name its {len(first):,} columns with --columns"
-        + ", or pass --format criteo if it is one of Criteo's"
-        * is_criteo
+        f"{[cell[:40] for cell in first[:8]]}. Name its {len(first):,} columns with --columns{criteo}"
     )
 
 

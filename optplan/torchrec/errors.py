@@ -80,5 +80,5 @@ def with_torchrec_advice(
     limits = ("sharding_types", "compute_kernels", "min_partition")
     if given := [limit for limit in limits if any(getattr(each, limit) for each in constraints.values())]:
         ways.append(f"loosen the constraints' {' or '.join(given)}")
-    more = " A larger work_limit may find one." * isinstance(error, NoPlanFound)
+    more = " A larger work_limit may find one." if isinstance(error, NoPlanFound) else ""
     return type(error)(f"{facts}{more} To make room, {', '.join(ways)}, or use a smaller dtype, optimizer or batch.")

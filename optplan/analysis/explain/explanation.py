@@ -52,7 +52,7 @@ class Explanation(Printable):
             blocks.append("It has no other choice.")
         if hidden := len(self.alternatives) - len(shown):
             blocks.append(f"--full or .describe(full=True) lists {counted(hidden, 'more choice')}.")
-        return blocks + [self.caveat] * bool(self.caveat)
+        return [*blocks, self.caveat] if self.caveat else blocks
 
     def _highlights(self) -> list[Alternative]:
         """The fastest few that fit and that do not, and the best of each sharding type and of each kernel."""
@@ -76,7 +76,7 @@ class Explanation(Printable):
                 each.placement.sharding_type,
                 describe_kernel(each.placement),
                 describe_shards(each.placement),
-                rank_ranges(each.placement.shards.ranks.tolist(), most=3) + "*" * (not each.best_ranks),
+                rank_ranges(each.placement.shards.ranks.tolist(), most=3) + ("" if each.best_ranks else "*"),
                 format_ms(each.critical_path_ms),
                 "" if each is self.current else _change(each.critical_path_ms, now),
                 last(each),
@@ -88,7 +88,7 @@ class Explanation(Printable):
     def _cause(self, each: Alternative) -> str:
         """The stage of the step that moves most in the direction of the change."""
         if each is self.current:
-            return "the plan's choice" + f", short by {_shortfalls(each)}" * (not each.fits)
+            return "the plan's choice" if each.fits else f"the plan's choice, short by {_shortfalls(each)}"
         if math.isclose(each.critical_path_ms, self.current.critical_path_ms):
             return "a tie"
         change = each.critical_path_ms - self.current.critical_path_ms

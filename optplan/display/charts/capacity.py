@@ -34,7 +34,7 @@ def draw_capacity(figure: Figure | None, series: Mapping[str, Sequence[Point]], 
     unit, size = byte_unit(max((max(peak_bytes(point.plan), point.offloaded_bytes) for point in points), default=0))
     models = " and ".join(sorted({point.plan.cost_model for point in points}))
     panels = {
-        ("Critical path", "ms" + f", by the {models} model" * bool(models)): lambda point: point.plan.critical_path_ms,
+        ("Critical path", f"ms, by the {models} model" if models else "ms"): lambda point: point.plan.critical_path_ms,
         ("Samples a second for each GPU", "thousands"): lambda point: point.samples_per_gpu_second / 1000,
         ("Memory of the fullest rank", unit): lambda point: peak_bytes(point.plan) / size,
         ("Weights offloaded", unit): lambda point: point.offloaded_bytes / size,

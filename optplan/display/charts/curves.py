@@ -80,7 +80,7 @@ def draw_trade_off(target: Target, series: Mapping[str, Sequence[PricedPlan]], a
 
 def ms_label(plans: Iterable[PricedPlan]) -> str:
     models = sorted({plan.cost_model for plan in plans})
-    return f"critical path (ms), {' and '.join(models)} model{'s' * (len(models) > 1)}"
+    return f"critical path (ms), {' and '.join(models)} model{'s' if len(models) > 1 else ''}"
 
 
 def _history(plan: PricedPlan) -> tuple[Points, Points]:

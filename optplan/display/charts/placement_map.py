@@ -52,7 +52,7 @@ def draw_placement(target: Target, plan: PricedPlan, tables: Iterable[str] | str
     fit(ax, x=(-0.5, topology.world_size - 0.5), y=(-0.5, len(rows) - 0.5))
     ax.yaxis.set_inverted(True)
     is_shaded = any(box.opacity < 1 for boxes in cells.values() for box in boxes)
-    x_label = "rank" + " (paler: it holds less of that row)" * is_shaded
+    x_label = "rank (paler: it holds less of that row)" if is_shaded else "rank"
     return finish(ax, f"Placement of {counted(len(chosen), 'table')}, largest first", x_label, "", legend)
 
 

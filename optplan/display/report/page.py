@@ -133,5 +133,5 @@ def _section(heading: str, lead: str, *parts: str) -> str:
 
 
 def _folded(noun: str, grid: Grid) -> str:
-    state = " open" * (len(grid.rows) <= _MOST_ROWS_OPEN)
+    state = " open" if len(grid.rows) <= _MOST_ROWS_OPEN else ""
     return f"<details{state}><summary>{counted(len(grid.rows), noun)} in figures</summary>{as_html([grid])}</details>"

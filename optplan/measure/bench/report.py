@@ -19,7 +19,7 @@ def report(plan: Plan, measured: Sequence[Measurement], real_rows: int) -> list[
     timing, modelled = measured[0].embeddings, {phase.name: f"{phase.ms:.2f}" for phase in plan.phases}
     phases = [(phase.name, modelled.get(phase.name, "0.00"), f"{phase.ms:.2f}") for phase in timing.phases]
     dense_ms = timed_dense_ms(job)
-    step = "embeddings" + f" and about {dense_ms:g} ms of dense layers" * bool(dense_ms)
+    step = f"embeddings and about {dense_ms:g} ms of dense layers" if dense_ms else "embeddings"
     times = [
         (step, f"{plan.critical_path_ms + dense_ms:.2f}", f"{timing.step_ms:.2f}"),
         ("with the MLP", "", f"{measured[0].network_ms:.2f}"),

@@ -131,8 +131,9 @@ class Trial(Printable):
         if rival and self.is_slower(rival):
             saved, dense_ms = self.ms[rival] - self.ms[fastest], self.job.dense_ms
             whole_ms = self.ms[rival] + dense_ms - timed_dense_ms(self.job)
-            parts = [f"{saved / self.ms[rival]:.1%} of the embeddings' time"] * (not timed_dense_ms(self.job))
-            parts += [f"{saved / whole_ms:.1%} of a whole step"] * bool(dense_ms)
+            parts = [] if timed_dense_ms(self.job) else [f"{saved / self.ms[rival]:.1%} of the embeddings' time"]
+            if dense_ms:
+                parts.append(f"{saved / whole_ms:.1%} of a whole step")
             yield f"By the clock, it saves {format_ms(saved)} ms a step over {rival}: {', and '.join(parts)}."
         if alike := [str(entry) for entry in [*self.ms][1:] if not self.is_slower(entry)]:
             hidden = f"up to {math.expm1(self._resolution):.1%}" if self._resolution < 1 else "any size"

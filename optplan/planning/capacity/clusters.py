@@ -73,8 +73,10 @@ def assumptions(job: Job, presets: list[str | None], world_sizes: list[int], glo
     if uneven := [f"{size:,}" for size in world_sizes if global_batch % size]:
         yield f"The global batch does not divide among {', '.join(uneven)} ranks, so a rank's share is rounded up."
     if any(math.ceil(global_batch / size) != job.batch_size for size in world_sizes):
-        scaled = ["each feature's own batch size"] * any(table.batch_sizes for table in job.tables)
-        if scaled := scaled + ["dense_ms, on every kind of GPU"] * bool(job.dense_ms):
+        scaled = ["each feature's own batch size"] if any(table.batch_sizes for table in job.tables) else []
+        if job.dense_ms:
+            scaled.append("dense_ms, on every kind of GPU")
+        if scaled:
             yield f"In proportion to a rank's batch, from {job.batch_size:,} in the job: {' and '.join(scaled)}."
     if is_resized and any(each.ranks for each in job.constraints.values()):
         yield "A ranks constraint keeps its numbers, less those that a cluster lacks."
@@ -83,7 +85,7 @@ def assumptions(job: Job, presets: list[str | None], world_sizes: list[int], glo
             rule = "repeats on every host" if _repeats(topology, memory) else "goes on with its most common amount"
             yield f"The job's list of {memory} for each rank {rule}."
     if any(presets) and preset_of(topology) is None:
-        dropped = ", and the calibration is not used" * (topology.calibration is not None)
+        dropped = "" if topology.calibration is None else ", and the calibration is not used"
         yield f"A preset replaces the job's own hbm, links and hosts{dropped}."
     if any(presets) and isinstance(topology.hbm, tuple):
         yield "Under a preset, a rank with less hbm than the job's largest lacks as many bytes."

@@ -119,7 +119,8 @@ class Sweep(Printable):
         return {row.preset: [each for each in self.rows if each.preset == row.preset] for row in self.rows}
 
     def _mark(self, row: SweepRow) -> str:
-        return "*" * (row is self.smallest(row.preset)) + "+" * (row is self.smallest(row.preset, offloading=False))
+        mark = "*" if row is self.smallest(row.preset) else ""
+        return f"{mark}+" if row is self.smallest(row.preset, offloading=False) else mark
 
     def _blocks(self) -> list[Block]:
         models = " and ".join(sorted({row.plan.cost_model for row in self.rows if row.plan}))
@@ -128,7 +129,7 @@ class Sweep(Printable):
         titles = ("", "preset", "ranks", "hosts", "batch", "critical path ms", "gap", "samples/s/GPU", f"peak {memory}")
         return [
             f"{counted(len(self.job.tables), 'table')} at a global batch of {self.rows[0].global_batch:,}",
-            *[f"Times are by the {models} model, and samples a second {scope}"] * bool(models),
+            *([f"Times are by the {models} model, and samples a second {scope}"] if models else []),
             Grid((*titles, "offloaded", "ms without"), "<<>>>>>>>>>", [self._cells(row) for row in self.rows]),
             *(line for preset, rows in self._by_preset().items() for line in self._verdicts(preset, rows)),
             *(f"{row}: {row.reason}" for row in self._last_failures()),

@@ -74,7 +74,8 @@ def sweep(
         if solver.interrupted:
             break
     notes = list(clusters.assumptions(job, names, sizes, total))
-    notes += [f"It was interrupted after {len(rows)} of {len(blanks)} clusters."] * (len(rows) < len(blanks))
+    if len(rows) < len(blanks):
+        notes.append(f"It was interrupted after {len(rows)} of {len(blanks)} clusters.")
     return Sweep(job, tuple(rows), tuple(notes))
 
 

@@ -169,7 +169,7 @@ class _OfEnumerator(PerfModel):
 
     def __init__(self, model: PerfModel, source: str, rated_by: str, digest: str) -> None:
         self._model, self.version = model, f"{model.version}, {digest}"
-        self._name = f"{model.name}{OF_TORCHREC}{source}" + f", rated by {rated_by}" * bool(rated_by)
+        self._name = f"{model.name}{OF_TORCHREC}{source}" + (f", rated by {rated_by}" if rated_by else "")
 
     @property
     def name(self) -> str:

@@ -40,6 +40,7 @@ class Guesses(NamedTuple):
             parts.append(
                 f"{len(self.tables):,} of {total:,} tables, such as {self.tables[0]!r}, have no pooling factors."
             )
-        advice = _HOW_TO_MEASURE.format(call=call, one_hot=one_hot)
-        parts += [f"{outcome}, and no gap is claimed.", *[advice] * bool(self.tables)]
+        parts.append(f"{outcome}, and no gap is claimed.")
+        if self.tables:
+            parts.append(_HOW_TO_MEASURE.format(call=call, one_hot=one_hot))
         return " ".join(parts)

@@ -43,8 +43,9 @@ def wire_of(tables: Sequence[ModelTable]) -> Wire | None:
 def _wire_types(table: ModelTable) -> list[object]:
     collectives = [CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL]
     if not table.table.is_sequence:
-        by_rows = any(ShardingType(option.sharding_type).splits_rows for option in table.options)
-        collectives = [CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, *[CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER] * by_rows]
+        collectives = [CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL]
+        if any(ShardingType(option.sharding_type).splits_rows for option in table.options):
+            collectives.append(CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
     output = getattr(table.options[0].output_dtype, "name", "FP32")
     plain = next((dtype for dtype, wire in _WIRES.items() if wire.name == output), None)
     registry, types = table.sharder.qcomm_codecs_registry or {}, []
