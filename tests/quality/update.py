@@ -16,7 +16,7 @@ WORK_LIMIT = 1
 
 
 def tight_job():
-    """MLPerf's DLRM, where the tables take 94% of the memory."""
+    """MLPerf's DLRM, with hardly more memory than its tables take."""
     return examples.load("mlperf-dlrm").but(
         topology=Topology.preset("a100", 16, hbm="14.4 GB", ddr=0, reserved_fraction=0)
     )
