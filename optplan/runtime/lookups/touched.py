@@ -28,8 +28,8 @@ class Touched(NamedTuple):
 class TouchedRows:
     """Some rows of some lookups, and for raw ids perhaps the one after a shard's last, which stands for no row.
 
-    It lists them until a byte for each row is less, and then marks them. So its memory is bounded, and its work grows
-    only with the ids that it is given.
+    It lists them until a byte for each row is less, and then marks them: with a byte on a GPU, and on the CPU with a
+    bit, which misses the cache less. So its memory is bounded, and its work grows only with the ids that it is given.
 
     Attributes:
         shards: The lookup of each shard, and its place there.
@@ -70,7 +70,7 @@ class TouchedRows:
         if self._marks is None:
             ids, sizes, shards = zip(*self._lists, strict=True)
             return self._distinct(torch.cat(ids), np.concatenate(sizes), np.concatenate(shards))
-        marked, starts = self._marks.nonzero().view(-1), to_device(self._starts, self._device)
+        marked, starts = _marked(self._marks), to_device(self._starts, self._device)
         ends = torch.searchsorted(marked, starts)
         return Touched(marked - starts.index_select(0, segment_numbers(ends[1:], len(marked))), ends.diff())
 
@@ -90,7 +90,8 @@ class TouchedRows:
         self._lists.append((ids.clone(), sizes.copy(), shards))  # a view would hold on to all of a step's inputs
         self._room -= ids.nbytes + sizes.nbytes + _BYTES_OF_A_LIST
         if self._room < 0:
-            marks = torch.zeros(int(self._starts[-1]), dtype=torch.bool, device=self._device)
+            size = int(self._starts[-1]) // 8 + 1 if self._device.type == "cpu" else int(self._starts[-1])
+            marks = torch.zeros(size, dtype=torch.uint8, device=self._device)
             for each in self._lists:
                 self._mark(marks, *each)
             self._lists, self._marks = [], marks
@@ -100,14 +101,23 @@ class TouchedRows:
             _mark(marks.numpy(), ids.numpy(), sizes, shards, self._starts)
         else:
             ends, starts = to_device(np.stack([sizes.cumsum(), self._starts[shards]]), self._device)
-            marks.index_fill_(0, starts.index_select(0, segment_numbers(ends, len(ids))).add_(ids), True)
+            marks.index_fill_(0, starts.index_select(0, segment_numbers(ends, len(ids))).add_(ids), 1)
+
+
+def _marked(marks: Tensor) -> Tensor:
+    if not marks.is_cpu:
+        return marks.nonzero().view(-1)
+    used = np.flatnonzero(marks.numpy())
+    bits = np.flatnonzero(np.unpackbits(marks.numpy()[used], bitorder="little"))
+    return torch.from_numpy(8 * used[bits >> 3] + (bits & 7))
 
 
 @compiled
 def _mark(marks: np.ndarray, ids: np.ndarray, sizes: Ints, shards: Ints, starts: Ints) -> None:
     done = 0
     for segment in range(len(sizes)):
-        own, rows = marks[starts[shards[segment]] :], ids[done : done + sizes[segment]]
+        start, rows = starts[shards[segment]], ids[done : done + sizes[segment]]
         for index in range(len(rows)):
-            own[np.uint64(rows[index])] = True
+            row = start + rows[index]
+            marks[np.uint64(row >> 3)] |= 1 << (row & 7)
         done += len(rows)

@@ -15,6 +15,7 @@ from optplan.models.inputs.table import Table
 from optplan.published.folder import Draft, Folder
 from optplan.published.index import File, Index, Part
 from optplan.runtime.lookups.packing import packed_bytes
+from optplan.runtime.publish.gaps import decode_gaps, encode_gaps
 
 NO_IDS = np.zeros(0, np.int64)
 
@@ -37,9 +38,9 @@ def write_updates(draft: Draft, name: str, updates: Sequence[tuple[int, Update]]
         if len(ids):
             arrays[f"{place}.rows"] = packed.contiguous().numpy()
         if len(ids) != stop - start:
-            arrays[f"{place}.ids"] = _narrowed(np.asarray(ids))
+            arrays[f"{place}.ids"] = encode_gaps(np.asarray(ids))
         if len(evicted):
-            arrays[f"{place}.evicted"] = _narrowed(evicted)
+            arrays[f"{place}.evicted"] = encode_gaps(evicted)
     return draft.write(name, safetensors.numpy.save(arrays), tuple(parts))
 
 
@@ -59,7 +60,7 @@ def read_updates(folder: Folder, index: Index, is_wanted: Callable[[Part], bool]
 
 def _update(table: Table, part: Part, arrays: dict[str, np.ndarray]) -> Update:
     def ids_named(name: str, count: int) -> Ints:
-        return arrays[f"{part.table}.{name}"].astype(np.int64, copy=False) if count else NO_IDS
+        return decode_gaps(arrays[f"{part.table}.{name}"].reshape(-1).view(np.uint8)) if count else NO_IDS
 
     size, span = packed_bytes(table.dim, table.dtype), range(part.start, part.stop)
     packed = arrays[f"{part.table}.rows"] if part.rows else np.zeros((0, size), np.uint8)
@@ -69,8 +70,3 @@ def _update(table: Table, part: Part, arrays: dict[str, np.ndarray]) -> Update:
     if packed.shape != (len(ids), size) or packed.dtype != np.uint8 or not is_within or not is_sorted:
         raise InvalidInput(f"its rows do not fit table {table.name!r}")
     return Update(table, ids, torch.from_numpy(packed), ids_named("evicted", part.evicted))
-
-
-def _narrowed(ids: Ints) -> np.ndarray:
-    """They are in order, and there is at least one."""
-    return ids.astype(np.int32) if ids[0] >= -(2**31) and ids[-1] < 2**31 else np.ascontiguousarray(ids)

@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from optplan import InvalidInput, PlanMismatch, ShardingType, Table
 from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.lookups import touched
 from optplan.runtime.publish import selection
+from optplan.runtime.publish.gaps import decode_gaps, encode_gaps
 from optplan.serving import Tables
 from tests.optplan.runtime.plans import assorted_tables, batch_of, changed, plan_of, random_weights
 from tests.optplan.runtime.reference import this_rank
@@ -126,8 +128,19 @@ def test_a_delta_has_only_what_was_stepped_and_nothing_is_recorded_before(tmp_pa
 
 @pytest.mark.parametrize("dim", [1, 10, 64])
 def test_a_version_is_little_more_than_its_packed_rows(tmp_path, dim):
-    trainer([Table("t", 10_000, dim)]).publish(tmp_path)
+    (embeddings := trainer([Table("t", 10_000, dim)])).publish(tmp_path)
     assert 1 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) / (10_000 * (dim + 4)) < 1.02
+    step_on(embeddings, t=list(range(0, 10_000, 10)))
+    embeddings.publish(tmp_path)
+    assert 0 < newest(tmp_path).bytes - 1000 * (dim + 4 + 1) < 200
+
+
+def test_ids_are_written_as_gaps():
+    assert encode_gaps(np.array([5, 305])).tolist() == [5, 0xAC, 0x02]
+    rng = np.random.default_rng(0)
+    some = np.unique(rng.integers(-(2**63), 2**63, 1000) >> rng.integers(0, 64, 1000))
+    for ids in (some, np.array([-(2**63), 2**63 - 1]), np.array([0])):
+        assert np.array_equal(decode_gaps(encode_gaps(ids)), ids)
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("fp32", torch.nan), ("fp16", 7e4), ("int8", -torch.inf), ("int4", 1e5)])
