@@ -5,6 +5,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Ints
 from optplan.runtime.comm.compiled import NOWHERE
 from optplan.runtime.lookups.raw.heat import BY_TIME, BY_USES, STEP, USE
+from optplan.runtime.lookups.raw.newcomers import newcomers
 from optplan.runtime.lookups.raw.residents import NONE_PINNED, Residents
 from optplan.runtime.lookups.raw.stats import IdStats
 from optplan.runtime.lookups.table_settings import Eviction, TableSettings
@@ -50,19 +51,16 @@ class Directory:
     def look_up(self, ids: Ints, pinned: Flags = NONE_PINNED) -> tuple[Ints, Ints]:
         """A forward in training. It returns the slot of each id, and the slots that start anew.
 
-        Neither their rows nor the pinned ones are evicted. If that leaves too few, the lowest new ids get them.
+        Neither their rows nor the pinned ones are evicted. If that leaves too few, a hash chooses who gets them.
         """
         self.now += 1
         self._expire(pinned)
         slots = self.rows.use(ids, self.now)
-        absent = np.flatnonzero(slots == NOWHERE)
-        if not len(absent):
-            return slots, absent
-        wanted = ids[absent]
-        new = np.sort(wanted)
-        new = new[np.append(True, new[1:] != new[:-1])]
+        absent, new, places = newcomers(ids, slots)
+        if not len(new):
+            return slots, new
         given = self._admit(new, pinned) if self.waiting is None else self._admit_due(new, pinned, self.waiting)
-        slots[absent] = self.find(wanted)
+        slots[absent] = given[places] if len(given) == len(new) else self.find(ids[absent])
         self.stats.missed += len(new) - len(given)
         return slots, given
 

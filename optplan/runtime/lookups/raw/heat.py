@@ -3,7 +3,6 @@
 A time is the table's count of steps, above that of the forwards since the last step.
 """
 
-
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import AHEAD, address_of, compiled, touch_soon
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from optplan.runtime import IdStats
+from optplan.runtime.comm.hashing import mixed
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Policy:
     def _use(self, entries, ids):
         for entry in (entries[each] for each in ids if each in entries):
             entry.uses, entry.forward, entry.step = entry.uses + 1, self.forwards, self.steps
-        return sorted(each for each in ids if each not in entries)
+        return sorted((each for each in ids if each not in entries), key=lambda each: divmod(mixed(each), 2**32)[::-1])
 
     def _seat(self, entries, slots, new, held, by_uses):
         if len(entries) < slots:

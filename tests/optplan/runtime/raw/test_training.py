@@ -198,9 +198,8 @@ def test_a_reused_row_starts_anew(dtype, optimizer):
     embeddings = one_table(1, dtype=dtype, optimizer=optimizer)
     look_up(embeddings, [-7, 8]).sum().backward()
     assert all(state.all() for state in embeddings.full_optimizer_state("t").values())
-    expected = initial_rows(embeddings.plan.job.table("t"), torch.tensor([8]), range(8), 0)
-    output = look_up(embeddings, [8, 9])
-    assert torch.equal(output[:1], expected if dtype == "fp32" else expected.half().float()) and not output[1].any()
+    expected = initial_rows(embeddings.plan.job.table("t"), torch.tensor([9]), range(8), 0)
+    assert torch.equal(look_up(embeddings, [9]), expected if dtype == "fp32" else expected.half().float())
     assert not any(state.any() for state in embeddings.full_optimizer_state("t").values())
 
 
