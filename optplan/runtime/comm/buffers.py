@@ -13,7 +13,7 @@ from optplan.runtime.comm.tensors import mapped
 
 _SMALLEST = 2**18  # bytes; malloc keeps smaller buffers itself
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, so that batches which vary a little share buffers
-_SMALL_STEP = 2**26  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
+_SMALL_STEP = 96 * 2**20  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
 _NOTHING = torch.empty(0, device="cpu")
 
 

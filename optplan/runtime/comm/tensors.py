@@ -15,7 +15,7 @@ from torch import Tensor
 from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.compiled import compiled
 
-_HUGE_PAGE_BYTES = 2**21
+_MAPPED_BYTES = 2**24  # below this, malloc's reuse saves more time than it costs memory
 _LONGEST_SEGMENT = 1024  # FBGEMM gives a segment 64 threads on CUDA, so a longer one is cut into pieces
 _UPLOADS = 32  # more than a step makes
 
@@ -25,7 +25,7 @@ Upload = Callable[[np.ndarray], Tensor]
 def empty(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """An unfilled tensor, on huge pages if it is large: these take fewer page faults and fewer TLB misses."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+    if device.type != "cpu" or size < _MAPPED_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.frombuffer(mapped(size), dtype=dtype).view(shape)
 
