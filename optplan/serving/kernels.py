@@ -53,7 +53,7 @@ class Kernel:
     def split(self, output: Tensor, heights: list[int] | None) -> Sequence[Tensor]:
         """A view for each of `outputs`."""
         if self._is_sequence:
-            return [own[:, :dim] for own, dim in zip(output.split_with_sizes(heights), self._dims, strict=True)]
+            return [own[:, :dim] for own, dim in zip(output.split_with_sizes(heights or []), self._dims, strict=True)]
         views = output.split_with_sizes(self._widths, 1)
         if self.is_dense and heights is None:
             return views
@@ -103,7 +103,7 @@ def kernels_of(named: NamedOutputs, wanted: Iterable[int], device: torch.device)
     by_table: dict[Table, list[int]] = {named.outputs[index].table: [] for index in wanted}
     for index, output in enumerate(named.outputs):
         by_table.setdefault(output.table, []).append(index)
-    groups = defaultdict(list)
+    groups: dict[object, list[int]] = defaultdict(list)
     for table, outputs in by_table.items():
         groups[_kind_of(table)] += outputs
     return [Kernel(named, outputs, device) for outputs in groups.values()]

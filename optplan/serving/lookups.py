@@ -52,7 +52,7 @@ class WholeTables:
             for name in (tables := frozenset(tables)) - self.places.keys():
                 raise InvalidInput(f"no table is named {name!r}; {suggestion(name, self.places)}")
         batch = self._checker.check(given, tables)
-        expansions, inverses = expansions_of(batch, self._named), {}
+        expansions, inverses = expansions_of(batch, self._named), dict[int, Tensor]()
         if self._compactor:
             batch, inverses = self._compactor.run(batch)
         found: dict[str, Any] = {}
@@ -65,7 +65,7 @@ class WholeTables:
                     continue
                 found.update(zip(keys, kernel.split(output, heights), strict=True))
                 for index in () if is_whole else kernel.outputs:
-                    if self._named.outputs[index].table.name not in tables:
+                    if self._named.outputs[index].table.name not in (tables or ()):
                         del found[self._keys[index]]
         for index, inverse in inverses.items():
             if (key := self._keys[index]) in found:

@@ -35,6 +35,7 @@ class Tables(Follower):
     """
 
     index: Index
+    _whole: WholeTables
 
     def __init__(
         self,
@@ -98,18 +99,18 @@ class Tables(Follower):
         self._check(index, dense)
         whole = self._new_tables(index) if index.is_full else self._whole
         for update in read_updates(self.folder, index):
-            place = whole.places[update.table.name]
+            lookup, place = whole.places[update.table.name]
             if index.is_full:
-                store(*place, [update])
+                store(lookup, place, [update])
             else:
-                staged[place].append(update)
-        for place, updates in staged.items():
-            require_room(*place, updates, is_full=False)
+                staged[lookup, place].append(update)
+        for (lookup, place), updates in staged.items():
+            require_room(lookup, place, updates, is_full=False)
         with self._turns.writing():
-            for place, updates in staged.items():
-                store(*place, updates)
+            for (lookup, place), updates in staged.items():
+                store(lookup, place, updates)
             self._adopt(dense)
-            self._whole, self.index, self.dense, whole = whole, index, dense, getattr(self, "_whole", None)
+            self._whole, self.index, self.dense = whole, index, dense
 
     def _new_tables(self, index: Index) -> WholeTables:
         concatenate = index.concatenate if self._concatenate is None else self._concatenate

@@ -76,7 +76,7 @@ def require_room(lookup: Lookup, place: int, updates: Sequence[Update], is_full:
         needed = sum(len(update.ids) for update in updates)
         if not is_full:
             named = np.concatenate([NO_IDS, *(ids for each in updates for ids in (each.ids, each.evicted))])
-            needed += directory.stats.used - np.count_nonzero(directory.find(named) >= 0)
+            needed += directory.stats.used - int(np.count_nonzero(directory.find(named) >= 0))
         if needed > shard.rows:
             raise InvalidInput(
                 f"table {shard.table.name!r}: a shard of {shard.rows:,} rows would get {needed:,} raw ids; "

@@ -95,8 +95,8 @@ class Publisher:
             parent = None
         run = run or (folder.newest_run() if has_resumed else None) or secrets.token_hex(4)
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        rests_on = (parent.id, parent.base) if parent else (None, number)
-        return Index(number, run, secrets.token_hex(8), *rests_on, now, ())
+        parent_id, base = (parent.id, parent.base) if parent else (None, number)
+        return Index(number, run, secrets.token_hex(8), parent_id, base, now, ())
 
 
 def _dense_tensors(dense: Mapping[str, Any]) -> dict[str, Tensor]:
