@@ -34,6 +34,7 @@ _CROSSINGS = 2  # a row and its state are read and written
 CACHE_UPKEEP_PER_ID = 9630.0
 
 _NARROWEST_READ, _WARP_COLUMNS = 32, 128
+_NARROWEST_MANAGED_ROW = 512  # bytes; no timing shows that a narrower row crosses the host link any sooner
 
 
 class HardwareModel(CostModel):
@@ -125,8 +126,9 @@ def _host_link_seconds(batch: ShardBatch) -> tuple[Floats | float, Floats | floa
     if not batch.kernel.is_managed:
         return 0.0, 0.0
     link, cached = batch.job.replica.host_link_bandwidth, weight_bytes_per_row(batch) * batch.kernel.is_cached
-    read = batch.ids * (weight_bytes_per_row(batch) - cached)
-    updated = _CROSSINGS * expected_distinct_rows(batch) * (fetched_bytes_per_row(batch) - cached)
+    padding = np.maximum(_NARROWEST_MANAGED_ROW - weight_bytes_per_row(batch), 0) * (not batch.kernel.is_cached)
+    read = batch.ids * (weight_bytes_per_row(batch) + padding - cached)
+    updated = _CROSSINGS * expected_distinct_rows(batch) * (fetched_bytes_per_row(batch) + padding - cached)
     return read / link, updated / link
 
 

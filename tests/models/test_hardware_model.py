@@ -182,3 +182,17 @@ def test_a_plan_that_was_asked_of_torchrecs_model_is_not_replayed_for_the_defaul
     assert (default.replayed, default.cost_model) == (False, "hardware")
     assert asked.fingerprint == "d806fe1b11906d2ca817dc47060e3d73" != default.fingerprint
     assert optimize(TOPOLOGY, TABLES, perf_model=ComputeOnly(), pipelined=True, work_limit=0.1).gap < 0.01
+
+
+def test_the_kernels_are_priced_near_their_timings_on_an_h100():
+    """NVIDIA/recsys-examples 43465aea timed 1,048,570 ids of sequence tables with rows of 512 bytes."""
+
+    def forward_ms(kernel, dim=128):
+        table = Table("t", 10**7, dim, pooling="none")
+        options = {"topology": Topology.preset("h100", 1), "batch_size": 1_048_570, "optimizer": "sgd"}
+        return ms(plan_of(table=table, kernel=kernel, **options), "forward compute")
+
+    assert forward_ms("fused") == pytest.approx(0.345, rel=0.1)
+    assert forward_ms("fused_uvm") == pytest.approx(7.93, rel=0.15)
+    assert forward_ms("fused_uvm", dim=32) > 7.93
+    assert forward_ms("fused_uvm_caching") > 3.36
