@@ -100,7 +100,7 @@ def many_tables(count, seed):
 @pytest.mark.parametrize("solver", ["greedy", "auto"])
 def test_a_few_new_tables_move_a_tenth_of_what_a_fresh_plan_would(solver):
     topology, tables = Topology(16), many_tables(300, seed=0)
-    previous = optimize(topology, tables, solver=solver, work_limit=0.5)
+    previous = optimize(topology, tables, work_limit=0.5)  # a greedy plan may be too slow to be worth keeping
     tables += many_tables(6, seed=1)
     fresh = optimize(topology, tables, solver=solver, work_limit=0.5)
     plan = optimize(topology, tables, solver=solver, work_limit=0.8, previous=previous)

@@ -93,8 +93,8 @@ class Tree:
                 self.settled = min(self.settled, node.bound)
                 break
             branch = int((missed * self.rate).argmax())
-            gains = [self._solve(child) - node.cost for child in self._children(node, branch, wanted)]
-            gains = np.clip(gains, 0.02 * max(gains), max(self.cutoff - node.cost, 0)).clip(0)
+            gains = np.array([self._solve(child) for child in self._children(node, branch, wanted)]) - node.cost
+            gains = np.clip(gains, 0.02 * gains.max(), max(self.cutoff - node.cost, 0)).clip(0)
             gain = np.sqrt(gains.prod()) if len(gains) > 1 else 2 * gains[0]
             self.trials[branch] = min(self.trials[branch] + 1, _TRIALS_REMEMBERED)
             self.rate[branch] += (gain / missed[branch] - self.rate[branch]) / self.trials[branch]
@@ -111,7 +111,7 @@ class Tree:
         if (low > high).any() or not np.logical_or.reduceat(allowed, self.first).all():
             return self.cutoff
         usual = np.where(shards.weight > 0, np.minimum(high, _HEADROOM * node.mix.lengths), high)
-        is_large = (shards.size > _LARGE[node.level] * np.maximum(usual, _SHORTEST)).any(axis=1)
+        is_large = (shards.size > _LARGE[node.level] * np.maximum(usual, _SHORTEST)).sum(axis=1) > 0
         rows = len(shards.items) + len(shards.limit) + 2 * len(low) + 1
         mix = Mix(np.zeros(len(allowed)), low.copy(), np.zeros(len(low)), np.full(rows, -1))
         tolerance = max(_TOLERANCE * min(self.cutoff - node.bound, 3 * _WIDE_GAP), _LEAST_TOLERANCE)
