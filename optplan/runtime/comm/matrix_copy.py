@@ -112,12 +112,12 @@ class _Gather:
         self._copies: list[tuple[int, int, int, Runs]] = []
         for number, (adds, way, stride) in enumerate(kinds.tolist()):
             some = matrices[kind_of == number].T
-            source = Places(some[0], some[1] * (way != READ_IN_ORDER))
-            target = Places(some[2], some[3] * (way != WRITTEN_IN_ORDER))
+            read = Places(some[0], some[1] * (way != READ_IN_ORDER))
+            written = Places(some[2], some[3] * (way != WRITTEN_IN_ORDER))
             labels = None if way == PLAIN else Places(some[8], np.ones_like(some[8]))
             unit = int(np.gcd.reduce(some[:5], axis=None))
             self._copies += [
-                (adds, way, stride, r) for r in runs_of([source, target], labels, *some[[5, 4]], unit, device)
+                (adds, way, stride, r) for r in runs_of([read, written], labels, some[5], some[4], unit, device)
             ]
 
     def run(self, sources: Sequence[Tensor], target: Tensor, scale: float, by_row: ByRow) -> None:

@@ -67,7 +67,7 @@ class BagGradients:
         values = self.values
         if self._is_sequence:
             pieces = self._by_feature()
-            values = torch.cat([values[:0], *(pieces[feature] for feature in kept)])
+            values = torch.cat([values[:0], *(pieces[feature] for feature in kept.tolist())])
         return replace(
             self, bags=Bags(ids, offsets_of(lengths.view(-1)), bags.counts * is_kept, weights), values=values
         )
