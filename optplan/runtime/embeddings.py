@@ -48,7 +48,7 @@ from optplan.runtime.state.raw.live import LiveSource
 from optplan.runtime.state.raw.table import RawTable
 from optplan.runtime.state.reshard import Move, recut_tables
 from optplan.runtime.state.rows import RowAccess
-from optplan.runtime.state.table_module import TableModule, add_at
+from optplan.runtime.state.table_module import TableModule, add_at, module_of
 from optplan.runtime.step.join import Shadow, adapt_join
 from optplan.runtime.step.prefetch import Prefetcher
 from optplan.runtime.step.runner import StepRunner
@@ -231,8 +231,9 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self._prefetcher.isolate(runner)
         self._step_ranks.isolate(self._name, self.device)
         self._prefetcher.is_uneven = True
-        self._trainer.shadow = Shadow(runner, self._trainer.kept, self._start_step, self._trainer.follow)
-        return self._trainer.shadow
+        trainer = self._trainer
+        trainer.shadow = Shadow(runner, trainer.kept, self._start_step, trainer.apply, trainer.follow)
+        return trainer.shadow
 
     @property
     def is_joining(self) -> bool:
@@ -489,7 +490,7 @@ class ShardedEmbeddings(torch.nn.Module, Joinable):
         self._local_tables, self._raw_tables = {}, {}
         self._modules.clear()
         for name, parameter in self.table_parameters.items():
-            self.table_modules[name] = old.get(name) or TableModule(parameter)
+            self.table_modules[name] = old.get(name) or module_of(parameter)
             folder = "embeddings" if parameter.table.is_sequence else "embedding_bags"
             add_at(self, f"{folder}.{name}", self.table_modules[name])
 

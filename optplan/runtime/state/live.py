@@ -45,7 +45,8 @@ class LiveMatrix(Matrix):
         return 0 if self.value == STEP else self.owner.drift(self.parameter.table_name)
 
     def is_same(self, other: Matrix) -> bool:
-        return isinstance(other, LiveMatrix) and other.parameter is self.parameter and other.value == self.value
+        """A count is written even over itself, since that hands the state to the optimizer that loads it."""
+        return isinstance(other, LiveMatrix) and other.parameter is self.parameter and other.value == self.value != STEP
 
     def before_save(self) -> None:
         self.owner.sync()

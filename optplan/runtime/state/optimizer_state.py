@@ -126,7 +126,10 @@ def _add_to_state_dict(optimizer: Optimizer, packed: StateDict) -> None:
     for key, parameter in _tables(optimizer, packed["param_groups"]):
         state = _state_of(optimizer, parameter)
         if state and (key in packed["state"] or parameter.requires_grad or parameter.steps):
-            packed["state"][key] = dict(state)
+            is_anothers = not parameter.is_stepped_in_backward and parameter.trainer.succession.is_of_another(
+                optimizer, parameter.table_name
+            )
+            packed["state"][key] = {name: torch.zeros_like(own) if is_anothers else own for name, own in state.items()}
         else:
             packed["state"].pop(key, None)
     # `set_state_dict` wants an entry for every parameter, unless none has one.
@@ -141,10 +144,10 @@ class _Loader:
     """Checks the tables' state before torch loads the rest, and writes it afterwards, so a refusal changes nothing."""
 
     def __init__(self) -> None:
-        self._pending: list[tuple[TableTensor, Any]] = []
+        self._pending: dict[TableParameter, list[tuple[TableTensor, Any]]] = {}
 
     def take_tables(self, optimizer: Optimizer, packed: StateDict) -> StateDict:
-        self._pending, states, groups = [], dict(packed["state"]), list(packed["param_groups"])
+        self._pending, states, groups = {}, dict(packed["state"]), list(packed["param_groups"])
         for place, (own, saved) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
             if "own_rate" in saved and "maximize" in saved:  # the first is only the fused one's, the second torch's
                 raise InvalidInput(
@@ -162,13 +165,15 @@ class _Loader:
         for key, parameter in _tables(optimizer, groups):
             given = states.pop(key, {})
             if key is not None and (state := _state_of(optimizer, parameter)):
-                self._pending += _matched(parameter.table_name, state, given)
+                self._pending[parameter] = _matched(parameter.table_name, state, given)
         return packed | {"state": states, "param_groups": groups}
 
     def load_tables(self, optimizer: Optimizer) -> None:
-        pending, self._pending = self._pending, []
-        for own, given in pending:
-            own.load(given)
+        pending, self._pending = self._pending, {}
+        for parameter, pairs in pending.items():
+            for own, given in pairs:
+                own.load(given)
+            parameter.trainer.succession.note_load(parameter.table_name, optimizer)
         optimizer.state = _States(dict, optimizer.state)
         if optimizer.state:
             _add_entries(optimizer)

@@ -1,6 +1,6 @@
 """The module that has a sharded table's parameter, where the unsharded model has an `nn.EmbeddingBag`."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
@@ -17,11 +17,19 @@ _OF_TORCH = (WEIGHT, "mode", "padding_idx", "max_norm", "scale_grad_by_freq")
 
 
 class TableModule(nn.Module):
+    """Each is also of torch's class, so that code which picks modules by type does not pass over a table in silence."""
+
+    padding_idx = max_norm = None
+    norm_type, scale_grad_by_freq, sparse = 2.0, False, False
+
     def __init__(self, weight: TableParameter) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.weight = weight
         # FSDP2 passes over the modules that another of torch's wrappers has claimed in this way.
         setattr(self, REGISTRY_KEY, {"replicate": RegistryItem()})
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidInput(f"table {self.weight.table_name!r} is sharded; look it up through its collection")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What a job would set on an `nn.EmbeddingBag` would have no effect here."""
@@ -81,6 +89,22 @@ class TableModule(nn.Module):
             own.load(given)
             for key, tensor in ids.items():
                 tensor.load(state_dict[key])
+
+
+class ShardedEmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
+    include_last_offset = True
+
+    @property
+    def mode(self) -> str:  # type: ignore[override]
+        return str(self.weight.table.pooling)
+
+
+class ShardedEmbedding(TableModule, nn.Embedding):  # type: ignore[misc]
+    pass
+
+
+def module_of(weight: TableParameter) -> TableModule:
+    return ShardedEmbedding(weight) if weight.table.is_sequence else ShardedEmbeddingBag(weight)
 
 
 def _fault_of_ids(ids: dict[str, TableTensor], state_dict: dict[str, Any], prefix: str) -> str | None:

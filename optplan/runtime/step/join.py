@@ -1,7 +1,7 @@
 """Lets a rank that has run out of batches go on serving its shards, within `torch.distributed.algorithms.Join`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -15,6 +15,7 @@ from optplan.models.common.errors import OptplanError
 from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.comm.threads import in_background
 from optplan.runtime.inputs.batch import Batch
+from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.step.kept import KeptGradients
 from optplan.runtime.step.orders import Call, Order
 from optplan.runtime.step.runner import StepRunner
@@ -31,6 +32,7 @@ class Shadow(JoinHook):
 
     Args:
         start_step: Distributes a batch, as a forward does.
+        apply: Steps tables by their kept gradients.
         follow: Hears of each order on gradients that this rank has obeyed.
     """
 
@@ -39,9 +41,11 @@ class Shadow(JoinHook):
         runner: StepRunner,
         kept: KeptGradients,
         start_step: Callable[[Batch], Step],
+        apply: Callable[[Mapping[str, OptimizerSettings]], None],
         follow: Callable[[Order], None],
     ) -> None:
-        self._runner, self._kept, self._start_step, self._follow = runner, kept, start_step, follow
+        self._runner, self._kept, self._start_step = runner, kept, start_step
+        self._apply, self._follow = apply, follow
         self._tables, self._device = list(runner.routing.plan), runner.context.device
         self._steps: dict[float, tuple[Step, list[Tensor]]] = {}
         self._served: Future[None] | None = None
@@ -127,7 +131,7 @@ class Shadow(JoinHook):
         elif call == Call.CHECK:
             kept.not_finite()
         else:
-            kept.apply(order.settings)
+            self._apply(order.settings)
         self._follow(order)
 
 

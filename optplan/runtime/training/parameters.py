@@ -42,12 +42,13 @@ class TableParameter(StandIn, nn.Parameter):
 
     @property
     def steps(self) -> int:
-        """The number of updates that the table has had."""
+        """The number of updates that the table has had. Only a load of its optimizer's state sets it."""
         return self.trainer.runner.steps[self.table_name]
 
     @steps.setter
     def steps(self, count: int) -> None:
         self.trainer.runner.steps[self.table_name] = count
+        self.trainer.succession.note_load(self.table_name)
 
     @property
     def is_stepped_in_backward(self) -> bool:
@@ -66,5 +67,9 @@ class TableParameter(StandIn, nn.Parameter):
             return
         if value is not None and value.any():  # `get_state_dict` sets zeros, to make an optimizer create its state
             raise self._gradient.refusal("an assignment")
-        if (trainer := self._trainer()) is not None:
+        if (trainer := self._trainer()) is None:
+            return
+        if value is None:
             trainer.forget([self.table_name])
+        else:
+            trainer.set_blank(self.table_name)

@@ -38,7 +38,9 @@ class StandIn(Tensor):
             if name in _METADATA or function in _AUTOGRAD or (attribute and attribute not in _VALUES):
                 return function(*args, **kwargs)
             first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
-            return first.operate(attribute if name == "__get__" else name, function, args, kwargs)  # type: ignore[arg-type]
+            if attribute:
+                name = attribute if name == "__get__" else f"an assignment to .{attribute}"
+            return first.operate(name, function, args, kwargs)
 
     def operate(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Does an operation of which this is the first stand-in among the arguments."""
@@ -47,6 +49,11 @@ class StandIn(Tensor):
         raise self.refusal(name)
 
     def refusal(self, name: str) -> OptplanError:
+        if name == "view_as" or name.endswith("_hook"):  # the first is how TorchRec finds a node to hook
+            return OptplanError(
+                f"table {self.table_name!r} is sharded, so its parameter takes no hook and has no {name}; call "
+                "apply_optimizer_in_backward before shard, and put other hooks on the tables' outputs"
+            )
         return OptplanError(
             f"table {self.table_name!r} is sharded, so its parameter has no values for {name}; use full_weight() or "
             "state_dict() to read them, load_state_dict() to set them, and weight decay to penalise them"

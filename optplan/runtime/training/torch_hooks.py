@@ -54,6 +54,9 @@ def _trainers(optimizer: Optimizer) -> list[Any]:
 
 
 def _adopt(optimizer: Optimizer) -> None:
+    for _, tables in tables_in(optimizer):
+        for parameter in (each for each in tables if each.trainer is not None):
+            parameter.trainer.succession.note_adoption(optimizer, parameter.table_name)
     for trainer in _trainers(optimizer):
         trainer.optimizers.add(optimizer)
         if optimizer not in _ADOPTED:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optplan.models.common import enums
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.table_settings import TableSettings, settings_by_table
@@ -25,6 +26,7 @@ from optplan.runtime.training.clamping import Clamp
 from optplan.runtime.training.groups import settings_of, tables_in
 from optplan.runtime.training.optimizers import FusedOptimizer
 from optplan.runtime.training.parameters import TableParameter
+from optplan.runtime.training.succession import Succession, zero_states
 
 Settings = dict[str, OptimizerSettings]
 
@@ -51,7 +53,8 @@ class Trainer:
         self.parameters: dict[str, TableParameter] = {}
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.shadow: Shadow | None = None
-        self.hides_gradients = False
+        self.hides_gradients, self.succession = False, Succession()
+        self._blank: set[str] = set()  # the tables whose gradient has been set to zeros
         self._factors: dict[str, Tensor | float] = {}  # for each table that has a gradient, what is yet to scale it
         self._norms: tuple[float, dict[str, Tensor]] | None = None  # of one order, before those factors
         self._applied: set[str] = set()  # the tables whose gradient has made a step, and is not yet zeroed
@@ -87,6 +90,7 @@ class Trainer:
         self._factors, self._norms = dict.fromkeys([*order.factors, *order.trained], 1.0), None
         self._applied.clear()
         self.fused_optimizer.follow(order.settings)
+        self.succession.follow(order.settings)
         self.forget(order.settings)  # the others zero these next
 
     @property
@@ -124,7 +128,11 @@ class Trainer:
     def step(self, optimizer: Optimizer) -> None:
         """Steps the tables of one of the user's optimizers."""
         wanted = self._factors.keys() | self._applied
-        if optimizer is self.fused_optimizer or not (settings := self._settings_from(optimizer, wanted)):
+        if optimizer is self.fused_optimizer:
+            return
+        if self._blank:
+            self._count_blank_step(optimizer, wanted)
+        if not (settings := self._settings_from(optimizer, wanted)):
             return
         if stale := settings.keys() - self._factors.keys():
             raise _not_zeroed(min(stale))
@@ -134,8 +142,16 @@ class Trainer:
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             for name in settings:
                 self.scale(name, 1 / scale)
+        for name in settings:
+            self.succession.note_step(optimizer, self.parameters[name])
         self._apply(settings)
         self._applied.update(settings)
+
+    def apply(self, settings: Mapping[str, OptimizerSettings]) -> None:
+        """Steps these tables by their kept gradients. An optimizer's first step starts from a state of zeros."""
+        if used := {name for name, own in settings.items() if not own.steps and self.runner.steps[name]}:
+            zero_states(self.runner, used)
+        self.kept.apply(settings)
 
     def is_training(self, table: str) -> bool:
         """Whether a table's module is not in `eval()`. After `shard`, the model has that module, but not its owner."""
@@ -165,6 +181,24 @@ class Trainer:
     def forget(self, tables: Collection[str]) -> None:
         self._release(tables)
         self._applied.difference_update(tables)
+        self._blank.difference_update(tables)
+
+    def set_blank(self, table: str) -> None:
+        """Gives a table a gradient of zeros."""
+        self.forget([table])
+        self._blank.add(table)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _count_blank_step(self, optimizer: Optimizer, stepped: Collection[str]) -> None:
+        """`get_state_dict` and TorchRec's `init_state` make a fresh Adam's state by a step on zeros, which counts."""
+        for name, own in self._settings_from(optimizer, self._blank).items():
+            self._blank.remove(name)
+            if own.kind is enums.Optimizer.ADAM and not own.steps and name not in stepped:
+                self.succession.note_step(optimizer, self.parameters[name])
+                if self.runner.steps[name]:
+                    zero_states(self.runner, [name])
+                self.runner.steps[name] = 1
 
     def _release(self, tables: Collection[str]) -> None:
         for name in tables:
@@ -227,7 +261,7 @@ class Trainer:
     @torch.no_grad()
     def _apply(self, settings: Settings) -> None:
         with self._settled(Call.APPLY, settings=settings):
-            self.kept.apply(settings)
+            self.apply(settings)
 
     @contextmanager
     def _settled(self, call: Call, number: float = 0, **details: Any) -> Iterator[None]:
@@ -254,8 +288,9 @@ class Trainer:
             for parameter in parameters:
                 name = parameter.table_name
                 if name in wanted and (name in rated) == is_fused and self.parameters[name] is parameter:
-                    if (key := (self._kinds[name], steps[name])) not in known:
-                        own = job.optimizer_of(name), self._settings[name], steps[name]
+                    count = 0 if not is_fused and self.succession.starts_anew(optimizer, parameter) else steps[name]
+                    if (key := (self._kinds[name], count)) not in known:
+                        own = job.optimizer_of(name), self._settings[name], count
                         known[key] = settings_of(optimizer, group, name, *own)
                     found[name] = known[key]
         return found

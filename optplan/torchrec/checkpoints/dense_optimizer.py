@@ -26,7 +26,7 @@ def dense_optimizer_of(optimizer: Optimizer | None, parameters: dict[str, nn.Par
                     raise InvalidInput("dense_optimizer has a parameter that is not the model's")
                 if not isinstance(parameter, TableParameter):
                     states[names[id(parameter)]] = DenseState(parameter, part.state[parameter], "betas" in group)
-    return DenseOptimizer(states, groups)
+    return DenseOptimizer(states, groups, optimizer)
 
 
 def _parts(optimizer: Any) -> Iterator[Optimizer]:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from optplan.models.common.errors import InvalidInput
 from optplan.runtime.state.checkpoint.errors import refuse
+from optplan.runtime.state.checkpoint.keyed import make_entries
 from optplan.runtime.state.checkpoint.manifest import EXTRA
 from optplan.runtime.state.checkpoint.model_state import ModelState
 from optplan.runtime.state.checkpoint.saved import Saved
@@ -78,8 +79,10 @@ class Extra:
             stored.fill(tensor)
         for key, value in self._restored.items():
             value = _updated(self._given.get(key), value)
-            if isinstance(self._extra.get(key), Stateful):
-                self._extra[key].load_state_dict(value)
+            if isinstance(own := self._extra.get(key), Stateful):
+                if isinstance(own, torch.optim.Optimizer) and hasattr(own, "params"):
+                    make_entries(own, value["state"])
+                own.load_state_dict(value)
             else:
                 self._extra[key] = value
 

@@ -13,7 +13,8 @@ from torch.distributed.checkpoint._traverse import set_element
 from optplan.runtime.state.blocks import LocalTable, overlap
 from optplan.runtime.state.checkpoint.errors import naming_failures, refuse
 from optplan.runtime.state.checkpoint.extra import Extra
-from optplan.runtime.state.checkpoint.manifest import MODEL, OPTIMIZER
+from optplan.runtime.state.checkpoint.keyed import resume_warm_ups
+from optplan.runtime.state.checkpoint.manifest import INITIAL_RATE, MODEL, OPTIMIZER
 from optplan.runtime.state.checkpoint.matching import Match, SavedState, StoredState
 from optplan.runtime.state.checkpoint.model_state import DenseOptimizer, DenseState, ModelState
 from optplan.runtime.state.checkpoint.raw_ids import SavedSource, saved_parts
@@ -102,8 +103,12 @@ def load(
             for group, settings in zip(dense.groups, saved.manifest.groups, strict=True):
                 _set_group(group, settings)
         state.resume(steps, fitted.manifest.rates if optimizer_key else {})
+        for key, group in state.groups().items() if optimizer_key else ():
+            if key in fitted.manifest.initial_rates and fitted.manifest.rates[key][1] == group["own_rate"]:
+                group[INITIAL_RATE] = fitted.manifest.initial_rates[key]
         if others:
             others.fill()
+        resume_warm_ups({None: dense.whole if optimizer_key else None, **(extra or {})}, saved.manifest.warm_ups)
 
 
 def _leave_dense_to(extra: Extra | None, state: ModelState, folder: Path) -> None:
@@ -175,5 +180,5 @@ def _read_state(values: Mapping[str, Stored], key: str, stored: StoredState, row
 
 
 def _set_group(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
-    for name in settings.keys() & group.keys():
-        group[name] = group[name].fill_(settings[name]) if isinstance(group[name], Tensor) else settings[name]
+    for name in settings.keys() & {*group, INITIAL_RATE}:
+        group[name] = group[name].fill_(settings[name]) if isinstance(group.get(name), Tensor) else settings[name]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from optplan.models.common.validation import format_version
 FORMAT_VERSION = 2
 METADATA = ".metadata"
 MODEL, OPTIMIZER, EXTRA = "model", "optimizer", "extra"
+INITIAL_RATE = "initial_lr"  # which a new scheduler starts from, if a group has it
 _SEAL = b"optplan sha256 "  # it and the hash follow the pickle, where torch does not look
 _HASH_BYTES = 32
 
@@ -27,7 +29,9 @@ class Manifest:
         has_only_tables: Whether `ShardedEmbeddings` saved it, so that its tables go by their names in the plan.
         tables: The tables that the sparse optimizer trained, as against those of a dense one.
         rates: Of the tables that backward stepped: the rate then, and that of their `TableSettings` or `None`.
+        initial_rates: Of those tables, where a scheduler has noted one.
         groups: What a scheduler may have changed in each group of the dense optimizer.
+        warm_ups: The counts of TorchRec's warm-ups, by their key in `extra`, or under `None` for the dense optimizer.
         outlines: How each rank's `extra` was nested.
     """
 
@@ -37,7 +41,9 @@ class Manifest:
     tables: list[str] = field(default_factory=list)
     steps: dict[str, int] = field(default_factory=dict)
     rates: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    initial_rates: dict[str, float] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
+    warm_ups: dict[Any, list[Sequence[int]]] = field(default_factory=dict)
     outlines: list[dict[Any, Any]] = field(default_factory=list)
 
 

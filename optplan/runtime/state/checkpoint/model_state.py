@@ -28,10 +28,11 @@ class DenseState(NamedTuple):
 
 
 class DenseOptimizer(NamedTuple):
-    """The states by their parameters' names, under which TorchRec saves them, and the optimizer's own groups."""
+    """The states by their parameters' names, as TorchRec saves them, the optimizer's own groups, and itself."""
 
     states: Mapping[str, DenseState] = {}
     groups: Sequence[dict[str, Any]] = ()
+    whole: object = None
 
 
 class ModelState(ABC):
@@ -68,7 +69,8 @@ class ModelState(ABC):
     def settle(self) -> None:  # noqa: B027
         """Makes all copies of each table equal. Every rank must call it."""
 
-    def rates(self) -> Rates:
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """The group that has the rate of each table that backward steps on the runtime."""
         return {}
 
 
@@ -107,15 +109,12 @@ class RuntimeState(ModelState):
         labels = {key: f"{label_of(key)}.{STEP}" for key in states}
         return {key: {label: states[key][label]} for key, label in labels.items() if label in states[key]}
 
-    def rates(self) -> Rates:
-        groups = self._groups()
-        return {key: (float(group["lr"]), group["own_rate"]) for key, group in groups.items()}
-
     def resume(self, steps: Mapping[str, int], rates: Rates) -> None:
         if self.dense:  # for FSDP, and for modules whose `state_dict` has copies or extra state
             self.module.load_state_dict(self.dense, strict=False)
         for key, parameter in self.table_parameters.items():
-            parameter.steps = steps.get(key, parameter.steps)
+            if key in steps:
+                parameter.steps = steps[key]
             parameter.owner.note_load(parameter.table_name, 0)
         for owner in self._owners:
             own = {key: each for key, each in self.table_parameters.items() if each.owner is owner}
@@ -130,12 +129,11 @@ class RuntimeState(ModelState):
                 owner.learning_rate = next(iter(shared.values()))
             for module, rate in shared.items():
                 owner.set_learning_rate(rate, module)
-        for key, group in self._groups().items():
+        for key, group in self.groups().items():
             if key in rates and rates[key][1] == group["own_rate"]:  # or the user has given it another
                 group["lr"] = rates[key][0]
 
-    def _groups(self) -> dict[str, dict[str, Any]]:
-        """The group that has the rate of each table that backward steps."""
+    def groups(self) -> dict[str, dict[str, Any]]:
         groups = [group for owner in self._owners for group in owner.fused_optimizer.param_groups]
         found = {parameter: group for group in groups for parameter in group["params"]}
         return {key: found[parameter] for key, parameter in self.table_parameters.items() if parameter in found}

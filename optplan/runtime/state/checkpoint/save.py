@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from optplan.models.common.errors import InvalidInput
 from optplan.runtime.state.checkpoint.errors import naming_failures
 from optplan.runtime.state.checkpoint.extra import expanded, outline_of
+from optplan.runtime.state.checkpoint.keyed import warm_up_counts
 from optplan.runtime.state.checkpoint.manifest import (
     EXTRA,
+    INITIAL_RATE,
     METADATA,
     MODEL,
     OPTIMIZER,
@@ -27,7 +29,7 @@ from optplan.runtime.state.checkpoint.writer import write
 from optplan.runtime.state.live import WEIGHT, live_matrix
 from optplan.runtime.state.table_tensor import TableTensor
 
-SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers change in a group
+SCHEDULED = ("lr", INITIAL_RATE, "momentum", "betas")  # what torch's schedulers change in a group
 
 
 def save(
@@ -54,7 +56,8 @@ def save(
         if optimizer_key is not None:
             nested[optimizer_key] = {"state": _optimizer_state(state, dense)}
         values, paths = flatten_state_dict(nested)
-        extra = expanded(extra)
+        given, extra = extra, expanded(extra)
+        warm_ups = warm_up_counts({None: dense.whole if optimizer_key else None, **cast(Any, given or {})})
         if extra and any(key.startswith(f"{EXTRA}.") for key in values):
             raise InvalidInput(f"{EXTRA!r} is where extra is saved, so the model and the optimizer need other keys")
         more, more_paths = flatten_state_dict({EXTRA: extra})
@@ -67,9 +70,13 @@ def save(
     outlines = ranks.gather(outline) if not ranks.all(not outline) else []
     manifest = Manifest(model_key, optimizer_key, state.has_only_tables, list(state.table_parameters or state.tables))
     manifest.outlines = [outlines[0] if each == outlines[0] else each for each in outlines]  # so pickle has one copy
+    manifest.warm_ups = warm_ups
     if optimizer_key is not None:
         manifest.steps = {key: parameter.steps for key, parameter in state.table_parameters.items()}
-        manifest.rates = dict(state.rates())
+        for key, group in state.groups().items():
+            manifest.rates[key] = float(group["lr"]), group["own_rate"]
+            if INITIAL_RATE in group:
+                manifest.initial_rates[key] = float(group[INITIAL_RATE])
         manifest.groups = [{key: _plain(group[key]) for key in SCHEDULED if key in group} for group in dense.groups]
     write(folder, values, {key: paths.get(key, (key,)) for key in values}, manifest, ranks)
 

@@ -49,6 +49,7 @@ def under_keys_of(state: ModelState, saved: Saved, model_key: str, optimizer_key
         tables=[key for key, source in sources.items() if source in listed],
         steps={key: old.steps[source] for key, source in sources.items() if source in old.steps},
         rates={key: old.rates[source] for key, source in sources.items() if source in old.rates},
+        initial_rates={key: old.initial_rates[each] for key, each in sources.items() if each in old.initial_rates},
     )
     return replace(saved, values=values, manifest=manifest)
 
