@@ -45,6 +45,15 @@ def check_writable(path: FilePath) -> None:
                 pass
 
 
+def sync_folder(path: Path) -> None:
+    """Makes the names in a folder outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _is_stream(path: FilePath) -> bool:
     """Pipes and devices, such as /dev/stdout, must be written to and never replaced."""
     return Path(path).is_fifo() or Path(path).is_char_device()

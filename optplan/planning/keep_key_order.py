@@ -102,7 +102,7 @@ def _on_these_ranks(job: Job, old_job: Job, seats: list[Seat]) -> dict[str, Seat
     by_type: dict[ShardingType, list[Seat]] = defaultdict(list)
     for seat in seats:
         by_type[seat.sharding_type].append(seat)
-    moved = {}
+    moved: dict[str, Seat] = {}
     for kind, alike in by_type.items():
         used = sorted({rank for seat in alike for rank in seat.ranks})
         span, old_span = span_of(kind, job.replica), span_of(kind, old_job.replica)

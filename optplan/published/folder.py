@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from optplan.files.atomic import sync_folder
 from optplan.models.common.errors import InvalidInput, about
 from optplan.models.common.text_files import FilePath, require_path
 from optplan.published.index import File, Index, Part, decode, encode
@@ -100,9 +101,9 @@ class Folder:
         """The rename fails if another writer has taken the number."""
         _write(draft.path / INDEX, encode(index))
         with _naming_failures(self._folder_of(index.version), "write"):
-            _sync_folder(draft.path)
+            sync_folder(draft.path)
             draft.path.rename(self._folder_of(index.version))
-            _sync_folder(self.path)
+            sync_folder(self.path)
 
     def prune(self, keep: int, base: int) -> None:
         """Removes the oldest full versions with their deltas, until at most `keep` are left or `base` is the oldest."""
@@ -158,14 +159,6 @@ def _write(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from optplan.files.atomic import sync_folder
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.state.checkpoint.errors import naming_failures
@@ -109,21 +110,12 @@ def _archive(value: torch.Tensor | io.BytesIO) -> memoryview:
 
 
 def _switch(folder: Path, draft: Path, token: str) -> None:
-    _sync(folder)
+    sync_folder(folder)
     draft.replace(folder / METADATA)
-    _sync(folder)
+    sync_folder(folder)
     (folder / VERSION_1_FILE).unlink(missing_ok=True)
     for entry in folder.iterdir():
         if VERSION_1_SAVE.fullmatch(entry.name):
             shutil.rmtree(entry, ignore_errors=True)
         elif _OWN_FILE.fullmatch(entry.name) and token not in entry.name:
             entry.unlink()
-
-
-def _sync(directory: Path) -> None:
-    """Makes the names in a directory outlast a power cut."""
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
