@@ -91,7 +91,7 @@ class TableModule(nn.Module):
                 tensor.load(state_dict[key])
 
 
-class ShardedEmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
+class ShardedEmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc, override]
     include_last_offset = True
 
     @property
@@ -99,7 +99,7 @@ class ShardedEmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
         return str(self.weight.table.pooling)
 
 
-class ShardedEmbedding(TableModule, nn.Embedding):  # type: ignore[misc]
+class ShardedEmbedding(TableModule, nn.Embedding):  # type: ignore[misc, override]
     pass
 
 
