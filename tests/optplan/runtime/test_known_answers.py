@@ -47,7 +47,7 @@ def test_every_column_of_a_wide_table_is_right(on_ranks, rows, dim, widest, piec
 
 def test_a_table_split_unevenly_to_fit_trains(on_ranks):
     """48 on ranks of 40 and 16, in MiB."""
-    topology = Topology(2, device="cpu", ddr=["40 MiB", "16 MiB"])
+    topology = Topology(2, device="cpu", ddr=["40 MiB", "16 MiB"], reserved_fraction=0)
     constraints = {"big": Constraints(sharding_types=["row_wise"])}
     plan = optimize(topology, [Table("big", 48 * 2**20 // 512, 128)], constraints=constraints, **QUICKLY)
     assert plan["big"].shards[0].size[0] > 2 * plan["big"].shards[1].size[0]
