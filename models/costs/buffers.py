@@ -84,7 +84,7 @@ def _asking_bytes(tables: TableColumns) -> Floats:
 
 
 def _padded_row_bytes(tables: TableColumns) -> Floats:
-    return np.ceil(tables.dim / tables.width_multiple) * tables.width_multiple * FP32_BYTES
+    return (np.ceil(tables.dim / tables.width_multiple) * tables.width_multiple * FP32_BYTES).astype(np.float64)
 
 
 def _copies_of_sums(topology: Topology, sharding_type: ShardingType) -> tuple[int, int]:

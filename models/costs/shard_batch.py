@@ -57,8 +57,8 @@ class TableColumns(Columns):
             asking = is_compact(job, table), distinct, may_ask_any_holder(job, table)
             rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), *asking, table.is_raw
             rows.append((module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, *rest))
-        columns = list(map(np.array, zip(*rows, strict=True)))
-        return cls(*columns, _padded_bags(job))
+        columns = [*map(np.array, zip(*rows, strict=True)), _padded_bags(job)]
+        return cls(*columns)
 
 
 def _padded_bags(job: Job) -> Floats:

@@ -89,7 +89,7 @@ class Index:
 
 def as_published(table: Table, dtype: DataType) -> Table:
     """The table in this type, without what only a planner needs."""
-    return Table(**_fields_of(table) | {"dtype": dtype})
+    return Table(**dict(_fields_of(table), dtype=dtype))
 
 
 def encode(index: Index) -> bytes:

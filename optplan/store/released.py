@@ -25,7 +25,7 @@ def as_released(job: Job) -> Job:
         name: Constraints(**vars(each) | dict.fromkeys(_ADDED_CONSTRAINTS)) for name, each in job.constraints.items()
     }
     constraints = {name: each for name, each in plain.items() if each != UNCONSTRAINED}
-    return job.but(runtime=Job.runtime, exact_training=Job.exact_training, constraints=constraints)
+    return job.but(runtime=Runtime.OPTPLAN, exact_training=True, constraints=constraints)
 
 
 def is_released(entry: Entry) -> bool:

@@ -13,6 +13,16 @@ def no_figure_left_open():
 @pytest.fixture(scope="session")
 def on_ranks():
     """Runs a function on this many ranks. Each size of pool is started once."""
+    yield from _pools()
+
+
+@pytest.fixture(scope="module")
+def on_fresh_ranks():
+    """For peaks of memory. malloc keeps a large block resident if it came from a hole that earlier tests have left."""
+    yield from _pools()
+
+
+def _pools():
     from optplan.runtime.launch import LocalRanks
     from tests.optplan.compiling import compiling_in_turns
 

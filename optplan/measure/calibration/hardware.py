@@ -55,7 +55,7 @@ def _link_bandwidth(peers: Sequence[int], device: Device) -> float | None:
 
     def exchange(size: int) -> None:
         parts = [size // len(peers) * (rank in peers) for rank in range(ranks.size)]
-        ranks.all_to_all(buffers[0, : sum(parts)], buffers[1, : sum(parts)], parts, parts).wait()
+        ranks.all_to_all(buffers[0, : sum(parts)], buffers[1, : sum(parts)], parts, parts)
 
     ms = time_in_turns([partial(exchange, size) for size in sizes.tolist()], 2, 3, on)
     slope = theilslopes(ms, sizes).slope

@@ -10,6 +10,7 @@ from optplan.models.common.arrays import Ints
 from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.timer import Task
+from optplan.runtime.comm.waiting import finish
 
 _LARGEST_SWAP = 2**17  # values; between two ranks gloo's ring takes more rounds, but adds pieces while they are cached
 
@@ -24,7 +25,7 @@ def all_reduce(tensor: Tensor, ranks: Ranks, ranks_per_pod: int, buffers: Buffer
     elif levels:
         work = dist.all_reduce(tensor, group=ranks.group, async_op=True)
         yield
-        work.wait()
+        finish(work, tensor)
 
 
 def _sum_among(levels: Sequence[range], tensor: Tensor, ranks: Ranks, buffers: Buffers) -> Task:
@@ -34,9 +35,9 @@ def _sum_among(levels: Sequence[range], tensor: Tensor, ranks: Ranks, buffers: B
     def exchange(incoming: Tensor, outgoing: Tensor, received: Ints, sent: Ints) -> Task:
         sizes = np.zeros((2, ranks.size), np.int64)
         sizes[:, peers] = received, sent
-        work = ranks.all_to_all(incoming.view(-1), outgoing.view(-1), *sizes.tolist())
+        work = ranks.start_all_to_all(incoming.view(-1), outgoing.view(-1), *sizes.tolist())
         yield
-        work.wait()
+        finish(work, incoming)
 
     if len(peers) == 2 and not others:  # one swap moves as many bytes, in half the rounds
         theirs, whole = buffers.take(tensor.shape), len(tensor) * (np.array(peers) != ranks.rank)

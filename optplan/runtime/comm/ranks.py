@@ -2,13 +2,11 @@
 
 import atexit
 import copy
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor
 
 from optplan.models.common.errors import OptplanError
 from optplan.runtime.comm import threads
+from optplan.runtime.comm.waiting import deprioritize_gloo_threads, finish
 
 T = TypeVar("T")
 Guard = Callable[[], AbstractContextManager[None]]
@@ -108,11 +107,14 @@ class Ranks:
     def joined(self, values: Tensor, sizes: list[int]) -> Tensor:
         """Every rank's flat tensor in turn, on every rank. gloo's all-gather takes only tensors of one size."""
         incoming = values.new_empty(sum(sizes))
-        self.all_to_all(incoming, values.repeat(self.size), sizes, [len(values)] * self.size).wait()
+        self.all_to_all(incoming, values.repeat(self.size), sizes, [len(values)] * self.size)
         return incoming
 
-    def all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> dist.Work:
-        """Starts an exchange of flat tensors, which hold this many values from and for each rank in turn."""
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> None:
+        """Exchanges flat tensors, which hold this many values from and for each rank in turn."""
+        finish(self.start_all_to_all(incoming, outgoing, received, sent), incoming)
+
+    def start_all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> dist.Work:
         return dist.all_to_all_single(incoming, outgoing, received, sent, self.group, async_op=True)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
@@ -171,20 +173,6 @@ def _group_like(group: Any, name: str, rank: int, size: int, device_type: str) -
     timeout = group._get_backend(device).options._timeout
     made._register_backend(device, kind, make(store, rank, size, timeout=timeout))
     return made
-
-
-def deprioritize_gloo_threads() -> None:
-    """Stops gloo's threads from preempting others when they wake.
-
-    Such a thread spins while another holds a connection's lock. With no core to spare, it takes the core of that very
-    thread, and a message waits for a whole time slice: milliseconds, where it needs a tenth of one.
-    """
-    if sys.platform == "linux":
-        for thread in Path("/proc/self/task").glob("[0-9]*"):
-            with suppress(OSError):  # the thread has ended, or a sandbox forbids this
-                is_gloo = (thread / "comm").read_bytes().strip() in (b"gloo_tcp_loop", b"pt_gloo_runloop")
-                if is_gloo and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def synchronize(device: torch.device) -> None:

@@ -35,11 +35,9 @@ class Replicas(NamedTuple):
         if device.type == "cpu":  # where torch's small operations would cost as much as the exchanges
             for ranks in (self.within, self.across):
                 if ranks.size > 1:
-                    sent, ones = (
-                        torch.full([ranks.size], bool(value), dtype=torch.uint8, device=device),
-                        [1] * ranks.size,
-                    )
-                    ranks.all_to_all(votes := torch.empty_like(sent), sent, ones, ones).wait()
+                    ones = [1] * ranks.size
+                    sent = torch.full([ranks.size], bool(value), dtype=torch.uint8, device=device)
+                    ranks.all_to_all(votes := torch.empty_like(sent), sent, ones, ones)
                     value = all(votes.tolist())
             return bool(value)
         objects = value.logical_not() if isinstance(value, torch.Tensor) else torch.full([], not value, device=device)

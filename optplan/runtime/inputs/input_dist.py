@@ -179,7 +179,7 @@ class InputDist:
             width, outgoing = self.routes.header_sizes[self._ranks.rank], to_device(headers.astype("i4"), self._device)
             incoming = outgoing.new_empty(size * width) if size > 1 else outgoing
             if size > 1:
-                self._ranks.all_to_all(incoming, outgoing, [width] * size, self.routes.header_sizes).wait()
+                self._ranks.all_to_all(incoming, outgoing, [width] * size, self.routes.header_sizes)
             if self.replicas.across.size > 1:  # a replica that skipped a bad batch alone would fall out of step
                 column = incoming.view(size, width)[:, :1]
                 column.copy_(self.replicas.across.largest((column & self._flag_bits).amax(0)).sum())
@@ -209,7 +209,7 @@ class InputDist:
             outgoing = place[routes.outgoing]
             sent = np.diff(starts_of(sizes[outgoing])[routes.first_outgoing]).tolist()
             leaving = gather_segments(buffer, sizes, outgoing, self._upload)
-            self._ranks.all_to_all(incoming, leaving, received, sent).wait()
+            self._ranks.all_to_all(incoming, leaving, received, sent)
         return gather_segments(buffer, sizes, place[routes.lookup_order], self._upload), sizes[place]
 
     def _order(self, buckets: Sequence[Buckets], counts: Sequence[Ints]) -> tuple[list[Ints], Tensor | None]:

@@ -66,5 +66,5 @@ class WeightRoutes(NamedTuple):
         if self.sent is None:
             return terms
         own, outgoing = terms.split_with_sizes([len(held) - sum(self.sent), sum(self.sent)])
-        ranks.all_to_all(incoming := held.new_empty(sum(self.received)), outgoing, self.received, self.sent).wait()
+        ranks.all_to_all(incoming := held.new_empty(sum(self.received)), outgoing, self.received, self.sent)
         return torch.cat([own, incoming])

@@ -19,10 +19,10 @@ def swap(outgoing: Mapping[int, Arrays], ranks: Ranks, device: torch.device) -> 
     messages = [_encoded(outgoing.get(rank) if rank != ranks.rank else None) for rank in range(ranks.size)]
     sent, ones = [len(message) for message in messages], [1] * ranks.size
     sizes = torch.empty(ranks.size, dtype=torch.int64, device=device)
-    ranks.all_to_all(sizes, torch.tensor(sent, device=device), ones, ones).wait()
+    ranks.all_to_all(sizes, torch.tensor(sent, device=device), ones, ones)
     received = sizes.tolist()
     incoming = torch.empty(sum(received), dtype=torch.uint8, device=device)
-    ranks.all_to_all(incoming, torch.from_numpy(np.concatenate(messages)).to(device), received, sent).wait()
+    ranks.all_to_all(incoming, torch.from_numpy(np.concatenate(messages)).to(device), received, sent)
     arrived = incoming.cpu().split_with_sizes(received)
     return own + [safetensors.numpy.load(each.numpy().tobytes()) for each in arrived if len(each)]
 

@@ -105,7 +105,7 @@ class Move:
         received, sent = ([sum(tensor.nbytes for tensor in peer) for peer in side] for side in (incoming, outgoing))
         targets, sources = ([t.view(-1).view(torch.uint8) for t in chain(*side)] for side in (incoming, outgoing))
         arrived = torch.empty(sum(received), dtype=torch.uint8, device=self._context.device)
-        self._ranks.all_to_all(arrived, torch.cat([arrived[:0], *sources]), received, sent).wait()
+        self._ranks.all_to_all(arrived, torch.cat([arrived[:0], *sources]), received, sent)
         for target, values in zip(targets, arrived.split_with_sizes(list(map(len, targets))), strict=True):
             target.copy_(values)
 

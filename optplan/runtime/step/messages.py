@@ -53,7 +53,7 @@ def exchange(
     """
     take = destination or (lambda: buffers.take([received.total]))
     if sent.wire not in (Wire.BF16, Wire.FP16):
-        ranks.all_to_all(incoming := take(), outgoing, received.sizes, sent.sizes).wait()
+        ranks.all_to_all(incoming := take(), outgoing, received.sizes, sent.sizes)
         release(outgoing)
         return incoming
     is_scaled = sent.wire is Wire.FP16
@@ -65,7 +65,7 @@ def exchange(
         leaving.copy_(outgoing)
     release(outgoing)
     arriving = buffers.take([to_receive.total], leaving.dtype)
-    ranks.all_to_all(arriving, leaving, to_receive.sizes, to_send.sizes).wait()
+    ranks.all_to_all(arriving, leaving, to_receive.sizes, to_send.sizes)
     release(leaving)
     if is_scaled:
         received.halves.decode(arriving, incoming := take())

@@ -85,7 +85,7 @@ def test_bad_input_is_refused_before_solving(run, folder, monkeypatch, command, 
 
 
 def test_an_infeasible_job_exits_with_3(run, folder):
-    (folder / "job.toml").write_text(f'{JOB}hbm = "1 MiB"\nddr = "1 MiB"')
+    (folder / "job.toml").write_text(f'{JOB}hbm = "8 MiB"\nddr = "1 MiB"')
     assert "user" in run("plan job.toml -o plan.json", 3)
     assert not (folder / "plan.json").exists()
 

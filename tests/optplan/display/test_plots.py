@@ -194,5 +194,6 @@ def test_no_peak_is_lost_among_very_many_ranks():
 
 
 def test_only_drawing_imports_matplotlib():
-    program = "import sys, optplan.cli.main, optplan.plots, optplan.display.report; assert 'matplotlib' not in sys.modules"
+    imports = "import sys, optplan.cli.main, optplan.plots, optplan.display.report"
+    program = f"{imports}; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -12,7 +12,7 @@ from optplan.measure.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.measure.calibration.report import Report, relative_errors
 from optplan.measure.timing import Timing
 from optplan.models.costs.pricing import price
-from optplan.models.costs.registry import cost_model_of
+from optplan.models.costs.calibrated_model import CalibratedModel
 from optplan.models.sharding.legality import check_legal
 from tests.models.calibrations import calibrated, only, random_calibration
 
@@ -21,7 +21,7 @@ TRUTH = random_calibration(0)
 
 
 def made_up(plan, slowdown=1):
-    cost = price(cost_model_of(calibrated(plan.job, TRUTH)), plan.placements)
+    cost = price(CalibratedModel(calibrated(plan.job, TRUTH)), plan.placements)
     phases = [replace(phase, rank_ms=tuple(slowdown * ms for ms in phase.rank_ms)) for phase in cost.phases]
     return Sample(plan, Timing(slowdown * cost.critical_path_ms, tuple(phases)))
 

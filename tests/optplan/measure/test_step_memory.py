@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak is rea
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 5, 6, 7, 11, 14])
-def test_the_peak_is_at_most_the_estimate_and_not_far_below(on_ranks, seed):
+def test_the_peak_is_at_most_the_estimate_and_not_far_below(on_fresh_ranks, seed):
     plan = random_plan(seed, world_size=2, mebibytes=64)
-    ratios, of_fullest = buffer_ratios(plan, on_ranks(2, step_peak, plan))
+    ratios, of_fullest = buffer_ratios(plan, on_fresh_ranks(2, step_peak, plan))
     assert max(ratios) <= 1 and of_fullest >= 2 / 3

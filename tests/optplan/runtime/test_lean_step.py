@@ -65,8 +65,8 @@ def peak_over_outputs(plan, batch_size):
 
 @pytest.mark.parametrize("pooling", ["mean", "none"])
 @pytest.mark.parametrize("sharding_type", ["table_wise", "column_wise"])
-def test_a_step_takes_at_most_three_times_its_64_mib_of_outputs(on_ranks, sharding_type, pooling):
+def test_a_step_takes_at_most_three_times_its_64_mib_of_outputs(on_fresh_ranks, sharding_type, pooling):
     tables = [Table(f"t{index}", 1000, 128, pooling=pooling) for index in range(8)]
     choices = [(t, sharding_type, [i % 2] if sharding_type == "table_wise" else [0, 1]) for i, t in enumerate(tables)]
-    for ratio in on_ranks(2, peak_over_outputs, even_plan(topology_of(2), choices), 2**14):
+    for ratio in on_fresh_ranks(2, peak_over_outputs, even_plan(topology_of(2), choices), 2**14):
         assert 2 < ratio <= 3
