@@ -12,12 +12,13 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torchrec import JaggedTensor
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, LRU_EvictionPolicy, MCHManagedCollisionModule
 
-from benchmarks.cache_workloads import batch_of, one_table_plan
-from optplan import Table
-from optplan.runtime import ShardedEmbeddings, TableSettings
+from benchmarks.cache_workloads import batch_of, power_law_ids
+from optplan import Constraints, Table, Topology, optimize
+from optplan.runtime import LocalRanks, ShardedEmbeddings, TableSettings
 from optplan.runtime.lookups.raw.directory import Directory
 
 CAPACITY, DIM, BATCH_SIZE, POOLING = 1_000_000, 64, 8192, 8
@@ -40,11 +41,20 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=["map", "strides", "step"], default=["map", "strides", "step"])
     args = parser.parse_args()
     torch.set_num_threads(1)
-    below = np.cumsum(np.arange(1, VOCABULARY + 1) ** -EXPONENT)
-    draws = np.random.default_rng(0).random((WARM_STEPS + args.steps, BATCH_SIZE * POOLING))
-    stream = np.searchsorted(below, draws * below[-1])
-    for part in args.parts:
-        {"map": compare_maps, "strides": compare_spellings, "step": compare_steps}[part](stream)
+    if "map" in args.parts:
+        compare_maps(stream_of(args.steps))
+    if "strides" in args.parts:
+        compare_spellings(stream_of(args.steps))
+    for world_size in (1, 2) if "step" in args.parts else ():
+        with LocalRanks(world_size) as ranks:
+            seconds, evicted = ranks.run(time_steps, args.steps)[0]
+        print(f"a step of the table alone on {world_size} rank(s), with an eviction for {evicted:.1%} of the ids")
+        report(seconds, "ordinary")
+
+
+def stream_of(steps: int, seed: int = 0) -> np.ndarray:
+    """The popularity ranks of each step's ids, those of the warm-up first."""
+    return power_law_ids(VOCABULARY, EXPONENT, (WARM_STEPS + steps, BATCH_SIZE * POOLING), np.random.default_rng(seed))
 
 
 def compare_maps(stream: np.ndarray) -> None:
@@ -70,26 +80,33 @@ def compare_spellings(stream: np.ndarray) -> None:
     report(in_turns(runs), "random")
 
 
-def compare_steps(stream: np.ndarray) -> None:
-    """The ordinary table has as many rows, and gets the same ids modulo those. There is no dense model."""
-    table, gradient = Table("table", CAPACITY, DIM, pooling_factors=POOLING), torch.randn(BATCH_SIZE, DIM)
+def time_steps(steps: int) -> tuple[dict[str, list[float]], float]:
+    """The table is split by rows, and each rank has a batch of its own. There is no dense model.
+
+    The ordinary table has as many rows, and gets the same ids modulo those. It also returns the part that evict.
+    """
+    torch.set_num_threads(1)
+    topology, stream = Topology(dist.get_world_size(), device="cpu"), stream_of(steps, dist.get_rank())
+    gradient, tables = torch.randn(BATCH_SIZE, DIM), []
 
     def step(embeddings: ShardedEmbeddings, ids: np.ndarray) -> None:
-        embeddings(batch_of({table.name: ids.reshape(BATCH_SIZE, POOLING)}))[table.name].backward(gradient)
+        embeddings(batch_of({"table": ids.reshape(BATCH_SIZE, POOLING)}))["table"].backward(gradient)
 
     def run_of(ids: np.ndarray, kind: str, evict: str | None = None) -> tuple[Run, np.ndarray]:
-        plan = one_table_plan(replace(table, ids=kind), BATCH_SIZE, None, "rowwise_adagrad")  # type: ignore[arg-type]
-        embeddings = ShardedEmbeddings(plan, 0.01, per_table={"*": TableSettings(evict=evict)})
+        table = Table("table", CAPACITY, DIM, pooling_factors=POOLING, ids=kind)
+        by_rows = Constraints(sharding_types="row_wise" if topology.world_size > 1 else "table_wise")
+        plan = optimize(topology, [table], batch_size=BATCH_SIZE, constraints={"*": by_rows}, solver="greedy")
+        tables.append(ShardedEmbeddings(plan, 0.01, per_table={"*": TableSettings(evict=evict)}))
         for warm in ids[:WARM_STEPS]:
-            step(embeddings, warm)
-        return partial(step, embeddings), ids
+            step(tables[-1], warm)
+        return partial(step, tables[-1]), ids
 
     ids = SPELLINGS["random"](stream)
     runs = {"ordinary": run_of(ids % CAPACITY, "rows")}
     runs |= {f"raw, {evict}": run_of(ids, "raw", evict) for evict in POLICIES}
     runs["raw, few new ids"] = run_of(SPELLINGS["random"](stream % (CAPACITY // 2)), "raw")
-    print("a training step of the table alone")
-    report(in_turns(runs), "ordinary")
+    before, seconds = tables[1].id_stats("table").evicted, in_turns(runs)
+    return seconds, (tables[1].id_stats("table").evicted - before) / ids[WARM_STEPS:].size / topology.world_size
 
 
 def our_map(directory: Directory, ids: np.ndarray) -> np.ndarray:

@@ -129,12 +129,12 @@ def measure(plan: Plan, seconds: float, is_dlrm: bool) -> list[float]:
         step(batch)
     stream, deadline, is_done = cycle(batches), time.perf_counter() + seconds, torch.zeros(1)
     while not is_done:
-        for step, samples in times.items():
+        for step in (steps[0], steps[1], steps[2], steps[1]):  # so that neither of ours warms the caches for the other
             dist.barrier()
             start = time.perf_counter()
             for _ in range(STEPS_PER_TURN):
                 step(next(stream))
-            samples.append((time.perf_counter() - start) / STEPS_PER_TURN)
+            times[step].append((time.perf_counter() - start) / STEPS_PER_TURN)
         dist.all_reduce(is_done.fill_(time.perf_counter() > deadline))
     return [float(np.median(samples)) for samples in times.values()]
 

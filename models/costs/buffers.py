@@ -21,7 +21,7 @@ _HELD_ID, _SPLIT_ID, _HELD_ROW_ID = 16, 8, 32  # the last two come on top for a 
 _DENSE_COPIES = 2  # the gradient, and what the all-reduce receives
 _COMMON_COPIES = 3  # of its outputs every rank has room for: themselves, their gradient, and what arrives or leaves
 _MARGIN = 1.03  # batches vary around their mean
-_IDLE_BYTES = 56 * 2**20  # on a CPU, malloc and the runtime keep up to this much that was freed
+_IDLE_BYTES = 80 * 2**20  # on a CPU, malloc and the runtime keep up to this much that was freed
 
 
 def common_bytes(job: Job, tables: TableColumns) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from optplan.models.common.arrays import Flags, Floats, Ints
-from optplan.models.common.enums import Optimizer, ShardingType
+from optplan.models.common.enums import Device, Optimizer, ShardingType
 from optplan.models.costs import collectives, wire
 from optplan.models.costs.memory import DENSE_GRADIENT_BYTES, STATES_PER_WEIGHT
 from optplan.models.costs.shard_batch import ShardBatch, TableColumns
@@ -11,7 +11,7 @@ from optplan.models.inputs.job import Job
 
 _PASSES = 4  # the rows are gathered into a buffer, and scattered back
 _CALLS = 3  # two say how many rows were touched and which, and one sums them
-_COPIES = 2.125  # of a block of rows: itself, what the all-reduce receives, and the piece that is being gathered
+_COPIES = 1.25  # of a block of rows: itself, and the piece that is being gathered
 _LISTED_ID_BYTES = 28  # with the work of dropping its repeats
 _MOST_LISTED_IDS = 2**22  # beyond this many, and twice those that were distinct, the lists lose their repeats
 
@@ -56,7 +56,7 @@ def held_bytes(batch: ShardBatch) -> Floats | float:
         return 0.0
     rows = 0.0 if _fills_blocks(job) else np.minimum(averaged_bytes(batch)[0] * job.sync_every, DENSE_GRADIENT_BYTES)
     listed = np.minimum(batch.ids * job.sync_every, batch.ids + 2 * batch.distinct_rows(batch.senders * job.sync_every))
-    return _COPIES * rows + _LISTED_ID_BYTES * listed * (batch.sharding_type is not ShardingType.DATA_PARALLEL)
+    return _copies(job) * rows + _LISTED_ID_BYTES * listed * (batch.sharding_type is not ShardingType.DATA_PARALLEL)
 
 
 def common_bytes(job: Job, tables: TableColumns) -> float:
@@ -64,7 +64,12 @@ def common_bytes(job: Job, tables: TableColumns) -> float:
     if not averages(job):
         return 0.0
     repeats = min(float(tables.ids.sum()) * (job.sync_every - 1), _MOST_LISTED_IDS)
-    return _COPIES * DENSE_GRADIENT_BYTES * _fills_blocks(job) + _LISTED_ID_BYTES * repeats
+    return _copies(job) * DENSE_GRADIENT_BYTES * _fills_blocks(job) + _LISTED_ID_BYTES * repeats
+
+
+def _copies(job: Job) -> float:
+    """On CPUs, a sum within pods and then across them receives another."""
+    return _COPIES + (job.topology.device is Device.CPU and 1 < replicas_in_a_pod(job) < job.replica_count)
 
 
 def _fills_blocks(job: Job) -> bool:

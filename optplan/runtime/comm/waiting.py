@@ -10,7 +10,8 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
-_POLLING_SECONDS = 0.01
+_POLLING_SECONDS = 0.003
+_MOST_POLLED_BYTES = 2**20  # a larger message needs the core for its copies
 _yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` would keep the GIL from a prefetch
 
 
@@ -19,9 +20,10 @@ def finish(work: dist.Work, tensor: Tensor) -> None:
 
     A core that has gone idle takes longer to wake than a small message takes to arrive.
     """
-    deadline = time.perf_counter() + _POLLING_SECONDS
-    while tensor.is_cpu and not work.is_completed() and time.perf_counter() < deadline:
-        _yield_core()
+    if tensor.is_cpu and tensor.nbytes <= _MOST_POLLED_BYTES:
+        deadline = time.perf_counter() + _POLLING_SECONDS
+        while not work.is_completed() and time.perf_counter() < deadline:
+            _yield_core()
     work.wait()
 
 

@@ -15,7 +15,6 @@ from optplan.runtime.lookups.initial_weights import hashed_bits, key_of
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 _VALUES_ON_DEVICE = 2**23  # a step on this many has temporaries of about the room that a plan keeps for a gradient
-_ADAGRADS = (Optimizer.ADAGRAD, Optimizer.ROWWISE_ADAGRAD)
 
 
 class Rows(NamedTuple):
@@ -71,9 +70,13 @@ def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looke
 
     If `looked_up` is given, the rows for which it is zero stay as they are.
     """
-    is_plain = optimizer.kind is Optimizer.SGD and not optimizer.decays
-    if is_plain and rows.values[0].dtype == torch.float32:
-        rows.values[0].add_(gradient, alpha=-optimizer.learning_rate)
+    is_plain, weights = not optimizer.decays and rows.values[0].dtype == torch.float32, rows.values[0]
+    if is_plain and optimizer.kind is Optimizer.SGD:
+        weights.add_(gradient, alpha=-optimizer.learning_rate)
+    elif is_plain and optimizer.is_rowwise:
+        own, sums = gradient[:, : weights.shape[1]], rows.values[1]
+        sums.add_(torch.linalg.vector_norm(own, dim=1, keepdim=True).square_(), alpha=1 / rows.width)
+        weights.addcmul_(own, sums.sqrt().add_(optimizer.eps).reciprocal_(), value=-optimizer.learning_rate)
     elif gradient.is_cpu:
         chosen = np.arange(len(gradient)) if looked_up is None else np.flatnonzero(looked_up.numpy())
         entries = chosen, np.arange(len(chosen) + 1), chosen * gradient.shape[1], np.ones(len(chosen), np.float32)
@@ -81,21 +84,13 @@ def update_all(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor, looke
         update_cpu.step_rows(table, entries, gradient.data_ptr(), *loop_settings(optimizer))
     else:
         for start, stop in row_chunks(0, len(gradient), gradient.shape[1], _VALUES_ON_DEVICE):
-            some, own = rows.between(start, stop), gradient[start:stop, : rows.values[0].shape[1]]
-            if optimizer.kind in _ADAGRADS and not optimizer.decays and some.values[0].dtype == torch.float32:
-                _adagrad_in_place(some, optimizer, own)
+            some, own = rows.between(start, stop), gradient[start:stop, : weights.shape[1]]
+            if is_plain and optimizer.kind is Optimizer.ADAGRAD:
+                sums = some.values[1].addcmul_(own, own)
+                some.values[0].addcdiv_(own, sums.sqrt().add_(optimizer.eps), value=-optimizer.learning_rate)
                 continue
             for tensor, new in zip(some.values, _updated(some, optimizer, own), strict=True):
                 tensor.copy_(new if looked_up is None else torch.where(looked_up[start:stop, None] > 0, new, tensor))
-
-
-def _adagrad_in_place(rows: Rows, optimizer: OptimizerSettings, gradient: Tensor) -> None:
-    weights, sums = rows.values
-    if optimizer.is_rowwise:
-        sums.add_(gradient.square().sum(1, keepdim=True), alpha=1 / rows.width)
-    else:
-        sums.addcmul_(gradient, gradient)
-    weights.addcdiv_(gradient, sums.sqrt().add_(optimizer.eps), value=-optimizer.learning_rate)
 
 
 def decay_rows(rows: Rows, optimizer: OptimizerSettings, ids: Tensor) -> None:

@@ -21,6 +21,7 @@ from optplan.runtime.lookups.dense import Block, DenseLookup, LargeDenseLookup
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.lookup_kinds import LookupKind
+from optplan.runtime.step.gathered import gather_batches, is_worth_gathering
 from optplan.runtime.step.locator import Hold
 from optplan.runtime.step.runner import StepRunner
 
@@ -110,7 +111,7 @@ class KeptGradients:
             else:
                 for shard, (_, totals) in zip(gradients.lookup.shards, gradients.by_row(), strict=True):
                     count(shard.table.name, totals, 1)
-        runner.scheduler.run([(_COMPUTE, self._summed(sums))])
+        self._use_sums({_COMPUTE: sums})
         if (everyone := runner.replicas.everyone).size > 1:
             dist.all_reduce(powers, dist.ReduceOp.MAX if is_largest else dist.ReduceOp.SUM, everyone.group)
         return dict(zip(places, (powers if is_largest else powers ** (1 / order)).float().unbind(), strict=True))
@@ -148,8 +149,13 @@ class KeptGradients:
                     sums[phase].append(_Sum(gradients, own.moves_without_gradient, partial(_apply_block, own)))
                 else:
                     updates.append((gradients, own))
+
+        def run_kernels() -> None:
+            for gradients, own in updates:
+                gradients.lookup.update(gradients.bags, gradients.values, own)
+
         with runner.guard():
-            self._update(sums, updates)
+            self._use_sums(sums, run_kernels)
         for name, own in settings.items():
             runner.steps[name] = own.steps + 1
             self._holds.pop(name, None)
@@ -158,31 +164,36 @@ class KeptGradients:
             with runner.scheduler.phase(_REPLICA_SYNC):
                 runner.averager.after_step(settings, runner.buffers)
 
-    def _update(
-        self, sums: Mapping[PhaseKey, list[_Sum]], updates: Sequence[tuple[BagGradients, OptimizerSettings]]
-    ) -> None:
-        """The kernels overlap the all-reduce. The timer needs the work before and after that in a phase of its own."""
+    def _use_sums(self, sums: Mapping[PhaseKey, list[_Sum]], meanwhile: Callable[[], None] = lambda: None) -> None:
+        """`meanwhile` overlaps the all-reduce. The timer needs the work before and after that in a phase of its own."""
         scheduler = self._runner.scheduler
+        sums = {phase: each for phase, each in sums.items() if not self._use_gathered(phase, each)}
 
-        def run_kernels() -> Task:
-            for gradients, settings in updates:
-                gradients.lookup.update(gradients.bags, gradients.values, settings)
+        def overlapping() -> Task:
+            meanwhile()
             yield
 
         with scheduler.phase(_COMPUTE):
             small = {phase: _small_blocks(each) for phase, each in sums.items()}
         exchanges = [(phase, self._all_reduce(small[phase], each)) for phase, each in sums.items()]
-        scheduler.run([*exchanges, (_COMPUTE, run_kernels())])
+        scheduler.run([*exchanges, (_COMPUTE, overlapping())])
         with scheduler.phase(_COMPUTE):
             for blocks in small.values():
                 for block, use in blocks:
                     use(block)
 
-    def _summed(self, sums: Sequence[_Sum]) -> Task:
-        small = _small_blocks(sums)
-        yield from self._all_reduce(small, sums)
-        for block, use in small:
-            use(block)
+    def _use_gathered(self, phase: PhaseKey, sums: Sequence[_Sum]) -> bool:
+        """Returns whether it could make these sums from all ranks' batches."""
+        runner, own = self._runner, [each.gradients for each in sums]
+        if not is_worth_gathering(own, runner.routing.plan.job):
+            return False
+        with runner.scheduler.phase(phase):
+            if (batches := gather_batches(own, runner.ranks)) is None:
+                return False
+        with runner.scheduler.phase(_COMPUTE):
+            for block, use in _small_blocks([s._replace(gradients=g) for s, g in zip(sums, batches, strict=True)]):
+                use(block)
+        return True
 
     def _all_reduce(self, small: Sequence[tuple[Block, object]], sums: Sequence[_Sum]) -> Task:
         """Sums the small blocks in one call. Each block of a large table is also used, before the next is made."""

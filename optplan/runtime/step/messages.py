@@ -34,6 +34,10 @@ class Messages:
         self._first_routes = peers.searchsorted(np.arange(routing.world_size + 1))
         self.sizes: list[int] = np.diff(starts[self._first_routes]).tolist()
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.wire in (Wire.BF16, Wire.FP16)
+
     @cached_property
     def halves(self) -> ScaledHalves:
         return ScaledHalves(self.places, self.rows, self.widths, self._first_routes)
@@ -52,7 +56,7 @@ def exchange(
     It releases `outgoing` as soon as it can, and takes each buffer, also the `destination`, as late as it can.
     """
     take = destination or (lambda: buffers.take([received.total]))
-    if sent.wire not in (Wire.BF16, Wire.FP16):
+    if not sent.is_narrow:
         ranks.all_to_all(incoming := take(), outgoing, received.sizes, sent.sizes)
         release(outgoing)
         return incoming

@@ -140,11 +140,17 @@ class OutputDist:
         self, gradients: Sequence[Tensor], made: Callable[[], Tensor], by_row: ByRow, ranks: Ranks, buffers: Buffers
     ) -> None:
         """Fills in these groups' part of the lookups' gradients, divided by the number of ranks in a replica."""
+        scale = 1 / ranks.size
+        is_own_last = self._routes.has_peers and (self._outgoing.is_narrow or not self._in_place)
         if self._routes.has_peers:
             leaving = buffers.take([self._incoming.total])
-            self._scatter.run(gradients, leaving.zero_() if self._has_padding else leaving, 1 / ranks.size, by_row)
+            self._scatter.run(gradients, leaving.zero_() if self._has_padding else leaving, scale, by_row)
+        if not is_own_last:  # the gradients are in the cache now, and the exchange needs this memory anyway
+            self._scatter_own.run(gradients, made(), scale, by_row)
+        if self._routes.has_peers:
             self._send_back(leaving, made, ranks, buffers)
-        self._scatter_own.run(gradients, made(), 1 / ranks.size, by_row)
+        if is_own_last:
+            self._scatter_own.run(gradients, made(), scale, by_row)
 
     def _receive(self, made: Sequence[Tensor], ranks: Ranks, buffers: Buffers) -> Tensor:
         if self._routes.has_relays:

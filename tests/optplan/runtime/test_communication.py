@@ -1,6 +1,7 @@
 """The runtime communicates as the planner priced it."""
 
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -179,7 +180,7 @@ def python_calls_of_a_step(world_size, **options):
     lookups = {kind: make_lookup(kind.kernel, routing.shards_of(kind), context) for kind in routing.held}
     replicas = Replicas(ranks, ranks, Ranks())
     runner = StepRunner(routing, lookups, {}, replicas, replicas, context, dict.fromkeys(plan, 0), Watchdog(ranks, ""))
-    with patch.object(Ranks, "all_to_all", echo):
+    with patch.object(Ranks, "start_all_to_all", echo):
         for size in (2, 3):  # the second has new sizes, and so a new layout
             batch, count[0] = Batch.from_bags(dict.fromkeys(plan, [[]] * size)), 0
             sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
@@ -193,8 +194,7 @@ def python_calls_of_a_step(world_size, **options):
     return count[0]
 
 
-FINISHED = torch.futures.Future()
-FINISHED.set_result(None)
+FINISHED = SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
 
 
 @pytest.mark.parametrize("options", [{}, SENDING_LESS])
