@@ -17,6 +17,7 @@ from optplan.solvers.search.searcher import Searcher
 _LONG_SEARCH = 0.03  # of the run
 _WIDE_GAP = 0.2  # patterns then miss something, such as shards of unequal sizes
 _FEW_RANKS, _FEW_KINDS = 8, 16  # with more of both, an engine that places pieces proves nothing that patterns do not
+_FEW_ITEMS = 6  # the search is soon done with so few, and leaves its time to the engine
 
 
 def lp(searcher: Searcher, process: EngineProcess) -> None:
@@ -70,7 +71,7 @@ def _run(
         with survived("the bound by hosts"):
             solve_placed(hosts, 0.1 * work, by_rank=False)
         with survived("the bound by ranks"):
-            solve_placed(ranks, 0.2 * work, by_rank=True)
+            solve_placed(ranks, (0.6 if len(problem.item_kind) <= _FEW_ITEMS else 0.2) * work, by_rank=True)
     with survived("the search"):
         for number in takewhile(lambda _: not searcher.done, count(1)):
             with survived("the bound by patterns"):

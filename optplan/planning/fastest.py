@@ -1,5 +1,6 @@
 """Finds a job's fastest plan. Where the candidates hold none, it fits row shards to the room that is left."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,17 +17,20 @@ from optplan.models.encoding.room_encoding import RoomEncoding
 from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
+from optplan.planning.last_resorts import offloading_candidates
 from optplan.planning.run import Run
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.faults import survived
 from optplan.solvers.control.result import Result, Termination
 from optplan.solvers.control.settings import Solver
 from optplan.solvers.fill import fill
+from optplan.solvers.heuristics.bring_back import bring_back
 from optplan.solvers.heuristics.pour import is_worth_pouring, pour
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
 _EARLY_POUR_SHARE, _POUR_SHARE, _FILL_SHARE = 0.06, 0.15, 0.2
+_BRINGING_BACK_SHARE = 0.3
 
 
 class Fastest(NamedTuple):
@@ -39,7 +43,14 @@ class Fastest(NamedTuple):
 
 def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None) -> Fastest:
     """`start` is a plan for the same job, and `previous` one for any. Neither need be made of the candidates."""
-    encoded = encode(run.model)
+    encoded, last = encode(run.model), end
+    if (
+        brings_back := not previous
+        and run.settings.solver is not Solver.GREEDY
+        and offloading_candidates(encoded).any()
+    ):
+        end *= 1 - _BRINGING_BACK_SHARE
+        run.set_aside += run.checking  # the final plan is priced once more, to see that no table could come back
     may_fill = run.uneven_rows and any(
         split.sharding_type is ShardingType.ROW_WISE for splits in encoded.splits for split in splits
     )
@@ -60,6 +71,8 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
     known = None if result.assignment else start or (previous and run.if_still_legal(previous))
     if may_fill and not (result.assignment or result.termination is Termination.INTERRUPTED):
         encoded, result = _with_fitted_rows(run, encoded, result, end, known)
+    if result.assignment and brings_back and result.termination is not Termination.INTERRUPTED:
+        result = _brought_back(encoded, result, run.budget(end, last))
     if result.assignment:
         return Fastest(run.checked(encoded, result.assignment), encoded, result)
     if known:
@@ -71,6 +84,14 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
         holdings = holdings_of(run.model, encoded.splits) if run.uneven_rows else None
         raise Infeasible(why_infeasible(encoded, result.closest, holdings))
     raise _no_plan_found(run, encoded, result)
+
+
+def _brought_back(encoded: Encoding, result: Result, budget: Budget) -> Result:
+    assert result.assignment is not None
+    with suppress(KeyboardInterrupt), survived("bringing tables back"):
+        found = bring_back(encoded.problem, result.assignment, offloading_candidates(encoded), budget)
+        return replace(result, assignment=found, objective=encoded.problem.objective(found))
+    return result
 
 
 def _no_plan_found(run: Run, encoded: Encoding, result: Result) -> NoPlanFound:

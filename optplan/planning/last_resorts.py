@@ -5,29 +5,46 @@ from dataclasses import replace
 
 import numpy as np
 
-from optplan.analysis.explain.alternatives import Alternative, RestOfPlan
+from optplan.analysis.explain.alternatives import RestOfPlan
+from optplan.models.common.arrays import Flags, Floats
 from optplan.models.common.enums import ComputeKernel, Memory
 from optplan.models.costs.checker import check
 from optplan.models.costs.cost_model import CostModel
-from optplan.models.costs.pricing import RankLoads, rank_loads
+from optplan.models.costs.pricing import rank_loads
+from optplan.models.encoding.encoding import Encoding
+from optplan.models.inputs.job import Job
+from optplan.models.inputs.table import Table
 from optplan.models.sharding.last_resorts import Avoiding, LastResort
-from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import Split, span_of
 from optplan.plan import Plan
 
 
 def attempts(model: CostModel) -> Iterator[tuple[CostModel, bool]]:
     """The model with ever more last resorts among its candidates, each with whether it is the last."""
-    job = model.job
-    examples = {id(splits): (table, splits) for table, splits in zip(job.tables, model.splits(), strict=True)}
-    rules = [
-        Avoiding(resort)
-        for resort in _resorts(model)
-        if any(resort.applies_to(job, table) for table in job.tables)
-        and any(resort.is_in(table, split) for table, splits in examples.values() for split in splits)
-    ]
+    rules = [Avoiding(resort) for resort in _resorts(model) if _is_on_offer(model, resort)]
     for taken in range(len(rules) + 1):
         yield model.narrowed(*reversed(rules[taken:])), taken == len(rules)
+
+
+def offloading_candidates(encoded: Encoding) -> Flags:
+    """Marks the candidates that offload a table as a last resort."""
+    job, problem, resort = encoded.job, encoded.problem, LastResort.OFFLOADING
+    if resort not in _resorts(encoded.model) or Avoiding(resort) in encoded.model.narrowings:
+        return np.zeros(len(problem.candidates.kind), bool)
+    marks = []
+    for kind, item in enumerate(np.unique(problem.item_kind, return_index=True)[1].tolist()):
+        index = encoded.items[item][0]
+        is_offloaded = np.array([split.kernel.is_offloaded for split in encoded.splits[index]])
+        marks.append(is_offloaded[encoded.picks[kind][:, 0]] & resort.applies_to(job, job.tables[index]))
+    return np.concatenate(marks)
+
+
+def _is_on_offer(model: CostModel, resort: LastResort) -> bool:
+    job = model.job
+    if not any(resort.applies_to(job, table) for table in job.tables):
+        return False
+    examples = {id(splits): (table, splits) for table, splits in zip(job.tables, model.splits(), strict=True)}
+    return any(resort.is_in(table, split) for table, splits in examples.values() for split in splits)
 
 
 def _resorts(model: CostModel) -> list[LastResort]:
@@ -43,12 +60,21 @@ def with_fast_memory_filled(model: CostModel, plan: Plan, may_move: bool) -> Pla
     offloaded = [index for index, each in enumerate(placements) if LastResort.OFFLOADING.is_taken_by(job, each)]
     if not offloaded or LastResort.OFFLOADING not in _resorts(model):
         return plan
-    splits, loads = model.splits(), rank_loads(model, placements)
+    splits, loads, memory = model.splits(), rank_loads(model, placements), job.replica.fast_memory
+    room = model.room(memory)
     for index in sorted(offloaded, key=lambda index: job.tables[index].rows * job.tables[index].dim):
         old, own = placements[index], rank_loads(model, [placements[index]])
-        rest, fast = loads - own, [split for split in splits[index] if not split.kernel.is_offloaded]
-        if found := _best_in_fast_memory(model, placements, old, rest, own.state.sum(), fast, may_move):
-            placements[index], loads = found.placement, rest + rank_loads(model, [found.placement])
+        free = room - (loads.used - own.used)[list(Memory).index(memory)]
+        fast = [split for split in splits[index] if not split.kernel.is_offloaded]
+        stays = any(split.kernel is ComputeKernel.FUSED for split in fast) and bool((own.state <= free).all())
+        others = [s for s in fast if may_move and _may_fit(job, job.tables[index], s, own.state.sum(), free)]
+        if not (stays or others):
+            continue
+        beside = RestOfPlan(model, placements, old.table, rest=(rest := loads - own))
+        in_place = beside.priced_with(replace(old, compute_kernel=ComputeKernel.FUSED)) if stays else None
+        found = [in_place] if in_place and in_place.fits else map(beside.best_for, others)
+        if best := min((e for e in found if e and e.fits), key=lambda each: each.critical_path_ms, default=None):
+            placements[index], loads = best.placement, rest + rank_loads(model, [best.placement])
     if placements == list(plan.placements):
         return plan
     price = check(model, placements)
@@ -56,30 +82,8 @@ def with_fast_memory_filled(model: CostModel, plan: Plan, may_move: bool) -> Pla
     return replace(plan, placements=tuple(placements), price=price, lower_bound_ms=bound)
 
 
-def _best_in_fast_memory(
-    model: CostModel,
-    placements: list[Placement],
-    old: Placement,
-    rest: RankLoads,
-    size: float,
-    splits: list[Split],
-    may_move: bool,
-) -> Alternative | None:
+def _may_fit(job: Job, table: Table, split: Split, size: float, free: Floats) -> bool:
     """`size` is the bytes of the table's weights and state, which rule out most splits before any is priced."""
-    topology, dim = model.job.replica, model.job.table(old.table).dim
-    free = model.room(topology.fast_memory) - rest.used[list(Memory).index(topology.fast_memory)]
-    if not splits or size > free.sum():
-        return None
-
-    def may_fit(split: Split) -> bool:
-        span, pieces = span_of(split.sharding_type, topology), dim // split.width
-        seats = np.floor(free.reshape(-1, span).min(axis=1) * span * pieces / size)
-        return split.row_weights is not None or bool(seats.sum() >= pieces)
-
-    beside = RestOfPlan(model, placements, old.table, rest=rest)
-    found = [beside.priced_with(replace(old, compute_kernel=ComputeKernel.FUSED))]
-    if not any(split.kernel is ComputeKernel.FUSED for split in splits):
-        found = []
-    if may_move and not any(each.fits for each in found):
-        found = list(filter(None, map(beside.best_for, filter(may_fit, splits))))
-    return min((each for each in found if each.fits), key=lambda each: each.critical_path_ms, default=None)
+    span, pieces = span_of(split.sharding_type, job.replica), table.dim // split.width
+    seats = np.floor(free.reshape(-1, span).min(axis=1) * span * pieces / size)
+    return bool(size <= free.sum() and (split.row_weights is not None or seats.sum() >= pieces))

@@ -13,7 +13,7 @@ from optplan.models.inputs.job import table_bags, table_ids
 from optplan.models.inputs.profile import MissCurve, Profile, TableProfile
 from optplan.models.sharding.last_resorts import LastResort
 from optplan.plan import Plan
-from optplan.planning.task import Task
+from optplan.planning.task import Task, pricing_seconds
 from optplan.result.priced_plan import Option
 from optplan.solvers.control.result import Termination
 from optplan.solvers.control.settings import Settings, Solver
@@ -21,12 +21,17 @@ from optplan.solvers.control.settings import Settings, Solver
 _WORTH_A_LINE = 0.02  # of the critical path
 _DISTINCT_SHARE = 0.1  # in Meta's published batches, 8% to 13% of the ids are distinct
 _SHARE, _MOST_WORK = 0.04, 0.4  # of the search goes to column splits, and at most this many seconds or units
+_PRICINGS = 1.5  # of the plan, in time, for the other options
 _SHARDS_PER_WORK = 10**5  # a job of more tables times ranks takes longer than that just to encode
 
 
 def share_for_options(task: Task) -> float:
     """The part of the task's time and work that the search must leave to `with_options`."""
-    return _work_for_column_splits(task) / (task.settings.work_limit or task.settings.time_limit)
+    settings = task.settings
+    pricing = (
+        0.0 if settings.work_limit else min(_PRICINGS * pricing_seconds(task.model.job) / settings.time_limit, 0.2)
+    )
+    return pricing + _work_for_column_splits(task) / (settings.work_limit or settings.time_limit)
 
 
 def with_options(plan: Plan, task: Task) -> Plan:

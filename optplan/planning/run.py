@@ -13,14 +13,11 @@ from optplan.models.encoding.encoding import Encoding, with_plainest_types
 from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
-from optplan.planning.task import Rating
+from optplan.planning.task import Rating, pricing_seconds
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.result import Result
 from optplan.solvers.control.settings import Settings
 from optplan.solvers.solve import solve
-
-_SECONDS_PER_TABLE_AFTER = 1e-4  # to decode and check
-_SECONDS_PER_SHARD_AFTER = 1e-7
 
 
 class Run:
@@ -39,7 +36,7 @@ class Run:
         self.uneven_rows = job.runtime is Runtime.OPTPLAN
         self.work = settings.work_limit or settings.time_limit
         self.started, self.set_aside = time.perf_counter(), 0.0
-        self.checking = len(job.tables) * (_SECONDS_PER_TABLE_AFTER + _SECONDS_PER_SHARD_AFTER * job.replica.world_size)
+        self.checking = pricing_seconds(job)
 
     @property
     def seconds(self) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from optplan.models.costs.cost_model import CostModel
+from optplan.models.inputs.job import Job
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan, Status
 from optplan.planning.layouts import ShardState
@@ -13,6 +14,13 @@ from optplan.solvers.control.settings import Settings
 from optplan.store import Request
 
 Rating = Callable[[Sequence[Placement]], float]
+
+_SECONDS_PER_TABLE, _SECONDS_PER_SHARD = 1e-4, 1e-7
+
+
+def pricing_seconds(job: Job) -> float:
+    """About how long it takes to decode and check a plan, which a time limit must leave room for."""
+    return len(job.tables) * (_SECONDS_PER_TABLE + _SECONDS_PER_SHARD * job.replica.world_size)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Searches again and again, from the incumbent and from the engine's choices."""
 
+from dataclasses import replace
 from itertools import count
 from operator import itemgetter
 
@@ -17,6 +18,7 @@ _LONGEST = 0.25  # of the whole run
 _ROUNDS = ((8, 1, 0.06), (3, 1.5, 0.01), (1, 2, 0.004))  # the entrants, their length and their softest start
 _TOURNAMENT = sum(entrants * length for entrants, length, _ in _ROUNDS)
 _RECENT_HINTS = 20
+_AFRESH = 2  # a search of this many short ones has time to place all pieces anew
 
 
 def first_search(searcher: Searcher) -> None:
@@ -25,7 +27,10 @@ def first_search(searcher: Searcher) -> None:
 
 
 def search_from_hint(searcher: Searcher, hint: Assignment) -> None:
-    searcher.search(hint, Schedule(first=10 ** searcher.random.uniform(-2.7, -1.7)), searcher.short_work)
+    schedule = Schedule(first=10 ** searcher.random.uniform(-2.7, -1.7))
+    objective, found = searcher.search(hint, schedule, searcher.short_work)
+    if objective == np.inf:  # a relaxation fills memory to the brim, and the last overflows are slow to go
+        searcher.search(found, Schedule(first=1e-2), searcher.short_work / 2)
 
 
 def probe(searcher: Searcher, choice: Assignment | None) -> None:
@@ -63,6 +68,8 @@ def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> N
         starts = hints if draw < 0.3 else rivals[1:]
         start = starts[min(random.geometric(0.6), len(starts)) - 1] if starts else start
     work = min(searcher.short_work * _GROWTH ** min(number, 100), _LONGEST * searcher.budget.work, longest)
+    if start and work >= _AFRESH * searcher.short_work and random.random() < 0.3:
+        start = replace(start, starts=np.full_like(start.starts, -1))  # only then do large pieces change hosts
     if start:
         work = work if searcher.budget.timed else min(work, searcher.budget.left())
         searcher.search(start, draw_schedule(searcher.problem, random), work)

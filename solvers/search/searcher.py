@@ -9,9 +9,10 @@ from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.presolve.reductions import Reduced, promising, reduce
 from optplan.solvers.search.annealing import Limits, Schedule, anneal, short_work
 from optplan.solvers.search.pooled import Packing, choose_pooled, enough_work
-from optplan.solvers.search.space import SearchSpace
+from optplan.solvers.search.space import SearchSpace, without_long_pieces
 
 _DETOUR = 1.03  # a search may pass through candidates that are this much too dear for the best plan
+_LONGEST_PIECES = (1.15, 1.3, 1.0)  # times the start's phases, for each search in turn
 
 
 class Searcher:
@@ -27,6 +28,7 @@ class Searcher:
         self.elite: dict[bytes, tuple[float, Assignment]] = {}  # the best result for each set of setups
         self.best_probe = np.inf  # of the shortest searches, which say where a longer one is worth its time
         self._reached: dict[int, float] = {}  # the best result from each choice of candidates that was a start
+        self._searches = 0
         self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
     @property
@@ -55,7 +57,8 @@ class Searcher:
         """Anneals from an assignment, which need not be fully placed. Offers the result, and returns it."""
         if self.done:
             return np.inf, start
-        reduced, space = self.space()
+        reduced, space = without_long_pieces(*self.space(), start, _LONGEST_PIECES[self._searches % 3])
+        self._searches += 1
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
         origin, start = hash(start.choice.tobytes()), reduced.lower(start, space.prices.cheapest)
         found = reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits))

@@ -7,6 +7,7 @@ from optplan.models.problem.moves import Moves, Stays
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.models.step.step_time import pipelined_ms
 from optplan.solvers.presolve.prices import Footprint, price_memory
+from optplan.solvers.presolve.reductions import Reduced
 from optplan.solvers.search import kernel
 from optplan.solvers.search.arrays import (
     COST,
@@ -21,6 +22,7 @@ from optplan.solvers.search.arrays import (
 )
 
 _DRAWS_PER_ITEM = 8
+_MANY_RANKS = 128
 _OVERFLOW_SLOPE = 1e3  # while placing, overflowing by a whole rank's memory outweighs the objective this many times
 
 
@@ -151,6 +153,22 @@ class SearchSpace:
         running = np.cumsum(odds / np.add.reduceat(odds, first[:-1])[kind]) - kind
         running[first[1:] - 1] = 1.0
         return running
+
+
+def without_long_pieces(
+    reduced: Reduced, space: SearchSpace, start: Assignment, slack: float
+) -> tuple[Reduced, SearchSpace]:
+    """On many ranks, it drops the pieces that are over `slack` times as long as the start's phases need to be.
+
+    A soft maximum overlooks the few ranks of one such piece. Others then follow it, and none gains by leaving.
+    """
+    problem, footprint = space.problem, space.footprint
+    if problem.ranks < _MANY_RANKS:
+        return reduced, space
+    lengths = space.expected_loads(reduced.lower(start, space.prices.cheapest).choice) / problem.weight
+    limit = np.append(lengths * slack * (1 + 1e-9), np.full(len(problem.capacity), np.inf))
+    keep = footprint.by_candidate(footprint.peak > limit[footprint.resource]) == 0
+    return (reduced, space) if keep.all() else (fewer := reduced.only(keep), SearchSpace(fewer.problem))
 
 
 def assignment_of(state: State) -> Assignment:

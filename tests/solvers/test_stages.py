@@ -10,6 +10,7 @@ from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import encode
 from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment
+from optplan.planning.last_resorts import offloading_candidates
 from optplan.planning.run import Run
 from optplan.solvers.bounds import placed, pooled
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
@@ -19,6 +20,7 @@ from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.settings import Settings
 from optplan.solvers.engines import processes
+from optplan.solvers.heuristics.bring_back import bring_back
 from optplan.solvers.heuristics.tidy import tidy
 from optplan.solvers.presolve.reductions import candidate_bounds, quick_bound
 from optplan.solvers.search.searcher import Searcher
@@ -164,3 +166,19 @@ def test_whole_column_wise_tables_join_a_table_wise_collective():
     plan = Run(encoded.model, Settings(), None).checked(encoded, assignment)
     assert {placement.sharding_type for placement in plan.placements} == {"table_wise"}
     assert plan.critical_path_ms < encoded.problem.objective(assignment)
+
+
+def test_a_table_that_comes_back_makes_the_others_on_its_rank_give_way():
+    """Only rank 1 has room for `cold`, and it starts with as much work as rank 0."""
+    topology = Topology(2, hbm=("0.4 GiB", "2 GiB"), reserved_fraction=0)
+    tables = [Table("cold", 2_000_000, 128), *(Table(f"t{index}", 1000, 128) for index in range(5))]
+    whole = {"*": Constraints(sharding_types=["table_wise"], exchanges="outputs")}
+    encoded = encode(cost_model_of(Job(topology, tables, constraints=whole)))
+    problem, offloads = encoded.problem, offloading_candidates(encoded)
+    choice = problem.first_candidate[problem.item_kind].copy()
+    choice[0] = np.flatnonzero(offloads)[0]
+    start = Assignment(choice, np.array([0, 0, 0, 1, 1, 1]))
+    found = bring_back(problem, start, offloads, Budget(0.5, np.inf))
+    assert not offloads[found.choice].any() and found.starts[0] == 1
+    assert np.bincount(found.starts).tolist() == [3, 3]
+    assert problem.objective(found) < problem.objective(start)

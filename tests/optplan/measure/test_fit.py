@@ -11,8 +11,8 @@ from optplan.measure.calibration.probe_jobs import random_job
 from optplan.measure.calibration.probes import FEWEST_PROBES, probe_plans
 from optplan.measure.calibration.report import Report, relative_errors
 from optplan.measure.timing import Timing
-from optplan.models.costs.pricing import price
 from optplan.models.costs.calibrated_model import CalibratedModel
+from optplan.models.costs.pricing import price
 from optplan.models.sharding.legality import check_legal
 from tests.models.calibrations import calibrated, only, random_calibration
 

@@ -219,8 +219,8 @@ def test_a_second_thread_may_not_send_on_the_default_stream():
 
 
 def test_a_data_parallel_table_of_64_mib_is_updated_in_two_steps():
-    plan = plan_of(1, [Table("t", 2**18, 64)], "data_parallel", optimizer="rowwise_adagrad")
-    with pretend_device(), patch.object(updates, "_adagrad_in_place") as updated:
+    plan = plan_of(1, [Table("t", 2**18, 64)], "data_parallel", optimizer="adam")
+    with pretend_device(), patch.object(updates, "_updated", side_effect=lambda rows, *_: rows.values) as updated:
         embeddings = ShardedEmbeddings(plan, 0.01, weights={"t": torch.zeros(1, 1).expand(2**18, 64)})
         embeddings(Batch.from_bags({"t": [[1]]}))["t"].sum().backward()
     assert updated.call_count == 2
