@@ -29,6 +29,7 @@ Factors = Mapping[str, Tensor | float]
 """The tables whose kept gradients still count, each with what it is to be multiplied by."""
 
 _COMPUTE, _REPLICA_SYNC = PhaseKey(Stage.BACKWARD_COMPUTE), PhaseKey(Stage.REPLICA_SYNC)
+_SORTING_BYTES = 24  # that a kernel takes for each id
 
 
 class _Sum(NamedTuple):
@@ -152,6 +153,7 @@ class KeptGradients:
 
         def run_kernels() -> None:
             for gradients, own in updates:
+                runner.buffers.make_room(_SORTING_BYTES * len(gradients.bags.ids))
                 gradients.lookup.update(gradients.bags, gradients.values, own)
 
         with runner.guard():
