@@ -1,4 +1,4 @@
-"""Times our plan and TorchRec's, each on both runtimes, where the network is the limit and ids are uniform.
+"""Times TorchRec's plan and ours on each runtime, where the network is the limit and ids are uniform.
 
     sudo python benchmarks/network_plans.py hugectr-7 nvidia-small mlperf-dlrm
     sudo python benchmarks/network_plans.py criteo-1tb --hosts 4 --ranks-per-host 2
@@ -10,7 +10,7 @@ forward and backward, under SGD. The sides take turns on the same batches, none 
 import argparse
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from functools import partial
 
 from network_turns import parser_for, run, step_of, take_turns, timed_cells, topology_for
 
@@ -20,6 +20,7 @@ from optplan.measure.workload import fresh_batches
 from optplan.models.common.enums import Device
 from optplan.torchrec import stock_plan
 
+RUNTIMES = ("TorchRec", "optplan")
 MOST_VALUES = 2**22  # of a table, so that all sides fit in memory
 
 
@@ -29,16 +30,24 @@ def make_plans(args: argparse.Namespace) -> Iterator[dict[str, Plan]]:
         job, ranks = examples.load(name), topology.world_size
         scale = args.batch_size * ranks / (job.batch_size * job.topology.world_size)
         tables = [replace(t, rows=max(min(int(t.rows * scale), MOST_VALUES // t.dim), ranks**2)) for t in job.tables]
-        ours = optimize(topology, tables, batch_size=args.batch_size, optimizer="sgd")
-        yield {f"{name}, TorchRec's": stock_plan(ours.job, 15), f"{name}, optplan's": ours}
+        plan_for = partial(optimize, topology, tables, batch_size=args.batch_size, optimizer="sgd", time_limit=5)
+        ours = {runtime: plan_for(runtime=runtime.lower()) for runtime in RUNTIMES}
+        stock = stock_plan(ours["TorchRec"].job, 15)
+        ported = Plan.from_placements(topology, tables, stock.placements, batch_size=args.batch_size, optimizer="sgd")
+        theirs = dict(zip(RUNTIMES, (stock, ported), strict=True))
+        yield {
+            f"{name}, {planner}'s | {runtime}": plans[runtime]
+            for runtime in RUNTIMES
+            for planner, plans in zip(RUNTIMES, (theirs, ours), strict=True)
+        }
 
 
 def measure(args: argparse.Namespace, plans: dict[str, Plan]) -> Iterator[str]:
-    sides, job = list(product(["TorchRec", "optplan"], plans)), on_device(next(iter(plans.values())).job, Device.CPU)
-    steps = [step_of(plans[name], fresh_batches(job), args.rounds, runtime == "TorchRec") for runtime, name in sides]
-    modelled = [plans[name] if runtime == "optplan" else None for runtime, name in sides]
-    for (runtime, name), cells in zip(sides, timed_cells(modelled, *take_turns(steps, args.rounds)), strict=True):
-        yield f"| {name} | {runtime} {cells}"
+    job = on_device(next(iter(plans.values())).job, Device.CPU)
+    steps = [step_of(plan, fresh_batches(job), args.rounds, plan.job.runtime == "torchrec") for plan in plans.values()]
+    modelled = [plan if plan.job.runtime == "optplan" else None for plan in plans.values()]
+    for name, cells in zip(plans, timed_cells(modelled, *take_turns(steps, args.rounds)), strict=True):
+        yield f"| {name} {cells}"
 
 
 if __name__ == "__main__":
