@@ -81,6 +81,7 @@ nav:
       - files.md
       - reference/formats.md
       - reference/costs.md
+      - reference/step.md
       - reference/compatibility.md
       - reference/glossary.md
       - changelog.md

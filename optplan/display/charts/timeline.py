@@ -32,6 +32,8 @@ _COLOURS: dict[str, str] = {
     Stage.INPUT_DIST: "#b8a27a",
     Stage.PREFETCH: "#8c5a3c",
     Stage.FORWARD_COMPUTE: "#8793a6",
+    Stage.FORWARD_COMMS: "#7fcdbb",
+    Stage.BACKWARD_COMMS: "#1b7f79",
     Stage.BACKWARD_COMPUTE: "#46536a",
     _OTHER: MUTED,
     **{f"{kind} comms": colour for kind, colour in TYPE_COLOURS.items()},
