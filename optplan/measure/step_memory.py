@@ -71,24 +71,31 @@ def step_peak(plan: Plan, is_full: bool = True) -> int:
     job, rank = plan.job, dist.get_rank() if dist.is_initialized() else 0
     seeds = range(rank * _STEPS, (rank + 1) * _STEPS)
     batches = [random_batch(job.tables, job.batch_size, seed=seed, profile=job.profile) for seed in seeds]
-    with closing(ShardedEmbeddings(plan, None if is_full else 0.01)) as embeddings:
-        kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adagrad
-        optimizers = [kind(embeddings.parameters(), lr=0.01)] if is_full else []
 
-        def train(some: Sequence[Batch]) -> None:
-            for batch, following in zip(some, [*some[1:], None], strict=True):
-                outputs = list(embeddings(batch).values())
-                if is_full and following is not None:
-                    embeddings.prefetch(following)
-                torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
-                for optimizer in optimizers:
-                    optimizer.step()
-                    optimizer.zero_grad()
-                if not is_full:
-                    del outputs
+    def growth(some: Sequence[Batch]) -> int:
+        with closing(ShardedEmbeddings(plan, None if is_full else 0.01)) as embeddings:
+            kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adagrad
+            optimizers = [kind(embeddings.parameters(), lr=0.01)] if is_full else []
+            return peak_growth(lambda: _train(embeddings, optimizers, some))
 
-        train([random_batch(job.tables, 8, seed=seed) for seed in range(2)])  # loads the compiled loops
-        return peak_growth(lambda: train(batches))
+    # This loads the compiled loops. It has tables of its own, or the buffers that it leaves would go uncounted.
+    growth([random_batch(job.tables, 8, seed=seed) for seed in range(2)])
+    return growth(batches)
+
+
+def _train(
+    embeddings: ShardedEmbeddings, optimizers: Sequence[torch.optim.Optimizer], batches: Sequence[Batch]
+) -> None:
+    for batch, following in zip(batches, [*batches[1:], None], strict=True):
+        outputs = list(embeddings(batch).values())
+        if optimizers and following is not None:
+            embeddings.prefetch(following)
+        torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if not optimizers:
+            del outputs
 
 
 def buffer_ratios(plan: Plan, peaks: Sequence[int]) -> tuple[list[float], float]:

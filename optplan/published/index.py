@@ -89,7 +89,8 @@ class Index:
 
 def as_published(table: Table, dtype: DataType) -> Table:
     """The table in this type, without what only a planner needs."""
-    return Table(**dict(_fields_of(table), dtype=dtype))
+    fields: dict[str, Any] = {**_fields_of(table), "dtype": dtype}
+    return Table(**fields)
 
 
 def encode(index: Index) -> bytes:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.problem.problem import Problem
 from optplan.models.problem.shortfall import stacking
 
@@ -55,7 +55,7 @@ class Footprint:
         is_odd = np.bincount(resource, abs(multiple - multiple.round()) > 1e-9 * multiple, len(least)) > 0
         return np.where(is_odd | (least == np.inf), 0.0, least)
 
-    def by_candidate(self, values: Floats) -> Floats:
+    def by_candidate(self, values: Floats | Flags) -> Floats:
         return np.bincount(self.candidate, values, len(self.problem.candidates.kind)).astype(np.float64)
 
     @cached_property

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,15 +22,18 @@ def all_reduce(tensor: Tensor, ranks: Ranks, ranks_per_pod: int, buffers: Buffer
     pod, across = range(first, first + ranks_per_pod), range(ranks.rank - first, ranks.size, ranks_per_pod)
     levels = [peers for peers in (pod, across) if len(peers) > 1]
     if tensor.is_cpu and (len(levels) == 2 or (ranks.size == 2 and len(tensor) <= _LARGEST_SWAP)):
-        yield from _sum_among(levels, tensor, ranks, buffers)
+        yield from _sum_among(levels, tensor, ranks, buffers.take([len(tensor) + ranks.size]))
     elif levels:
         work = dist.all_reduce(tensor, group=ranks.group, async_op=True)
         yield
         finish(work, tensor)
 
 
-def _sum_among(levels: Sequence[range], tensor: Tensor, ranks: Ranks, buffers: Buffers) -> Task:
-    """Each peer of the first level sums a slice, has it summed over the other levels, and gives it to the others."""
+def _sum_among(levels: Sequence[range], tensor: Tensor, ranks: Ranks, scratch: Tensor) -> Task:
+    """Each peer of the first level sums a slice, has it summed over the other levels, and gives it to the others.
+
+    All levels receive into `scratch`, which is longer than the tensor by a value for each rank.
+    """
     peers, *others = levels
 
     def exchange(incoming: Tensor, outgoing: Tensor, received: Ints, sent: Ints) -> Task:
@@ -40,15 +44,15 @@ def _sum_among(levels: Sequence[range], tensor: Tensor, ranks: Ranks, buffers: B
         finish(work, incoming)
 
     if len(peers) == 2 and not others:  # one swap moves as many bytes, in half the rounds
-        theirs, whole = buffers.take(tensor.shape), len(tensor) * (np.array(peers) != ranks.rank)
+        theirs, whole = scratch[: len(tensor)], len(tensor) * (np.array(peers) != ranks.rank)
         yield from exchange(theirs, tensor, whole, whole)
         tensor.add_(theirs)
         return
     slices = np.diff(np.arange(len(peers) + 1) * len(tensor) // len(peers))
-    own = np.full(len(peers), slices[peers.index(ranks.rank)])
-    copies = buffers.take([len(peers), int(own[0])])
+    total = tensor.split_with_sizes(slices.tolist())[peers.index(ranks.rank)]
+    own, copies = np.full(len(peers), len(total)), scratch[: len(peers) * len(total)].view(len(peers), len(total))
     yield from exchange(copies, tensor, own, slices)
-    total = copies.sum(0)
+    torch.sum(copies, 0, out=total)
     if others:
-        yield from _sum_among(others, total, ranks, buffers)
+        yield from _sum_among(others, total, ranks, scratch)
     yield from exchange(tensor, copies.copy_(total), slices, own)

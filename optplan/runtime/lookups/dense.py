@@ -14,7 +14,6 @@ from torch import Tensor
 from optplan.models.common.enums import DataType, Optimizer
 from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
 from optplan.models.inputs.table import Table
-from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.tensors import starts_of
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, padded, row_chunks
 from optplan.runtime.lookups.fused import FusedLookup
@@ -55,7 +54,6 @@ class DenseLookup(TbeLookup):
         )
         self._weights = self.tbe.weights.data.zero_().to(TORCH_TYPES[shards[0].table.dtype])
         del self.tbe.weights
-        self._buffers = Buffers(context.device)
         heights, widths = np.array(self.shapes).T
         starts = starts_of(heights * widths)
         self._features = np.column_stack([starts[:-1], starts[1:], widths])[self.feature_table_map]
@@ -74,14 +72,24 @@ class DenseLookup(TbeLookup):
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
         return self._look_up(self.kernel_input(bags), self._weights.float())
 
-    def blocks(self, bags: Bags, gradient: Tensor, marks_rows: bool) -> Iterator[Block]:
-        """There is one block. With `marks_rows`, it ends in a value for each row, which is 1 if that was looked up."""
-        values = self._whole_gradient(self.kernel_input(bags), gradient)
-        if marks_rows:
-            values = torch.cat(
-                [values, values.new_zeros(self.first_rows[-1]).index_fill_(0, self.stacked_ids(bags), 1)]
-            )
-        yield Block(values, [shard.rows * shard.padded_width for shard in self.shards], partial(self._apply, values))
+    def block_size(self, marks_rows: bool) -> int:
+        """With `marks_rows`, the block ends in a value for each row, which is 1 if that was looked up."""
+        return len(self._weights) + (int(self.first_rows[-1]) if marks_rows else 0)
+
+    def block(self, bags: Bags, gradient: Tensor, values: Tensor) -> Block:
+        """Writes the gradient of all rows into `values`, which has a `block_size`."""
+        ready, totals, marks = self.kernel_input(bags), values[: len(self._weights)], values[len(self._weights) :]
+        if gradient.is_cpu:
+            ids, offsets = ready.ids.numpy(), ready.offsets.numpy()
+            weights = NO_WEIGHTS if ready.weights is None else ready.weights.numpy()
+            table_gradients(totals.numpy(), self._features, ids, offsets, weights, gradient.numpy())
+        else:
+            with torch.enable_grad():
+                leaf = self._weights.data.float().requires_grad_()
+                totals.copy_(torch.autograd.grad(self._look_up(ready, leaf), leaf, gradient)[0])
+        if len(marks):
+            marks.zero_().index_fill_(0, self.stacked_ids(bags), 1)
+        return Block(values, [shard.rows * shard.padded_width for shard in self.shards], partial(self._apply, values))
 
     def _look_up(self, ready: Bags, weights: Tensor) -> Tensor:
         """The kernel's output and gradient have the type of the weights, so it gets an FP32 copy of FP16 ones."""
@@ -89,16 +97,6 @@ class DenseLookup(TbeLookup):
         output = self.call_tbe(ready)
         del self.tbe.weights
         return output
-
-    def _whole_gradient(self, ready: Bags, gradient: Tensor) -> Tensor:
-        if gradient.is_cpu:
-            totals, ids, offsets = self._buffers.take(self._weights.shape), ready.ids.numpy(), ready.offsets.numpy()
-            weights = NO_WEIGHTS if ready.weights is None else ready.weights.numpy()
-            table_gradients(totals.numpy(), self._features, ids, offsets, weights, gradient.numpy())
-            return totals
-        with torch.enable_grad():
-            leaf = self._weights.data.float().requires_grad_()
-            return torch.autograd.grad(self._look_up(ready, leaf), leaf, gradient)[0]
 
     def _apply(self, values: Tensor, settings: OptimizerSettings) -> None:
         start, marks = 0, values[len(self._weights) :]

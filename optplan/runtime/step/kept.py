@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.step.phases import PhaseKey, Stage
 from optplan.runtime.comm.all_reduce import all_reduce
+from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.comm.timer import Task
 from optplan.runtime.lookups.base import Lookup, row_chunks
@@ -39,9 +40,25 @@ class _Sum(NamedTuple):
     marks_rows: bool
     use: Callable[[Block], None]
 
-    def blocks(self) -> Iterator[Block]:
-        lookup = cast(DenseLookup | LargeDenseLookup, self.gradients.lookup)
-        return lookup.blocks(self.gradients.bags, self.gradients.values, self.marks_rows)
+
+class _SmallSums(NamedTuple):
+    """The whole gradients of the tables that have room for them, end to end, so that one call sums them all."""
+
+    values: Tensor
+    uses: list[Callable[[], None]]
+
+    @classmethod
+    def of(cls, sums: Sequence[_Sum], buffers: Buffers) -> "_SmallSums":
+        small = [(each, lookup) for each in sums if isinstance(lookup := each.gradients.lookup, DenseLookup)]
+        sizes = [lookup.block_size(each.marks_rows) for each, lookup in small]
+        values, uses = buffers.take([sum(sizes)]), []
+        for (each, lookup), part in zip(small, values.split_with_sizes(sizes), strict=True):
+            uses.append(partial(each.use, lookup.block(each.gradients.bags, each.gradients.values, part)))
+        return cls(values, uses)
+
+    def use(self) -> None:
+        for use in self.uses:
+            use()
 
 
 class KeptGradients:
@@ -176,13 +193,12 @@ class KeptGradients:
             yield
 
         with scheduler.phase(_COMPUTE):
-            small = {phase: _small_blocks(each) for phase, each in sums.items()}
-        exchanges = [(phase, self._all_reduce(small[phase], each)) for phase, each in sums.items()]
+            small = {phase: _SmallSums.of(each, self._runner.buffers) for phase, each in sums.items()}
+        exchanges = [(phase, self._all_reduce(small[phase].values, each)) for phase, each in sums.items()]
         scheduler.run([*exchanges, (_COMPUTE, overlapping())])
         with scheduler.phase(_COMPUTE):
-            for blocks in small.values():
-                for block, use in blocks:
-                    use(block)
+            for summed in small.values():
+                summed.use()
 
     def _use_gathered(self, phase: PhaseKey, sums: Sequence[_Sum]) -> bool:
         """Returns whether it could make these sums from all ranks' batches."""
@@ -193,25 +209,21 @@ class KeptGradients:
             if (batches := gather_batches(own, runner.ranks)) is None:
                 return False
         with runner.scheduler.phase(_COMPUTE):
-            for block, use in _small_blocks([s._replace(gradients=g) for s, g in zip(sums, batches, strict=True)]):
-                use(block)
+            whole = [each._replace(gradients=batch) for each, batch in zip(sums, batches, strict=True)]
+            _SmallSums.of(whole, runner.buffers).use()
         return True
 
-    def _all_reduce(self, small: Sequence[tuple[Block, object]], sums: Sequence[_Sum]) -> Task:
-        """Sums the small blocks in one call. Each block of a large table is also used, before the next is made."""
-        runner, parts = self._runner, [block.values for block, _ in small]
+    def _all_reduce(self, small: Tensor, sums: Sequence[_Sum]) -> Task:
+        """Each block of a large table is also used, before the next is made."""
+        runner = self._runner
         over = runner.ranks, runner.routing.plan.job.replica.ranks_per_pod, runner.buffers
-        if len(parts) == 1:
-            yield from all_reduce(parts[0], *over)
-        elif parts and runner.ranks.size > 1:
-            sizes = [len(part) for part in parts]
-            joined = torch.cat(parts, out=runner.buffers.take([sum(sizes)]))
-            yield from all_reduce(joined, *over)
-            torch._foreach_copy_(parts, joined.split_with_sizes(sizes))
-        for each in sums:
-            for block in each.blocks() if isinstance(each.gradients.lookup, LargeDenseLookup) else ():
-                yield from all_reduce(block.values, *over)
-                each.use(block)
+        if len(small):
+            yield from all_reduce(small, *over)
+        for gradients, marks_rows, use in sums:
+            if isinstance(gradients.lookup, LargeDenseLookup):
+                for block in gradients.lookup.blocks(gradients.bags, gradients.values, marks_rows):
+                    yield from all_reduce(block.values, *over)
+                    use(block)
 
     def _by_settings(
         self, settings: Mapping[str, OptimizerSettings]
@@ -236,10 +248,6 @@ def _only(
     for kind, gradients in batch.items():
         if any(chosen := [shard.table.name in tables for shard in gradients.lookup.shards]):
             yield kind, gradients.of_shards(chosen)
-
-
-def _small_blocks(sums: Sequence[_Sum]) -> list[tuple[Block, Callable[[Block], None]]]:
-    return [(next(each.blocks()), each.use) for each in sums if isinstance(each.gradients.lookup, DenseLookup)]
 
 
 def _apply_block(settings: OptimizerSettings, block: Block) -> None:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from optplan import Constraints, Table, Topology, optimize
 from optplan.measure.step_memory import buffer_ratios, random_plan, step_peak
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
@@ -14,3 +15,12 @@ def test_the_peak_is_at_most_the_estimate_and_not_far_below(on_fresh_ranks, seed
     plan = random_plan(seed, world_size=2, mebibytes=64)
     ratios, of_fullest = buffer_ratios(plan, on_fresh_ranks(2, step_peak, plan))
     assert max(ratios) <= 1 and of_fullest >= 2 / 3
+
+
+def test_the_gradients_of_large_replicated_tables_are_within_the_estimate(on_fresh_ranks):
+    tables = [Table(module, 100_000, 128, module=module) for module in "ab"]
+    replicated = {"*": Constraints(sharding_types="data_parallel")}
+    hosts = Topology(2, local_world_size=1, device="cpu")
+    plan = optimize(hosts, tables, optimizer="adam", constraints=replicated, solver="greedy")
+    ratios, _ = buffer_ratios(plan, on_fresh_ranks(2, step_peak, plan, False))
+    assert max(ratios) <= 1
