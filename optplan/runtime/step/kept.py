@@ -45,7 +45,7 @@ class _SmallSums(NamedTuple):
     """The whole gradients of the tables that have room for them, end to end, so that one call sums them all."""
 
     values: Tensor
-    uses: list[Callable[[], None]]
+    uses: Sequence[Callable[[], None]]
 
     @classmethod
     def of(cls, sums: Sequence[_Sum], buffers: Buffers) -> "_SmallSums":
