@@ -3,6 +3,11 @@ import sys
 import pytest
 
 
+def pytest_collection_finish():
+    if workers := sys.modules.get("optplan.runtime.workers"):
+        workers._PRELOADED.append("tests.optplan.preloaded")
+
+
 @pytest.fixture(autouse=True)
 def no_figure_left_open():
     yield

@@ -69,19 +69,19 @@ def test_replans_match_brute_force(seed):
     times, moves, _ = every_plan(job, moved)
     if not len(times):
         with pytest.raises(Infeasible):
-            optimize(job, previous=previous, work_limit=1)
+            optimize(job, previous=previous, work_limit=0.4)
         return
-    plan = optimize(job, previous=previous, work_limit=1)
+    plan = optimize(job, previous=previous, work_limit=0.4)
     assert plan.critical_path_ms <= 1.02 * times.min()
     assert diff(previous, plan).moved_bytes <= moves[times <= 1.0199 * times.min()].min()
 
     budget = int(np.quantile(moves, 0.1))
-    plan = optimize(job, previous=previous, max_moved=budget, work_limit=1)
+    plan = optimize(job, previous=previous, max_moved=budget, work_limit=0.4)
     assert diff(previous, plan).moved_bytes <= budget
     assert plan.critical_path_ms == pytest.approx(times[moves <= budget].min(), rel=1e-4)
     if moves.min() > 0:
         with pytest.raises((Infeasible, NoPlanFound), match="max_moved"):
-            optimize(job, previous=previous, max_moved=int(moves.min()) - 1, work_limit=1)
+            optimize(job, previous=previous, max_moved=int(moves.min()) - 1, work_limit=0.4)
 
 
 def many_tables(count, seed):
@@ -116,7 +116,7 @@ def test_unchanged_inputs_change_nothing():
 
 def test_losing_ranks_must_move_their_tables():
     tables = [Table(f"t{index}", 1000, 32) for index in range(4)]
-    options = {"constraints": {"*": Constraints(sharding_types=["table_wise"])}, "optimizer": "sgd"}
+    options = {"constraints": {"*": Constraints(sharding_types=["table_wise"])}, "optimizer": "sgd", "work_limit": 0.3}
     previous = optimize(Topology(4), tables, **options)
     plan = optimize(Topology(2), tables, previous=previous, **options)
     assert diff(previous, plan).moved_bytes == 2 * 1000 * 32 * 4

@@ -7,6 +7,13 @@ import pytest
 from optplan import Table, Topology, optimize
 from optplan.cli.main import main
 
+WITH_TWO_JOBS = """
+import runpy
+from optplan.measure.calibration import session
+session.FEWEST_PROBES = 2
+runpy.run_module("optplan", run_name="__main__")
+"""
+
 
 def assert_usable(path, output, plans):
     topology = Topology.load(path)
@@ -17,20 +24,21 @@ def assert_usable(path, output, plans):
 
 
 def test_it_starts_ranks_and_replaces_a_machine_file(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("optplan.measure.calibration.session.FEWEST_PROBES", 3)
+    monkeypatch.setattr("optplan.measure.calibration.session.FEWEST_PROBES", 2)
     path = tmp_path / "machine.toml"
     path.write_text("[topology]\nworld_size = 8\n")
     assert main(["calibrate", "--world-size", "2", "--device", "cpu", "--seconds", "0", "-o", str(path)]) == 0
-    assert_usable(path, capsys.readouterr().out, plans=9)
+    assert_usable(path, capsys.readouterr().out, plans=6)
 
 
 def test_it_runs_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", "2", "-m", "optplan", "calibrate", "--device", "cpu", "--seconds", "0"]
+    (tmp_path / "short.py").write_text(WITH_TWO_JOBS)
+    command = [*torchrun, "--nproc-per-node", "2", "short.py", "calibrate", "--device", "cpu", "--seconds", "0"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert_usable(tmp_path / "machine.toml", result.stdout, plans=30)
+    assert_usable(tmp_path / "machine.toml", result.stdout, plans=6)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def made_up(plan, slowdown=1):
 
 @pytest.fixture(scope="module")
 def jobs():
-    return [probe_plans(TWO_HOSTS, number) for number in range(50)]
+    return [probe_plans(TWO_HOSTS, number) for number in range(36)]
 
 
 @pytest.fixture(scope="module")

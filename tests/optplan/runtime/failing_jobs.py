@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import torch._dynamo  # once, and not in each fork
 import torch.distributed as dist
+from numba.core.registry import cpu_target
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
@@ -103,6 +104,7 @@ def run_rank(job, rank, folder):
 
 def main(folder):
     endings = {}
+    cpu_target.target_context.refresh()  # or each rank would spend a second on it
     for job in JOBS:
         children = []
         for rank in range(2):

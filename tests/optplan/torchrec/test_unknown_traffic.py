@@ -55,7 +55,7 @@ def test_a_job_that_gives_only_its_multi_hot_tables_still_gains():
     multi_hot = {name: given for name, given in truth["constraints"].items() if given.pooling_factors != [1]}
 
     assert worst_ratio(model, truth, multi_hot) <= 1.05
-    assert worst_ratio(model, truth, multi_hot, search={}) < 0.95
+    assert worst_ratio(model, truth, multi_hot, search={"work_limit": 1}) < 0.95
 
 
 def test_a_job_that_hides_its_busiest_tables_is_no_slower():

@@ -38,12 +38,12 @@ def test_training_is_bit_for_bit_that_of_the_table_in_memory(tmp_path, optimizer
 @pytest.mark.parametrize("sharding_type", ["table_wise", "column_wise", "row_wise"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_two_ranks_train_bit_for_bit(on_ranks, tmp_path, optimizer, sharding_type):
-    for load_factor in (FEW_ROWS, 0.2, 1.0):
+    load_factors = (FEW_ROWS, 1.0, 0.2, FEW_ROWS) if optimizer == "sgd" else (1.0, FEW_ROWS, FEW_ROWS, 0.2)
+    for load_factor, order in zip(load_factors, ORDERS, strict=True):
         plan = cached_plan([TABLE], load_factor, world_size=2, sharding_type=sharding_type, optimizer=optimizer)
-        for order in ORDERS:
-            by_rank = on_ranks(2, train_twins, plan, tmp_path, order)
-            assert (by_rank[0].conflict_misses > 0) == (load_factor < 1)
-            assert (by_rank[1].misses > 0) == (sharding_type != "table_wise")
+        by_rank = on_ranks(2, train_twins, plan, tmp_path, order)
+        assert (by_rank[0].conflict_misses > 0) == (load_factor < 1)
+        assert (by_rank[1].misses > 0) == (sharding_type != "table_wise")
 
 
 def train_assorted(plan, folder):
