@@ -36,7 +36,7 @@ def progress_line(
 @contextmanager
 def live_progress() -> Iterator[Callable[[str, Progress], None]]:
     """Yields a function that shows the progress of the named solver."""
-    with progress_line("Starting; the first run compiles the search, which takes about 30 s") as update:
+    with progress_line("Starting; the first run compiles the search, which takes about a minute") as update:
         yield lambda solver, progress: update(description=_describe(solver, progress))
 
 

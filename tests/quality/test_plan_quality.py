@@ -4,15 +4,14 @@ import json
 
 import pytest
 
-from tests.quality.update import JOBS, PATH, SOLVERS, solve
+from tests.quality.update import CASES, PATH, solve
 
 KNOWN = json.loads(PATH.read_text())
 # Another processor or engine release rounds differently, and the search then takes another path.
 PLAN_SLACK, BOUND_SLACK = 0.01, 0.02
 
 
-@pytest.mark.parametrize(("cost_model", "solver"), [(model, each) for model in SOLVERS for each in SOLVERS[model]])
-@pytest.mark.parametrize("example", JOBS)
+@pytest.mark.parametrize(("example", "cost_model", "solver"), [(*case, each) for case in CASES for each in CASES[case]])
 def test_plans_and_bounds_are_as_good_as_recorded(example, cost_model, solver):
     known = KNOWN[cost_model][example]
     plan, best, recorded = solve(example, cost_model, solver), known["best_ms"], known[solver]

@@ -11,7 +11,6 @@ from optplan.planning.comparison import ALL_SOLVERS
 from tests.solvers.tiny import sorted_by_frequency
 
 PATH = Path(__file__).with_name("best_known.json")
-SOLVERS = {"hardware": ALL_SOLVERS, "torchrec": ("greedy", "auto")}
 WORK_LIMIT = 1
 
 
@@ -29,6 +28,10 @@ def skewed_job():
 
 
 JOBS = {name: partial(examples.load, name) for name in examples.NAMES} | {"tight": tight_job, "skewed": skewed_job}
+# `lp` and `cpsat` share the search of `auto`, so they and the other cost model get only these.
+VARIED = ("mlperf-dlrm", "hugectr-180", "tight", "skewed")
+CASES = {(name, "hardware"): ALL_SOLVERS if name in VARIED else ("greedy", "auto") for name in JOBS}
+CASES |= {(name, "torchrec"): ("greedy", "auto") for name in VARIED}
 
 
 def solve(example, cost_model, solver):
@@ -37,17 +40,14 @@ def solve(example, cost_model, solver):
 
 def main():
     known = json.loads(PATH.read_text())
-    for cost_model, solvers in SOLVERS.items():
-        for example in JOBS:
-            plans = {solver: solve(example, cost_model, solver) for solver in solvers}
-            longer = optimize(JOBS[example](), cost_model=cost_model, work_limit=3)
-            earlier = known.setdefault(cost_model, {}).get(example, {}).get("best_ms", float("inf"))
-            known[cost_model][example] = {
-                "best_ms": min(earlier, *(plan.critical_path_ms for plan in (*plans.values(), longer))),
-                **{
-                    name: {"ms": plan.critical_path_ms, "bound_ms": plan.lower_bound_ms} for name, plan in plans.items()
-                },
-            }
+    for (example, cost_model), solvers in CASES.items():
+        plans = {solver: solve(example, cost_model, solver) for solver in solvers}
+        longer = optimize(JOBS[example](), cost_model=cost_model, work_limit=3)
+        earlier = known.setdefault(cost_model, {}).get(example, {}).get("best_ms", float("inf"))
+        known[cost_model][example] = {
+            "best_ms": min(earlier, *(plan.critical_path_ms for plan in (*plans.values(), longer))),
+            **{name: {"ms": plan.critical_path_ms, "bound_ms": plan.lower_bound_ms} for name, plan in plans.items()},
+        }
     PATH.write_text(json.dumps(known, indent=1) + "\n")
 
 
