@@ -7,6 +7,8 @@ count. Their gradient is made beforehand, and does not. Four ranks or more are t
 """
 
 import argparse
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -73,17 +75,19 @@ def make_plan(case: Case, world_size: int, mebibytes: float) -> Plan:
 
 def measure(plan: Plan, is_concatenated: bool) -> float:
     tables = plan.job.tables
-    embeddings = ShardedEmbeddings(plan, 0.01, concatenate={"all": list(plan)} if is_concatenated else None)
+    build = partial(ShardedEmbeddings, plan, 0.01, concatenate={"all": list(plan)} if is_concatenated else None)
     batches = [random_batch(tables, plan.job.batch_size, seed=3 * dist.get_rank() + step) for step in range(3)]
     size = round(sum(plan.job.batch_size * t.dim * (t.pooling_factors[0] if t.is_sequence else 1) for t in tables))
     gradient = torch.randn(size)
 
-    def step(batch: Batch) -> None:
+    def step(embeddings: ShardedEmbeddings, batch: Batch) -> None:
         outputs = list(embeddings(batch).values())
         torch.autograd.backward(outputs, [gradient[: output.numel()].view(output.shape) for output in outputs])
 
-    step(random_batch(tables, 8))  # loads the compiled loops
-    return peak_growth(lambda: [step(batch) for batch in batches]) / (4 * size)
+    with closing(build()) as others:  # the buffers that this leaves must not serve the measured steps
+        step(others, random_batch(tables, 8))  # loads the compiled loops
+    with closing(build()) as embeddings:
+        return peak_growth(lambda: [step(embeddings, batch) for batch in batches]) / (4 * size)
 
 
 def main() -> None:

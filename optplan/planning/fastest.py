@@ -1,5 +1,6 @@
 """Finds a job's fastest plan. Where the candidates hold none, it fits row shards to the room that is left."""
 
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from optplan.planning.run import Run
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.faults import survived
 from optplan.solvers.control.result import Result, Termination
-from optplan.solvers.control.settings import Solver
+from optplan.solvers.control.settings import Progress, Solver
 from optplan.solvers.fill import fill
 from optplan.solvers.heuristics.bring_back import bring_back
 from optplan.solvers.heuristics.pour import is_worth_pouring, pour
@@ -89,8 +90,11 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
 def _brought_back(encoded: Encoding, result: Result, budget: Budget) -> Result:
     assert result.assignment is not None
     with suppress(KeyboardInterrupt), survived("bringing tables back"):
+        started = time.perf_counter()
         found = bring_back(encoded.problem, result.assignment, offloading_candidates(encoded), budget)
-        return replace(result, assignment=found, objective=encoded.problem.objective(found))
+        objective, seconds = encoded.problem.objective(found), result.seconds + time.perf_counter() - started
+        history = (*result.history, Progress(seconds, objective, result.bound))
+        return replace(result, assignment=found, objective=objective, seconds=seconds, history=history)
     return result
 
 
