@@ -21,7 +21,7 @@ _HELD_ID, _SPLIT_ID, _HELD_ROW_ID = 16, 8, 32  # the last two come on top for a 
 _DENSE_COPIES = 2  # the gradient, and what the all-reduce receives
 _COMMON_COPIES = 3  # of its outputs every rank has room for: themselves, their gradient, and what arrives or leaves
 _MARGIN = 1.03  # batches vary around their mean
-_IDLE_BYTES = 80 * 2**20  # on a CPU, malloc and the runtime keep up to this much that was freed
+_IDLE_BYTES = 48 * 2**20  # on a CPU, malloc and the runtime keep up to this much that was freed
 
 
 def common_bytes(job: Job, tables: TableColumns) -> float:
@@ -49,7 +49,9 @@ def held_bytes(batch: ShardBatch) -> Floats:
     )
     gradient = dense_gradient_bytes(batch)
     gradient = np.where(gradient > DENSE_GRADIENT_BYTES, DENSE_GRADIENT_BYTES, _DENSE_COPIES * gradient)
-    return _MARGIN * (vectors * row_bytes + ids) + gradient + replicas.held_bytes(batch)
+    # A data-parallel table is averaged once its gradient is done with, but one of its copies may still lie idle.
+    averaging = np.maximum(replicas.held_bytes(batch) - gradient / _DENSE_COPIES, 0)
+    return _MARGIN * (vectors * row_bytes + ids) + gradient + averaging
 
 
 def shared_bytes(batch: ShardBatch) -> Floats | float:

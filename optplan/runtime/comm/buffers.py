@@ -1,5 +1,6 @@
 """Reuses the large buffers of a step. On CPU, the page faults of a new one cost more than filling it."""
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -15,6 +16,7 @@ _SMALLEST = 2**18  # bytes; malloc keeps smaller buffers itself
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, so that batches which vary a little share buffers
 _SMALL_STEP = 96 * 2**20  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
 _NOTHING = torch.empty(0, device="cpu")
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # only glibc has it
 
 
 class Buffers:
@@ -24,7 +26,8 @@ class Buffers:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._bytes = device, 0
+        self._device, self._step, self._is_large = device, 0, False
+        self._all: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
         self._returned: list[mmap.mmap] = []  # any thread may add to it
         self._idle: list[mmap.mmap] = []
 
@@ -36,24 +39,26 @@ class Buffers:
         buffer = self._reuse(capacity)
         if buffer is None:
             self.make_room(capacity)
-            buffer, self._bytes = mapped(capacity), self._bytes + capacity
+            self._all.add(buffer := mapped(capacity))
         lease = np.frombuffer(buffer, np.uint8, size)
-        weakref.finalize(lease, self._give_back, buffer)
+        weakref.finalize(lease, self._give_back, buffer, self._step)
         flat = torch.frombuffer(lease, dtype=dtype)
         return flat if len(shape) == 1 else flat.view(shape)
 
     def make_room(self, size: int) -> None:
         """Is called before this many bytes are taken, here or by a kernel."""
-        if self._bytes + size > _SMALL_STEP:
+        if sum(map(len, self._all)) + size > _SMALL_STEP:
+            self._is_large = True
             for buffers in (self._idle, self._returned):
                 while buffers and size > 0:
-                    freed = len(buffers.pop())
-                    self._bytes, size = self._bytes - freed, size - freed
+                    size -= len(buffers.pop())
 
     def start_step(self) -> None:
-        """Frees the buffers that the last step had no use for."""
-        self._bytes -= sum(map(len, self._idle))
+        """Frees the buffers that the last step had no use for, and after a large one what malloc kept of its work."""
+        if self._is_large:
+            _trim_heap(0)
         self._idle, self._returned = self._returned, []
+        self._step, self._is_large = self._step + 1, False
 
     def _reuse(self, capacity: int) -> mmap.mmap | None:
         for buffers in (self._returned, self._idle):
@@ -62,8 +67,10 @@ class Buffers:
                     return buffers.pop(index)
         return None
 
-    def _give_back(self, buffer: mmap.mmap) -> None:
-        self._returned.append(buffer)
+    def _give_back(self, buffer: mmap.mmap, step: int) -> None:
+        """A large step has no use for the outputs of the one before, which would lie idle beside the dense layers."""
+        if step == self._step or not self._is_large:
+            self._returned.append(buffer)
 
 
 def release(tensor: Tensor) -> None:

@@ -32,3 +32,13 @@ def test_a_large_step_frees_idle_buffers_before_it_takes_new_memory(size, is_kep
     buffer = weakref.ref(buffers._returned[0])
     buffers.take([2 * size])
     assert (buffer() is not None) == is_kept
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [(2**17, True), (2**24, False)])
+def test_a_large_step_does_not_keep_the_outputs_of_the_step_before(size, is_kept):
+    buffers = Buffers(torch.device("cpu"))
+    outputs = buffers.take([size])
+    [buffer] = map(weakref.ref, buffers._all)
+    buffers.start_step()
+    outputs = buffers.take(outputs.shape)
+    assert (buffer() is not None) == is_kept
