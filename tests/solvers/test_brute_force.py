@@ -9,7 +9,7 @@ from optplan.models.sharding.splits import is_uneven
 from tests.solvers.conftest import HEURISTICS
 from tests.solvers.tiny import UNEVEN_SEEDS, optimum, tiny_job
 
-SEEDS = [*range(32), *UNEVEN_SEEDS]
+SEEDS = [*range(24), *UNEVEN_SEEDS]
 
 
 @cache

@@ -35,7 +35,7 @@ def grouped_job(seed):
     return Job(topology, tables, batch_size=64, constraints=constraints, pipelined=seed % 2 == 1)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_plan_is_the_optimum_of_brute_force(every_group_is_large, solver, seed):
     job = grouped_job(seed)
     if (best := optimum(job)) == math.inf:

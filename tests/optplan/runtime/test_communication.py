@@ -1,5 +1,6 @@
 """The runtime communicates as the planner priced it."""
 
+import gc
 import sys
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -183,6 +184,7 @@ def python_calls_of_a_step(world_size, **options):
     with patch.object(Ranks, "start_all_to_all", echo):
         for size in (2, 3):  # the second has new sizes, and so a new layout
             batch, count[0] = Batch.from_bags(dict.fromkeys(plan, [[]] * size)), 0
+            gc.collect()  # or the finalizers of other tests' garbage would count
             sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
             try:
                 step = Step(runner, runner.input_dist.distribute(batch)[0], None)
@@ -198,7 +200,8 @@ FINISHED = SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
 
 
 @pytest.mark.parametrize("options", [{}, SENDING_LESS])
-def test_python_does_hardly_more_for_a_step_on_256_ranks_than_on_32(options):
+def test_python_does_hardly_more_for_a_step_on_256_ranks_than_on_32(options, monkeypatch):
+    monkeypatch.setattr("optplan.runtime.comm.buffers._SMALLEST", 2**40)  # or only the larger job's would be reused
     assert python_calls_of_a_step(256, **options) <= 1.1 * python_calls_of_a_step(32, **options)
 
 

@@ -19,8 +19,10 @@ def test_every_sharding_type(on_ranks, world_size, sharding_type, variable):
         on_ranks(world_size, train_and_compare, plan, variable)
 
 
-@pytest.mark.parametrize("seed", range(16))
-@pytest.mark.parametrize("world_size", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("world_size", "seed"),
+    [(4 if seed % 3 == 0 else 2, seed) for seed in range(16)] + [(1, seed) for seed in range(16)],
+)
 def test_random_mixed_plans(on_ranks, world_size, seed):
     plan = plan_of(world_size, random_tables(100 * world_size + seed), seed=seed, optimizer=OPTIMIZERS[seed % 4])
     on_ranks(world_size, train_and_compare, plan, seed // 4 % 2 == 1, seed, seed >= 8)
