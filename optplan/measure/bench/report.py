@@ -41,6 +41,7 @@ def report(plan: Plan, measured: Sequence[Measurement], real_rows: int) -> list[
             ">>>>>",
             memory,
         ),
+        "On a CPU, a process also grows by the code that its first step loads, which `reserved_fraction` covers.",
     ]
     if averages(job) and job.sync_every > 1:
         blocks.append(
