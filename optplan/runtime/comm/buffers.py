@@ -16,7 +16,7 @@ _SMALLEST = 2**18  # bytes; malloc keeps smaller buffers itself
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, so that batches which vary a little share buffers
 _SMALL_STEP = 96 * 2**20  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
 _NOTHING = torch.empty(0, device="cpu")
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # only glibc has it
+trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # only glibc has it
 
 
 class Buffers:
@@ -27,7 +27,7 @@ class Buffers:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._step, self._is_large = device, 0, False
-        self._all: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._all: set[mmap.mmap] = set()
         self._returned: list[mmap.mmap] = []  # any thread may add to it
         self._idle: list[mmap.mmap] = []
 
@@ -51,12 +51,14 @@ class Buffers:
             self._is_large = True
             for buffers in (self._idle, self._returned):
                 while buffers and size > 0:
-                    size -= len(buffers.pop())
+                    size -= len(buffers[-1])
+                    self._all.remove(buffers.pop())
 
     def start_step(self) -> None:
         """Frees the buffers that the last step had no use for, and after a large one what malloc kept of its work."""
         if self._is_large:
-            _trim_heap(0)
+            trim_heap(0)
+        self._all.difference_update(self._idle)
         self._idle, self._returned = self._returned, []
         self._step, self._is_large = self._step + 1, False
 
@@ -71,6 +73,8 @@ class Buffers:
         """A large step has no use for the outputs of the one before, which would lie idle beside the dense layers."""
         if step == self._step or not self._is_large:
             self._returned.append(buffer)
+        else:
+            self._all.remove(buffer)
 
 
 def release(tensor: Tensor) -> None:

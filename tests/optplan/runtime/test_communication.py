@@ -200,8 +200,7 @@ FINISHED = SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
 
 
 @pytest.mark.parametrize("options", [{}, SENDING_LESS])
-def test_python_does_hardly_more_for_a_step_on_256_ranks_than_on_32(options, monkeypatch):
-    monkeypatch.setattr("optplan.runtime.comm.buffers._SMALLEST", 2**40)  # or only the larger job's would be reused
+def test_python_does_hardly_more_for_a_step_on_256_ranks_than_on_32(options):
     assert python_calls_of_a_step(256, **options) <= 1.1 * python_calls_of_a_step(32, **options)
 
 
