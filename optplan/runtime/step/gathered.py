@@ -23,6 +23,8 @@ _FIELDS = 4
 def is_worth_gathering(own: Sequence[BagGradients], job: Job) -> bool:
     """It goes by the declared batch, so all ranks agree. A GPU would stall for the sizes, and a network is modelled."""
     topology = job.replica
+    if not 1 < topology.world_size == topology.ranks_per_pod:
+        return False
     if not own or not all(isinstance(each.lookup, DenseLookup) and each.values.is_cpu for each in own):
         return False
     values = sum(
@@ -30,7 +32,7 @@ def is_worth_gathering(own: Sequence[BagGradients], job: Job) -> bool:
         for each in own
         for shard in each.lookup.shards
     )
-    return 1 < topology.world_size == topology.ranks_per_pod and _fits(values * topology.world_size, own)
+    return _fits(values * topology.world_size, own)
 
 
 def gather_batches(own: Sequence[BagGradients], ranks: Ranks) -> list[BagGradients] | None:

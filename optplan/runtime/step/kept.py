@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,52 +12,21 @@ from torch import Tensor
 
 from optplan.models.common.enums import ComputeKernel, ShardingType
 from optplan.models.step.phases import PhaseKey, Stage
-from optplan.runtime.comm.all_reduce import all_reduce
-from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.tensors import to_device
-from optplan.runtime.comm.timer import Task
 from optplan.runtime.lookups.base import Lookup, row_chunks
-from optplan.runtime.lookups.dense import Block, DenseLookup, LargeDenseLookup
+from optplan.runtime.lookups.dense import Block
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.routing.lookup_kinds import LookupKind
-from optplan.runtime.step.gathered import gather_batches, is_worth_gathering
 from optplan.runtime.step.locator import Hold
 from optplan.runtime.step.runner import StepRunner
+from optplan.runtime.step.sums import Sum, use_sums
 
 Factors = Mapping[str, Tensor | float]
 """The tables whose kept gradients still count, each with what it is to be multiplied by."""
 
 _COMPUTE, _REPLICA_SYNC = PhaseKey(Stage.BACKWARD_COMPUTE), PhaseKey(Stage.REPLICA_SYNC)
 _SORTING_BYTES = 24  # that a kernel takes for each id
-
-
-class _Sum(NamedTuple):
-    """The gradients of some data-parallel tables, and what is to be done with each block of their sum."""
-
-    gradients: BagGradients
-    marks_rows: bool
-    use: Callable[[Block], None]
-
-
-class _SmallSums(NamedTuple):
-    """The whole gradients of the tables that have room for them, end to end, so that one call sums them all."""
-
-    values: Tensor
-    uses: Sequence[Callable[[], None]]
-
-    @classmethod
-    def of(cls, sums: Sequence[_Sum], buffers: Buffers) -> "_SmallSums":
-        small = [(each, lookup) for each in sums if isinstance(lookup := each.gradients.lookup, DenseLookup)]
-        sizes = [lookup.block_size(each.marks_rows) for each, lookup in small]
-        values, uses = buffers.take([sum(sizes)]), []
-        for (each, lookup), part in zip(small, values.split_with_sizes(sizes), strict=True):
-            uses.append(partial(each.use, lookup.block(each.gradients.bags, each.gradients.values, part)))
-        return cls(values, uses)
-
-    def use(self) -> None:
-        for use in self.uses:
-            use()
 
 
 class KeptGradients:
@@ -125,11 +93,11 @@ class KeptGradients:
         sums = []
         for kind, gradients in self._joined().items():
             if kind.kernel is ComputeKernel.DENSE:
-                sums.append(_Sum(gradients, False, partial(count_block, gradients.lookup)))
+                sums.append(Sum(gradients, False, partial(count_block, gradients.lookup)))
             else:
                 for shard, (_, totals) in zip(gradients.lookup.shards, gradients.by_row(), strict=True):
                     count(shard.table.name, totals, 1)
-        self._use_sums({_COMPUTE: sums})
+        use_sums(runner, {_COMPUTE: sums})
         if (everyone := runner.replicas.everyone).size > 1:
             dist.all_reduce(powers, dist.ReduceOp.MAX if is_largest else dist.ReduceOp.SUM, everyone.group)
         return dict(zip(places, (powers if is_largest else powers ** (1 / order)).float().unbind(), strict=True))
@@ -154,7 +122,7 @@ class KeptGradients:
     def apply(self, settings: Mapping[str, OptimizerSettings]) -> None:
         """Takes one step on each of these tables. The gradients stay."""
         runner, updates = self._runner, []
-        sums: dict[PhaseKey, list[_Sum]] = defaultdict(list)
+        sums: dict[PhaseKey, list[Sum]] = defaultdict(list)
         with runner.guard():
             for kind, gradients, own in self._by_settings(settings):
                 for record in runner.records:
@@ -164,7 +132,7 @@ class KeptGradients:
                 if kind.kernel is ComputeKernel.DENSE:
                     module = kind.module if runner.scheduler.separates_phases else None
                     phase = PhaseKey(Stage.BACKWARD_COMMS, module, ShardingType.DATA_PARALLEL)
-                    sums[phase].append(_Sum(gradients, own.moves_without_gradient, partial(_apply_block, own)))
+                    sums[phase].append(Sum(gradients, own.moves_without_gradient, partial(_apply_block, own)))
                 else:
                     updates.append((gradients, own))
 
@@ -174,7 +142,7 @@ class KeptGradients:
                 gradients.lookup.update(gradients.bags, gradients.values, own)
 
         with runner.guard():
-            self._use_sums(sums, run_kernels)
+            use_sums(runner, sums, run_kernels)
         for name, own in settings.items():
             runner.steps[name] = own.steps + 1
             self._holds.pop(name, None)
@@ -182,48 +150,6 @@ class KeptGradients:
         if runner.averager:
             with runner.scheduler.phase(_REPLICA_SYNC):
                 runner.averager.after_step(settings, runner.buffers)
-
-    def _use_sums(self, sums: Mapping[PhaseKey, list[_Sum]], meanwhile: Callable[[], None] = lambda: None) -> None:
-        """`meanwhile` overlaps the all-reduce. The timer needs the work before and after that in a phase of its own."""
-        scheduler = self._runner.scheduler
-        sums = {phase: each for phase, each in sums.items() if not self._use_gathered(phase, each)}
-
-        def overlapping() -> Task:
-            meanwhile()
-            yield
-
-        with scheduler.phase(_COMPUTE):
-            small = {phase: _SmallSums.of(each, self._runner.buffers) for phase, each in sums.items()}
-        exchanges = [(phase, self._all_reduce(small[phase].values, each)) for phase, each in sums.items()]
-        scheduler.run([*exchanges, (_COMPUTE, overlapping())])
-        with scheduler.phase(_COMPUTE):
-            for summed in small.values():
-                summed.use()
-
-    def _use_gathered(self, phase: PhaseKey, sums: Sequence[_Sum]) -> bool:
-        """Returns whether it could make these sums from all ranks' batches."""
-        runner, own = self._runner, [each.gradients for each in sums]
-        if not is_worth_gathering(own, runner.routing.plan.job):
-            return False
-        with runner.scheduler.phase(phase):
-            if (batches := gather_batches(own, runner.ranks)) is None:
-                return False
-        with runner.scheduler.phase(_COMPUTE):
-            whole = [each._replace(gradients=batch) for each, batch in zip(sums, batches, strict=True)]
-            _SmallSums.of(whole, runner.buffers).use()
-        return True
-
-    def _all_reduce(self, small: Tensor, sums: Sequence[_Sum]) -> Task:
-        """Each block of a large table is also used, before the next is made."""
-        runner = self._runner
-        over = runner.ranks, runner.routing.plan.job.replica.ranks_per_pod, runner.buffers
-        if len(small):
-            yield from all_reduce(small, *over)
-        for gradients, marks_rows, use in sums:
-            if isinstance(gradients.lookup, LargeDenseLookup):
-                for block in gradients.lookup.blocks(gradients.bags, gradients.values, marks_rows):
-                    yield from all_reduce(block.values, *over)
-                    use(block)
 
     def _by_settings(
         self, settings: Mapping[str, OptimizerSettings]
