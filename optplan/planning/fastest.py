@@ -45,11 +45,8 @@ class Fastest(NamedTuple):
 def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None) -> Fastest:
     """`start` is a plan for the same job, and `previous` one for any. Neither need be made of the candidates."""
     encoded, last = encode(run.model), end
-    if (
-        brings_back := not previous
-        and run.settings.solver is not Solver.GREEDY
-        and offloading_candidates(encoded).any()
-    ):
+    brings_back = not previous and run.settings.solver is not Solver.GREEDY and offloading_candidates(encoded).any()
+    if brings_back:
         end *= 1 - _BRINGING_BACK_SHARE
         run.set_aside += run.checking  # the final plan is priced once more, to see that no table could come back
     may_fill = run.uneven_rows and any(

@@ -1,5 +1,7 @@
 """One thread's local search."""
 
+from itertools import cycle
+
 import numpy as np
 
 from optplan.models.common.arrays import Floats, Ints
@@ -28,7 +30,7 @@ class Searcher:
         self.elite: dict[bytes, tuple[float, Assignment]] = {}  # the best result for each set of setups
         self.best_probe = np.inf  # of the shortest searches, which say where a longer one is worth its time
         self._reached: dict[int, float] = {}  # the best result from each choice of candidates that was a start
-        self._searches = 0
+        self._longest_pieces = cycle(_LONGEST_PIECES)
         self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
     @property
@@ -57,8 +59,7 @@ class Searcher:
         """Anneals from an assignment, which need not be fully placed. Offers the result, and returns it."""
         if self.done:
             return np.inf, start
-        reduced, space = without_long_pieces(*self.space(), start, _LONGEST_PIECES[self._searches % 3])
-        self._searches += 1
+        reduced, space = without_long_pieces(*self.space(), start, next(self._longest_pieces))
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
         origin, start = hash(start.choice.tobytes()), reduced.lower(start, space.prices.cheapest)
         found = reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits))
