@@ -14,7 +14,8 @@ from optplan.models.inputs.table import Table
 CACHE_TAG_BYTES = 16
 _KEY_VALUE_TAG_BYTES = 31  # a slot's part of the map from rows, its last use, its pins and whether it has changed
 
-DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime averages a larger gradient in blocks of rows
+DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime makes a larger gradient in blocks of half as much
+BLOCK_BYTES = {Device.CPU: 2**23, Device.CUDA: 2**26}  # of a sum that needs a copy; a GPU's calls cost more
 STATE_BYTES = 4  # optimizer state is FP32, whatever the weights are
 STATES_PER_WEIGHT = {Optimizer.SGD: 0, Optimizer.ROWWISE_ADAGRAD: 0, Optimizer.ADAGRAD: 1, Optimizer.ADAM: 2}
 SCALE_AND_BIAS_BYTES = 4

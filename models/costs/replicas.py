@@ -5,15 +5,16 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.common.enums import Device, Optimizer, ShardingType
 from optplan.models.costs import collectives, wire
-from optplan.models.costs.memory import DENSE_GRADIENT_BYTES, STATES_PER_WEIGHT
-from optplan.models.costs.shard_batch import ShardBatch, TableColumns
+from optplan.models.costs.memory import BLOCK_BYTES, STATES_PER_WEIGHT
+from optplan.models.costs.shard_batch import OPTIMIZERS, ShardBatch, TableColumns
 from optplan.models.inputs.job import Job
 
 _PASSES = 4  # the rows are gathered into a buffer, and scattered back
 _CALLS = 3  # two say how many rows were touched and which, and one sums them
-_COPIES = 1.25  # of a block of rows: itself, and the piece that is being gathered
+PIECES_PER_BLOCK = 8
+_ROUNDING_COPIES = 9  # of a piece of FP16 rows, for the noise that rounds their mean
 _LISTED_ID_BYTES = 28  # with the work of dropping its repeats
-_MOST_LISTED_IDS = 2**22  # beyond this many, and twice those that were distinct, the lists lose their repeats
+_ROWS_PER_LISTED_ID = 4  # with more ids than that, a rank marks the rows instead
 
 
 def averages(job: Job) -> bool:
@@ -50,32 +51,31 @@ def averaged_bytes(batch: ShardBatch) -> tuple[Floats, Floats]:
 
 
 def held_bytes(batch: ShardBatch) -> Floats | float:
-    """The memory for each shard's touched ids, and for its rows unless they fill whole blocks on the average rank."""
+    """The memory for each shard's record of touched rows, and for those that the other replicas send."""
     job = batch.job
-    if not averages(job):
+    if not averages(job) or batch.sharding_type is ShardingType.DATA_PARALLEL:
         return 0.0
-    rows = 0.0 if _fills_blocks(job) else np.minimum(averaged_bytes(batch)[0] * job.sync_every, DENSE_GRADIENT_BYTES)
-    listed = np.minimum(batch.ids * job.sync_every, batch.ids + 2 * batch.distinct_rows(batch.senders * job.sync_every))
-    return _copies(job) * rows + _LISTED_ID_BYTES * listed * (batch.sharding_type is not ShardingType.DATA_PARALLEL)
+    listed = batch.shards.rows / _ROWS_PER_LISTED_ID if _marks_rows(job) else batch.ids * job.sync_every
+    joined = job.replica_count * batch.distinct_rows(batch.senders * job.sync_every)
+    return _LISTED_ID_BYTES * np.maximum(listed, joined)
+
+
+def _marks_rows(job: Job) -> bool:
+    """A rank's list is bounded both by its ids and by its rows. This says which bound is less for the whole job."""
+    ids, rows = job.ids_and_rows.sum(axis=1)
+    return bool(rows / _ROWS_PER_LISTED_ID < ids * job.replica.world_size * job.sync_every)
 
 
 def common_bytes(job: Job, tables: TableColumns) -> float:
-    """The memory for one whole block, and for the repeats among the listed ids."""
+    """The memory for a block of rows and the piece in hand. On CPUs, a sum within pods first receives another block."""
     if not averages(job):
         return 0.0
-    repeats = min(float(tables.ids.sum()) * (job.sync_every - 1), _MOST_LISTED_IDS)
-    return _copies(job) * DENSE_GRADIENT_BYTES * _fills_blocks(job) + _LISTED_ID_BYTES * repeats
-
-
-def _copies(job: Job) -> float:
-    """On CPUs, a sum within pods and then across them receives another."""
-    return _COPIES + (job.topology.device is Device.CPU and 1 < replicas_in_a_pod(job) < job.replica_count)
-
-
-def _fills_blocks(job: Job) -> bool:
-    """A batch of each replica alone touches this much, and no table is averaged in less than it touches."""
-    widths = np.array([table.dim for table in job.tables])
-    return bool(job.distinct_ids @ widths * wire.FP32_BYTES >= DENSE_GRADIENT_BYTES)
+    device, states = job.topology.device, np.array([STATES_PER_WEIGHT[each] for each in OPTIMIZERS])[tables.optimizer]
+    everything = wire.FP32_BYTES * float(tables.rows @ (tables.dim * (1.0 + states) + 1))
+    blocks = 1 + (device is Device.CPU and 1 < replicas_in_a_pod(job) < job.replica_count)
+    pieces = _ROUNDING_COPIES if (tables.element_bytes < wire.FP32_BYTES).any() else 1
+    block = BLOCK_BYTES[device]
+    return blocks * min(block, everything) + pieces * min(block / PIECES_PER_BLOCK, everything)
 
 
 def sync_ms(batch: ShardBatch) -> Floats:

@@ -40,6 +40,7 @@ class TableColumns(Columns):
     compact: Flags
     distinct: Floats
     may_ask_any_holder: Flags
+    must_ask: Flags  # its constraints allow only distinct rows
     raw: Flags
     padded_bags: Floats  # a TBE pads each feature to the largest batch among its tables
 
@@ -54,7 +55,8 @@ class TableColumns(Columns):
             filled_bags = sum(min(1.0, length) * bags * size for length, bags, size in features)
             shape = table.rows, table.dim, table.dtype.bits / 8, table.dtype.width_multiple
             traffic = ids, ids if table.is_sequence else filled_bags, sum(bags * size for _, bags, size in features)
-            asking = is_compact(job, table), distinct, may_ask_any_holder(job, table)
+            must_ask = job.constraints_of(table.name).exchanges == (Exchange.DISTINCT_ROWS,)
+            asking = is_compact(job, table), distinct, may_ask_any_holder(job, table), must_ask
             rest = len(features), OPTIMIZERS.index(job.optimizer_of(table)), *asking, table.is_raw
             rows.append((module_index[table.module], *shape, not table.is_sequence, table.weighted, *traffic, *rest))
         columns = [*map(np.array, zip(*rows, strict=True)), _padded_bags(job)]

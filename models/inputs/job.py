@@ -138,9 +138,14 @@ class Job(Checked):
         return self.capacity(memory).reshape(self.replica_count, -1).min(axis=0)
 
     @cached_property
+    def ids_and_rows(self) -> Floats:
+        """Two rows: each table's ids in one rank's batch, and its rows."""
+        return np.array([(table_ids(table, self.batch_size), table.rows) for table in self.tables]).T
+
+    @cached_property
     def distinct_ids(self) -> Floats:
         """Of each table, in one rank's batch: as profiled, or else as if ids were uniform, which gives the most."""
-        ids, rows = np.array([(table_ids(table, self.batch_size), table.rows) for table in self.tables]).T
+        ids, rows = self.ids_and_rows
         uniform: Floats = -rows * np.expm1(-ids / rows)
         if (traffic := self.traffic_of(1)) is None:
             return uniform

@@ -1,7 +1,7 @@
 """Measures the peak of real steps on CPU ranks, to hold a plan's estimate of its buffers against."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import torch
@@ -15,10 +15,16 @@ from optplan.models.inputs.topology import Topology
 from optplan.models.sharding.placement import Placement
 from optplan.models.sharding.splits import make_shards, span_of
 from optplan.plan import Plan
-from optplan.runtime import Batch, ShardedEmbeddings
+from optplan.runtime import Batch, RowwiseAdagrad, ShardedEmbeddings
 from optplan.runtime.synthetic import random_batch
 
 _STEPS = 3
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "rowwise_adagrad": RowwiseAdagrad,
+    "adam": torch.optim.Adam,
+}
 
 
 def random_plan(seed: int, world_size: int, mebibytes: float, bag_factor: float = 1) -> Plan:
@@ -57,7 +63,7 @@ def random_plan(seed: int, world_size: int, mebibytes: float, bag_factor: float 
         placements,
         constraints={"*": Constraints(exchanges=placements[0].exchange)} if rng.random() < 0.5 else None,
         batch_size=round(mebibytes * 2**20 / sample_bytes),
-        optimizer=rng.choice(["sgd", "adagrad"]),
+        optimizer=rng.choice(["sgd", "adagrad"] if kind.splits_columns else list(_OPTIMIZERS)),
         wire=rng.choice(["fp32", "fp32", "fp16", "bf16"]),
         replicas=replicas,
     )
@@ -74,8 +80,7 @@ def step_peak(plan: Plan, is_full: bool = True) -> int:
 
     def growth(some: Sequence[Batch]) -> int:
         with closing(ShardedEmbeddings(plan, None if is_full else 0.01)) as embeddings:
-            kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adagrad
-            optimizers = [kind(embeddings.parameters(), lr=0.01)] if is_full else []
+            optimizers = [_OPTIMIZERS[job.optimizer](embeddings.parameters(), lr=0.01)] if is_full else []
             return peak_growth(lambda: _train(embeddings, optimizers, some))
 
     # This loads the compiled loops. It has tables of its own, or the buffers that it leaves would go uncounted.

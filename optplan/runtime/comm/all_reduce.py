@@ -8,11 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optplan.models.common.arrays import Ints
+from optplan.models.common.enums import Device
+from optplan.models.costs.memory import BLOCK_BYTES
+from optplan.models.costs.wire import FP32_BYTES
 from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.timer import Task
 from optplan.runtime.comm.waiting import finish
 
+_BLOCK_VALUES = BLOCK_BYTES[Device.CPU] // FP32_BYTES
 _LARGEST_SWAP = 2**17  # values; between two ranks gloo's ring takes more rounds, but adds pieces while they are cached
 
 
@@ -22,7 +26,9 @@ def all_reduce(tensor: Tensor, ranks: Ranks, ranks_per_pod: int, buffers: Buffer
     pod, across = range(first, first + ranks_per_pod), range(ranks.rank - first, ranks.size, ranks_per_pod)
     levels = [peers for peers in (pod, across) if len(peers) > 1]
     if tensor.is_cpu and (len(levels) == 2 or (ranks.size == 2 and len(tensor) <= _LARGEST_SWAP)):
-        yield from _sum_among(levels, tensor, ranks, buffers.take([len(tensor) + ranks.size]))
+        scratch = buffers.take([min(len(tensor), _BLOCK_VALUES) + ranks.size])
+        for block in tensor.split(_BLOCK_VALUES):
+            yield from _sum_among(levels, block, ranks, scratch)
     elif levels:
         work = dist.all_reduce(tensor, group=ranks.group, async_op=True)
         yield

@@ -15,6 +15,7 @@ from optplan.runtime.comm.tensors import mapped
 _SMALLEST = 2**18  # bytes; malloc keeps smaller buffers itself
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, so that batches which vary a little share buffers
 _SMALL_STEP = 96 * 2**20  # bytes; up to this many in all, idle buffers are kept even while other memory is taken
+_LARGE_BUFFER = 2**23  # bytes; before more than this is added to a large step, malloc gives back what it kept
 _NOTHING = torch.empty(0, device="cpu")
 trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # only glibc has it
 
@@ -47,12 +48,14 @@ class Buffers:
 
     def make_room(self, size: int) -> None:
         """Is called before this many bytes are taken, here or by a kernel."""
-        if sum(map(len, self._all)) + size > _SMALL_STEP:
+        if self._is_large or sum(map(len, self._all)) + size > _SMALL_STEP:
             self._is_large = True
             for buffers in (self._idle, self._returned):
                 while buffers and size > 0:
                     size -= len(buffers[-1])
                     self._all.remove(buffers.pop())
+            if size > _LARGE_BUFFER:
+                trim_heap(0)
 
     def start_step(self) -> None:
         """Frees the buffers that the last step had no use for, and after a large one what malloc kept of its work."""

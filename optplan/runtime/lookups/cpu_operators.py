@@ -1,4 +1,4 @@
-"""Calls the CPU operators of a split TBE directly. In a small batch, its Python and autograd would cost more."""
+"""Calls the CPU operators of a TBE directly. In a small batch, its Python and autograd would cost more."""
 
 from collections import Counter
 from typing import Any
@@ -14,8 +14,19 @@ from optplan.runtime.lookups.optimizers import OptimizerSettings
 _SUM, _FP32 = int(PoolingMode.SUM), SparseType.FP32.as_int()
 
 
-class CpuOperators:
-    """The forward of a split TBE, and its backward under row-wise Adagrad.
+class CpuForward:
+    """Gives FP32 sums from weights of any type, which lie as those of a split or a dense TBE do."""
+
+    def __init__(self, tbe: Any, weights: Tensor) -> None:
+        self._tables = weights, tbe.weights_offsets, tbe.D_offsets, tbe.total_D, tbe.hash_size_cumsum
+
+    def __call__(self, bags: Bags) -> Tensor:
+        operator = torch.ops.fbgemm.split_embedding_codegen_forward_cpu
+        return operator(*self._tables, bags.ids, bags.offsets, _SUM, bags.weights, _FP32)
+
+
+class CpuBackward:
+    """The backward of a split TBE under row-wise Adagrad.
 
     Args:
         widest_in_loop: Row-wise Adagrad takes FBGEMM's plain loop for tables up to this width, and so its rounding. To
@@ -24,7 +35,6 @@ class CpuOperators:
 
     def __init__(self, tbe: Any, widest_in_loop: int = 0) -> None:
         features = Counter(tbe.feature_table_map)
-        self._tables = tbe.weights_host.data, tbe.weights_offsets, tbe.D_offsets, tbe.total_D, tbe.hash_size_cumsum
         copies = [1 + (features[table] == 1 and tbe.dims[table] <= widest_in_loop) for table in tbe.feature_table_map]
         self._original = torch.repeat_interleave(torch.tensor(copies))  # the true feature behind each
         is_added = self._original.diff(prepend=torch.tensor([-1])) == 0
@@ -39,11 +49,7 @@ class CpuOperators:
         if tbe.optimizer is EmbOptimType.EXACT_ROWWISE_ADAGRAD:
             self._state = tbe.momentum1_host.data, *self._per_feature(tbe.momentum1_placements, tbe.momentum1_offsets)
 
-    def forward(self, bags: Bags) -> Tensor:
-        operator = torch.ops.fbgemm.split_embedding_codegen_forward_cpu
-        return operator(*self._tables, bags.ids, bags.offsets, _SUM, bags.weights, _FP32)
-
-    def backward(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
+    def __call__(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         offsets, rounds_stochastically = self._offsets(bags.offsets, len(gradient)), False
         arguments = gradient, *self._layout, bags.ids, offsets, _SUM, bags.weights, rounds_stochastically
         rate = torch.tensor(settings.learning_rate, dtype=torch.float32)

@@ -16,6 +16,7 @@ from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
 from optplan.models.inputs.table import Table
 from optplan.runtime.comm.tensors import starts_of
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, padded, row_chunks
+from optplan.runtime.lookups.cpu_operators import CpuForward
 from optplan.runtime.lookups.fused import FusedLookup
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.row_gradients import row_gradients
@@ -54,6 +55,7 @@ class DenseLookup(TbeLookup):
         )
         self._weights = self.tbe.weights.data.zero_().to(TORCH_TYPES[shards[0].table.dtype])
         del self.tbe.weights
+        self._on_cpu = CpuForward(self.tbe, self._weights)
         heights, widths = np.array(self.shapes).T
         starts = starts_of(heights * widths)
         self._features = np.column_stack([starts[:-1], starts[1:], widths])[self.feature_table_map]
@@ -70,7 +72,8 @@ class DenseLookup(TbeLookup):
             start += weights.numel()
 
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
-        return self._look_up(self.kernel_input(bags), self._weights.float())
+        ready = self.kernel_input(bags)
+        return self._on_cpu(ready) if ready.ids.is_cpu else self._look_up(ready, self._weights.float())
 
     def block_size(self, marks_rows: bool) -> int:
         """With `marks_rows`, the block ends in a value for each row, which is 1 if that was looked up."""
@@ -92,7 +95,7 @@ class DenseLookup(TbeLookup):
         return Block(values, [shard.rows * shard.padded_width for shard in self.shards], partial(self._apply, values))
 
     def _look_up(self, ready: Bags, weights: Tensor) -> Tensor:
-        """The kernel's output and gradient have the type of the weights, so it gets an FP32 copy of FP16 ones."""
+        """On CUDA the output and gradient have the type of the weights, so it gets an FP32 copy of FP16 ones."""
         self.tbe.weights = weights
         output = self.call_tbe(ready)
         del self.tbe.weights
@@ -122,7 +125,7 @@ class LargeDenseLookup(FusedLookup):
         """Each block is made only when it is asked for. With `marks_rows`, it has one more column."""
         [rows], [(height, width)] = self.rows, self.shapes
         by_bag = gradient.unflatten(1, (-1, width)).transpose(0, 1).reshape(-1, width)
-        bounds = [*(start for start, _ in row_chunks(0, height, width + 1, DENSE_GRADIENT_BYTES // 4)), height]
+        bounds = [*(start for start, _ in row_chunks(0, height, width + 1, DENSE_GRADIENT_BYTES // 8)), height]
         blocks = row_gradients(self.kernel_input(bags), by_bag, bounds, marks_rows)
         for start, stop in pairwise(bounds):
             block = next(blocks)

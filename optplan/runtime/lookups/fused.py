@@ -22,7 +22,7 @@ from optplan.models.common.errors import InvalidInput
 from optplan.runtime.comm.tensors import empty, starts_of
 from optplan.runtime.lookups import plain_loop
 from optplan.runtime.lookups.base import Bags, Context, LocalShard
-from optplan.runtime.lookups.cpu_operators import CpuOperators
+from optplan.runtime.lookups.cpu_operators import CpuBackward, CpuForward
 from optplan.runtime.lookups.gradients import BagGradients
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.tbe import TORCH_TYPES, TbeLookup, most_bags, sparse_type
@@ -104,11 +104,12 @@ class CpuLookup(FusedLookup):
         is_rowwise = self._is_full_precision and shards[0].is_rowwise
         super().__init__(shards, context, Optimizer.ROWWISE_ADAGRAD if is_rowwise else Optimizer.SGD)
         widest_in_loop = plain_loop.WIDEST_IN_PLAIN_LOOP if is_rowwise and plain_loop.is_faster() else 0
-        self._operators = CpuOperators(self.tbe, widest_in_loop)
+        self._forward = CpuForward(self.tbe, self.tbe.weights_host.data)
+        self._backward = CpuBackward(self.tbe, widest_in_loop)
         self._for_loop = np.array([rows.for_loop(0) for rows in self.rows])
 
     def forward(self, bags: Bags, expected: OptimizerSettings | None = None) -> Tensor:
-        return self._operators.forward(self.kernel_input(bags))
+        return self._forward(self.kernel_input(bags))
 
     def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         if not len(bags.ids):
@@ -117,10 +118,10 @@ class CpuLookup(FusedLookup):
         if not self._is_full_precision or settings.decays or not settings.is_rowwise:
             self._update_in_loop(bags, gradient, settings)
         elif (scale := self._gradient_scale(settings)) == 1:
-            self._operators.backward(bags, gradient, settings)
+            self._backward(bags, gradient, settings)
         else:
             slower = settings._replace(learning_rate=settings.learning_rate / scale)
-            self._operators.backward(bags, gradient * scale, slower)
+            self._backward(bags, gradient * scale, slower)
 
     def _update_in_loop(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         tables = (

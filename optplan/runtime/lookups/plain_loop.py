@@ -16,7 +16,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice
 
 from optplan.models.common.enums import Optimizer
 from optplan.runtime.lookups.base import Bags
-from optplan.runtime.lookups.cpu_operators import CpuOperators
+from optplan.runtime.lookups.cpu_operators import CpuBackward
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 
 WIDEST_IN_PLAIN_LOOP = 192  # the loop's time grows with the width, and at 256 it is level with a slow kernel
@@ -38,7 +38,7 @@ def is_faster() -> bool:
         )
         bags = Bags(torch.arange(rows), torch.arange(rows + 1), np.array([rows]))
         step = bags, torch.ones(rows, width), OptimizerSettings(Optimizer.ROWWISE_ADAGRAD, 0.01)
-        kernel, loop = _least_seconds([partial(CpuOperators(tbe, widest).backward, *step) for widest in (0, width)])
+        kernel, loop = _least_seconds([partial(CpuBackward(tbe, widest), *step) for widest in (0, width)])
     return kernel > _CLEAR_GAIN * loop
 
 

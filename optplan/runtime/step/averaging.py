@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optplan.models.common.enums import ComputeKernel
+from optplan.models.common.enums import ComputeKernel, Device
 from optplan.models.costs import wire
-from optplan.models.costs.memory import DENSE_GRADIENT_BYTES
-from optplan.models.costs.replicas import is_whole_cheaper, replicas_in_a_pod
+from optplan.models.costs.memory import BLOCK_BYTES
+from optplan.models.costs.replicas import PIECES_PER_BLOCK, is_whole_cheaper, replicas_in_a_pod
 from optplan.models.inputs.job import Job
 from optplan.runtime.comm.all_reduce import all_reduce
 from optplan.runtime.comm.buffers import Buffers
@@ -24,8 +24,6 @@ from optplan.runtime.lookups.tbe import TORCH_TYPES
 from optplan.runtime.lookups.touched import TouchedRows
 from optplan.runtime.lookups.updates import Rows, rounded
 from optplan.runtime.routing.lookup_kinds import LookupKind
-
-BLOCK_VALUES = DENSE_GRADIENT_BYTES // wire.FP32_BYTES  # the most that one all-reduce takes
 
 
 class _Piece(NamedTuple):
@@ -74,6 +72,7 @@ class Averager:
         self._rows = np.array([shard.rows for shard in shards], np.int64)
         self._row_bytes = wire.FP32_BYTES * np.array([sum(_widths(shard)) for shard in shards], np.int64)
         self._id_type = torch.int32 if wire.id_bytes(job) == 4 else torch.int64
+        self._block_values = BLOCK_BYTES[Device(context.device.type)] // wire.FP32_BYTES
         # The copies must not sum what one of them failed to read from a disk.
         uses_files = any(kind.kernel is ComputeKernel.KEY_VALUE for kind in trained)
         self._block_guard: Guard = copies.together if uses_files else nullcontext
@@ -91,7 +90,7 @@ class Averager:
     def average(self, buffers: Buffers) -> None:
         """After a failure the record stays, so that the next call averages their rows."""
         with self._guard():
-            for block in _blocks(self._pieces()):
+            for block in _blocks(self._pieces(), self._block_values):
                 self._average_block(block, buffers)
         self.forget()
 
@@ -112,8 +111,8 @@ class Averager:
         dense = [((lookup, place), None) for lookup in self._dense for place in range(len(lookup.shards))]
         for (lookup, place), rows in (*zip(self._shards, touched, strict=False), *dense):
             shard = lookup.shards[place]
-            widths = _widths(shard)
-            for start, stop in row_chunks(0, shard.rows if rows is None else len(rows), sum(widths)):
+            widths, count = _widths(shard), shard.rows if rows is None else len(rows)
+            for start, stop in row_chunks(0, count, sum(widths), self._block_values // PIECES_PER_BLOCK):
                 some = torch.arange(start, stop, device=self._context.device) if rows is None else rows[start:stop]
                 yield _Piece(lookup, place, some, widths)
 
@@ -157,14 +156,14 @@ def _widths(shard: LocalShard) -> list[int]:
     return [shard.width, *shard.state_widths(shard.width)]
 
 
-def _blocks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def _blocks(pieces: Iterable[_Piece], values: int) -> Iterator[list[_Piece]]:
     block: list[_Piece] = []
-    room = BLOCK_VALUES
+    room = values
     for piece in pieces:
         size = len(piece.rows) * sum(piece.widths)
         if block and size > room:
             yield block
-            block, room = [], BLOCK_VALUES
+            block, room = [], values
         block.append(piece)
         room -= size
     if block:

@@ -10,38 +10,35 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from optplan.models.inputs.job import Job, table_bags, table_ids
+from optplan.models.costs.dense_gradients import GATHERED_COPIES, batch_values
+from optplan.models.inputs.job import Job
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.lookups.base import Bags
 from optplan.runtime.lookups.dense import DenseLookup
 from optplan.runtime.lookups.gradients import BagGradients
 
-_COPIES = 3  # of all batches are held at once, in the memory that a plan keeps for what an all-reduce receives
 _FIELDS = 4
 
 
-def is_worth_gathering(own: Sequence[BagGradients], job: Job) -> bool:
-    """It goes by the declared batch, so all ranks agree. A GPU would stall for the sizes, and a network is modelled."""
-    topology = job.replica
-    if not 1 < topology.world_size == topology.ranks_per_pod:
-        return False
-    if not own or not all(isinstance(each.lookup, DenseLookup) and each.values.is_cpu for each in own):
-        return False
-    values = sum(
-        shard.padded_width * (table_ids if shard.table.is_sequence else table_bags)(shard.table, job.batch_size)
-        for each in own
-        for shard in each.lookup.shards
-    )
-    return _fits(values * topology.world_size, own)
+def room_to_gather(own: Sequence[BagGradients], job: Job, share: float) -> float:
+    """The values that all ranks' batches may have, or zero if the declared ones have more. So all ranks agree.
+
+    `share` is the job's `gathering_share`.
+    """
+    if not share or not all(isinstance(each.lookup, DenseLookup) and each.values.is_cpu for each in own):
+        return 0.0
+    tables = [shard.table for each in own for shard in each.lookup.shards]
+    room = share * sum(table.rows * table.dim for table in tables) / GATHERED_COPIES
+    return room * (job.replica.world_size * sum(batch_values(table, job.batch_size) for table in tables) <= room)
 
 
-def gather_batches(own: Sequence[BagGradients], ranks: Ranks) -> list[BagGradients] | None:
+def gather_batches(own: Sequence[BagGradients], ranks: Ranks, room: float) -> list[BagGradients] | None:
     """All ranks' batches of each lookup as one, in the order of the ranks, or `None` if they prove too large."""
     fields = [field for each in own for field in _fields(each)]
     header = torch.tensor([*map(len, fields), *(count for each in own for count in each.bags.counts.tolist())])
     headers = ranks.joined(header, [len(header)] * ranks.size).view(ranks.size, -1)
     sizes, counts = headers[:, : len(fields)], headers[:, len(fields) :]
-    if not _fits(int(sizes.sum()), own):
+    if int(sizes.sum()) > room:
         return None
     arrived = ranks.joined(torch.cat(fields), sizes.sum(1).tolist()).split_with_sizes(sizes.flatten().tolist())
     by_lookup = counts.split_with_sizes([len(each.bags.counts) for each in own], 1)
@@ -54,10 +51,6 @@ def gather_batches(own: Sequence[BagGradients], ranks: Ranks) -> list[BagGradien
         )
         for place, each in enumerate(own)
     ]
-
-
-def _fits(values: float, own: Sequence[BagGradients]) -> bool:
-    return _COPIES * values <= sum(shard.rows * shard.padded_width for each in own for shard in each.lookup.shards)
 
 
 def _fields(gradients: BagGradients) -> list[Tensor]:

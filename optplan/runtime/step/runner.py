@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 
 from optplan.models.common.enums import ComputeKernel
+from optplan.models.costs.dense_gradients import gathering_share
 from optplan.models.costs.replicas import averages
 from optplan.models.step.phases import PhaseKey, Stage
 from optplan.runtime.comm.buffers import Buffers
@@ -58,6 +59,7 @@ class StepRunner:
         self.locator = Locator(routing, lookups, replicas.everyone, context.device)
         self.layouts = Layouts(routing, self.input_dist.routes, outputs)
         self.buffers, self.scheduler, self.is_retired = Buffers(context.device), Scheduler(), False
+        self.gathering_share = gathering_share(job)
         # A full disk can fail a lookup on one rank alone. Lookups in memory are not worth an exchange to hear of.
         uses_files = any(group.kind.kernel is ComputeKernel.KEY_VALUE for group in routing.groups)
         self.guard: Guard = replicas.everyone.together if uses_files else nullcontext

@@ -12,7 +12,7 @@ from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.timer import Task
 from optplan.runtime.lookups.dense import Block, DenseLookup, LargeDenseLookup
 from optplan.runtime.lookups.gradients import BagGradients
-from optplan.runtime.step.gathered import gather_batches, is_worth_gathering
+from optplan.runtime.step.gathered import gather_batches, room_to_gather
 from optplan.runtime.step.runner import StepRunner
 
 _COMPUTE = PhaseKey(Stage.BACKWARD_COMPUTE)
@@ -69,10 +69,10 @@ def use_sums(
 def _use_gathered(runner: StepRunner, phase: PhaseKey, sums: Sequence[Sum]) -> bool:
     """Returns whether it could make these sums from all ranks' batches."""
     own = [each.gradients for each in sums]
-    if not is_worth_gathering(own, runner.routing.plan.job):
+    if not (room := room_to_gather(own, runner.routing.plan.job, runner.gathering_share)):
         return False
     with runner.scheduler.phase(phase):
-        if (batches := gather_batches(own, runner.ranks)) is None:
+        if (batches := gather_batches(own, runner.ranks, room)) is None:
             return False
     with runner.scheduler.phase(_COMPUTE):
         whole = [each._replace(gradients=batch) for each, batch in zip(sums, batches, strict=True)]

@@ -17,10 +17,15 @@ def test_the_peak_is_at_most_the_estimate_and_not_far_below(on_fresh_ranks, seed
     assert max(ratios) <= 1 and of_fullest >= 2 / 3
 
 
-def test_the_gradients_of_large_replicated_tables_are_within_the_estimate(on_fresh_ranks):
-    tables = [Table(module, 100_000, 128, module=module) for module in "ab"]
+@pytest.mark.parametrize(
+    ("rows", "dtype", "options"),
+    [([100_000] * 2, "fp32", {"optimizer": "adam"}), ([100_000] * 2, "fp16", {"replicas": 2}), ([300_000], "fp32", {})],
+    ids=["summed across hosts", "averaged and rounded", "built in blocks"],
+)
+def test_the_gradients_of_large_replicated_tables_are_near_the_estimate(on_fresh_ranks, rows, dtype, options):
+    tables = [Table(f"t{index}", each, 128, module=f"m{index}", dtype=dtype) for index, each in enumerate(rows)]
     replicated = {"*": Constraints(sharding_types="data_parallel")}
     hosts = Topology(2, local_world_size=1, device="cpu")
-    plan = optimize(hosts, tables, optimizer="adam", constraints=replicated, solver="greedy")
-    ratios, _ = buffer_ratios(plan, on_fresh_ranks(2, step_peak, plan, False))
-    assert max(ratios) <= 1
+    plan = optimize(hosts, tables, constraints=replicated, solver="greedy", **options)
+    ratios, of_fullest = buffer_ratios(plan, on_fresh_ranks(2, step_peak, plan, False))
+    assert max(ratios) <= 1 and of_fullest >= 2 / 3

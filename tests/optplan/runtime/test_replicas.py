@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from optplan import InvalidInput, Optimizer, OptplanError, ShardingType, Table, Topology, diff
 from optplan.runtime import Batch, ShardedEmbeddings, TableSettings
-from optplan.runtime.lookups import base, managed, touched
+from optplan.runtime.lookups import managed, touched
 from optplan.runtime.lookups.cache import KeyValueLookup, StorageError
 from optplan.runtime.state import reshard
 from optplan.runtime.step import averaging
@@ -58,9 +58,8 @@ def test_sgd_that_is_averaged_after_every_step_is_one_copy(on_ranks, world_size,
 def train_with_little_room(plan):
     settings = {"small": TableSettings(frozen=True), "large": TableSettings(weight_decay=0.5)}
     with (
-        patch.object(averaging, "BLOCK_VALUES", 300),
+        patch.dict(averaging.BLOCK_BYTES, cpu=3200),
         patch.object(touched, "LEAST_ROOM", 10),
-        patch.object(base, "CHUNK_VALUES", 100),
     ):
         run = SideBySide(plan, per_table=settings).train(2, prefetch=True)
         run.embeddings.sync()
