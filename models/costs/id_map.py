@@ -4,13 +4,13 @@ from optplan.models.common.arrays import Floats
 from optplan.models.common.enums import Device
 from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
 
-# A row has its id, a quarter of a bucket, its last use and count, and a place in the queue for eviction. As much again
+# A row has its id, a third of a bucket, its last use and count, and a place in the queue for eviction. As much again
 # is for an id that waits to be admitted, since a plan does not know `admit_after`.
-BYTES_PER_ROW = 2 * 36
-# In benchmarks/raw_ids.py, an id adds 22 to a step if few are new, and 48 if one in six evicts another.
-NANOSECONDS_PER_ID = 30.0
+BYTES_PER_ROW = 2 * 42
+# In benchmarks/raw_ids.py, an id adds 13 to a step if few are new, and 34 if one in six evicts another.
+NANOSECONDS_PER_ID = 24.0
 
-_FEWEST_WAITING_BYTES = 36 * 2**14
+_FEWEST_WAITING_BYTES = 42 * 2**14
 
 
 def map_bytes(batch: ShardBatch) -> Floats:

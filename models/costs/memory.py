@@ -12,7 +12,7 @@ from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.inputs.table import Table
 
 CACHE_TAG_BYTES = 16
-_KEY_VALUE_TAG_BYTES = 31  # a slot's part of the map from rows, its last use, its pins and whether it has changed
+_KEY_VALUE_TAG_BYTES = 37  # a slot's part of the map from rows, its last use, its pins and whether it has changed
 
 DENSE_GRADIENT_BYTES = 128 * 2**20  # the runtime makes a larger gradient in blocks of half as much
 BLOCK_BYTES = {Device.CPU: 2**23, Device.CUDA: 2**26}  # of a sum that needs a copy; a GPU's calls cost more

@@ -21,51 +21,57 @@ and went on to the next. Its second half has their slots plus one. All else is z
 """
 
 _NONE = _PASSED = 7  # the place after the entries
-_SLOTS, _SLOTS_PER_BUCKET, _LINE_BYTES = 8, 4, 64
-_AHEAD = 3 * AHEAD  # these loops do little for each line
+_SLOTS, _SLOTS_PER_BUCKET, _LINE_BYTES = 8, 3, 64
+FAR_AHEAD = 3 * AHEAD  # these loops do little for each line
 
 
 class IdMap:
     """A hash table in which nearly every search reads one bucket, with no branch. Removals never make it slower.
 
     Attributes:
-        ids: The id in each slot. It means nothing for a vacant one.
+        records: A row for each slot and one for no slot. It has the id, and then as many `notes` as the caller wants,
+            which share its line of the cache.
     """
 
-    def __init__(self, slots: int) -> None:
-        self.ids, count = zeros(slots), slots // _SLOTS_PER_BUCKET + 1
-        self._buckets = zeros(count * _LINE_BYTES // 8).view(np.uint32).reshape(count, -1)
+    def __init__(self, slots: int, notes: int = 0) -> None:
+        self.records, count = _zeros((slots + 1) * (1 + notes)).reshape(slots + 1, -1), slots // _SLOTS_PER_BUCKET + 1
+        self.buckets = _zeros(count * _LINE_BYTES // 8).view(np.uint32).reshape(count, -1)
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.records) - 1
+
+    @property
+    def ids(self) -> Ints:
+        """The id in each slot. It means nothing for a vacant one."""
+        return self.records[:-1, 0]
 
     def find(self, ids: Ints) -> Ints:
         """The slot of each id, or `NOWHERE`."""
-        return _find(self._buckets, self.ids, ids)
+        return _find(self.buckets, self.records, ids)
 
     def insert(self, ids: Ints, slots: Ints) -> None:
         """Puts distinct ids that it lacks into vacant slots."""
-        _insert(self._buckets, self.ids, ids, slots)
+        insert_ids(self.buckets, self.records, ids, slots)
 
     def remove(self, slots: Ints) -> None:
         """Empties these slots, whether or not they are in use."""
-        _remove(self._buckets, self.ids[slots], slots)
+        remove_ids(self.buckets, self.ids[slots], slots)
 
     def clear(self) -> None:
-        self._buckets.fill(0)
+        self.buckets.fill(0)
 
     def slots_in_use(self) -> Ints:
-        entries = self._buckets[:, _SLOTS:]
+        entries = self.buckets[:, _SLOTS:]
         return np.sort(entries[entries > 0].astype(np.int64) - 1)
 
     def grown(self, slots: int) -> "IdMap":
-        """A copy with this many slots."""
+        """A copy with this many slots, and without the notes."""
         larger, used = IdMap(slots), self.slots_in_use()
         larger.insert(self.ids[used], used)
         return larger
 
 
-def zeros(count: int) -> Ints:
+def _zeros(count: int) -> Ints:
     """They start on a line of the cache. Unlike `np.zeros`, `np.full` asks Linux for huge pages."""
     memory = np.full(count + 7, 0)
     return memory[-memory.ctypes.data % _LINE_BYTES // 8 :][:count]
@@ -89,7 +95,7 @@ def _place_of(_: Any, address: Any, value: Any) -> Any:
 @compiled
 def _homes_and_tags(ids: Ints, buckets: int) -> tuple[Buckets, Buckets]:
     """More homes follow, for a loop to look ahead into."""
-    homes, tags = np.empty(len(ids) + _AHEAD, np.uint32), np.empty(len(ids), np.uint32)
+    homes, tags = np.empty(len(ids) + FAR_AHEAD, np.uint32), np.empty(len(ids), np.uint32)
     for index in range(len(ids)):
         hashed = mixed(ids[index])
         homes[index] = np.uint64(np.uint32(hashed)) * np.uint64(buckets) >> np.uint64(32)
@@ -104,31 +110,40 @@ def _next(bucket: np.uint32, buckets: int) -> np.uint32:
 
 
 @compiled
-def _find(buckets: Buckets, held: Ints, ids: Ints) -> Ints:
-    """The first pass trusts the tags, and the second checks the ids, so that neither waits for memory."""
-    (homes, tags), slots = _homes_and_tags(ids, len(buckets)), np.empty(len(ids) + _AHEAD, np.int64)
-    lines, first_id, slots[len(ids) :] = address_of(buckets, 0), address_of(held, 0), 0
+def likely_slots(buckets: Buckets, ids: Ints) -> Ints:
+    """The first pass of a search, which trusts the tags. More slots follow, for the second to look ahead into."""
+    (homes, tags), slots = _homes_and_tags(ids, len(buckets)), np.empty(len(ids) + FAR_AHEAD, np.int64)
+    lines, slots[len(ids) :] = address_of(buckets, 0), 0
     for index in range(len(ids)):
-        touch_soon(lines + _LINE_BYTES * homes[index + _AHEAD])
+        touch_soon(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
         bucket, tries = homes[index], len(buckets)
         place = _place_of(lines + _LINE_BYTES * bucket, tags[index])
         while buckets[bucket, _PASSED] * (place == _NONE) * tries:
             bucket, tries = _next(bucket, len(buckets)), tries - 1
             place = _place_of(lines + _LINE_BYTES * bucket, tags[index])
         slots[index] = np.int64(buckets[bucket, np.uint64(_SLOTS) + place]) - 1
+    return slots
+
+
+@compiled
+def _find(buckets: Buckets, records: Ints, ids: Ints) -> Ints:
+    """The second pass checks the ids. Apart, neither pass waits for memory."""
+    slots, first, last = likely_slots(buckets, ids), address_of(records, 0), np.uint64(len(records) - 1)
     for index in range(len(ids)):
-        touch_soon(first_id + 8 * slots[index + _AHEAD])
-        is_found = ~(slots[index] >> 63)  # all ones or all zeros, since nothing predicts a branch on it
-        if (held[np.uint64(slots[index] & is_found)] ^ ids[index]) & is_found:
-            slots[index] = _search(buckets, held, homes[index], ids[index])
+        touch_soon(first + records.strides[0] * slots[index + FAR_AHEAD])
+        wanted = records[last, 0] = ids[index]  # so that no branch asks whether it was found, which nothing predicts
+        if records[min(np.uint64(slots[index]), last), 0] != wanted:
+            slots[index] = search(buckets, records, wanted)
     return slots[: len(ids)]
 
 
 @compiled
-def _search(buckets: Buckets, held: Ints, bucket: np.uint32, wanted: int) -> int:
+def search(buckets: Buckets, records: Ints, wanted: int) -> int:
+    """The slow way, for an id that shares its tag with another."""
+    bucket = _homes_and_tags(np.full(1, wanted), len(buckets))[0][0]
     for _ in range(len(buckets)):
         for place in range(_SLOTS, _SLOTS + _NONE):
-            if buckets[bucket, place] and held[buckets[bucket, place] - 1] == wanted:
+            if buckets[bucket, place] and records[buckets[bucket, place] - 1, 0] == wanted:
                 return buckets[bucket, place] - 1
         if not buckets[bucket, _PASSED]:
             break
@@ -137,24 +152,24 @@ def _search(buckets: Buckets, held: Ints, bucket: np.uint32, wanted: int) -> int
 
 
 @compiled
-def _insert(buckets: Buckets, held: Ints, ids: Ints, slots: Ints) -> None:
+def insert_ids(buckets: Buckets, records: Ints, ids: Ints, slots: Ints) -> None:
     (homes, tags), lines = _homes_and_tags(ids, len(buckets)), address_of(buckets, 0)
     for index in range(len(ids)):
-        touch_soon(lines + _LINE_BYTES * homes[index + _AHEAD])
+        touch_soon(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
         bucket = homes[index]
         while _place_of(lines + _LINE_BYTES * bucket, np.uint32(0)) == _NONE:
             buckets[bucket, _PASSED] += 1
             bucket = _next(bucket, len(buckets))
         place = _place_of(lines + _LINE_BYTES * bucket, np.uint32(0))
         buckets[bucket, place], buckets[bucket, np.uint64(_SLOTS) + place] = tags[index], slots[index] + 1
-        held[slots[index]] = ids[index]
+        records[slots[index], 0] = ids[index]
 
 
 @compiled
-def _remove(buckets: Buckets, ids: Ints, slots: Ints) -> None:
+def remove_ids(buckets: Buckets, ids: Ints, slots: Ints) -> None:
     (homes, _), lines = _homes_and_tags(ids, len(buckets)), address_of(buckets, 0)
     for index in range(len(ids)):
-        touch_soon(lines + _LINE_BYTES * homes[index + _AHEAD])
+        touch_soon(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
         home, entry, tries = homes[index], np.uint32(slots[index] + 1), len(buckets)
         bucket, place = home, _place_of(lines + _LINE_BYTES * home + 4 * _SLOTS, entry)
         while buckets[bucket, _PASSED] * (place == _NONE) * tries:

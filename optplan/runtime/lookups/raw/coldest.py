@@ -9,7 +9,8 @@ from optplan.runtime.lookups.raw.heat import BY_TIME
 
 Slots = NDArray[np.int32]
 NO_LIMIT = 2**63 - 1
-_SCANNED_PART = 8  # a scan of all slots queues about one in this many
+_SCANNED_PART = 4  # a scan of all slots queues about one in this many
+_HEAP_PART = 24
 _SAMPLE = 4096
 _LEAST_HEAP = 256
 
@@ -24,7 +25,7 @@ class Coldest:
 
     def __init__(self, heats: Ints, mask: int, least: int = 0) -> None:
         self._heats, self._mask, self._least = heats, mask, least
-        self._heap = np.empty((max(len(heats) // (2 * _SCANNED_PART), _LEAST_HEAP), 2), np.int64)
+        self._heap = np.empty((max(len(heats) // _HEAP_PART, _LEAST_HEAP), 2), np.int64)
         self.forget()
 
     def forget(self) -> None:
@@ -73,16 +74,14 @@ def _precedes(heat: int, slot: int, other_heat: int, other_slot: int) -> bool:
 
 @compiled
 def _up_to(heats: Ints, mask: int, least: int, threshold: tuple[int, int]) -> tuple[Slots, Ints]:
-    """The slots up to a threshold, and their heats."""
-    total, count, (most, last) = 0, np.uint64(0), threshold
-    for slot in range(len(heats)):
-        total += (heats[slot] & mask >= least) & _precedes(heats[slot] & mask, slot, most, last + 1)
-    slots, found = np.empty(total + 1, np.int32), np.empty(total + 1, np.int64)
+    """The slots up to a threshold, and their heats. It writes to only as much of its memory as they need."""
+    count, (most, last) = np.uint64(0), threshold
+    slots, found = np.empty(len(heats) + 1, np.int32), np.empty(len(heats) + 1, np.int64)
     for slot in range(len(heats)):
         heat = heats[slot] & mask
         slots[count], found[count] = slot, heat
         count += np.uint64((heat >= least) & (heat - (slot <= last) < most))
-    return slots[:total], found[:total]
+    return slots[:count], found[:count]
 
 
 @compiled

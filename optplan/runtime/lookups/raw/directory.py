@@ -55,10 +55,10 @@ class Directory:
         """
         self.now += 1
         self._expire(pinned)
-        slots = self.rows.use(ids, self.now)
-        absent, new, places = newcomers(ids, slots)
-        if not len(new):
-            return slots, new
+        slots, absent = self.rows.use(ids, self.now)
+        if not len(absent):
+            return slots, absent
+        new, places = newcomers(ids, absent)
         given = self._admit(new, pinned) if self.waiting is None else self._admit_due(new, pinned, self.waiting)
         slots[absent] = given[places] if len(given) == len(new) else self.find(ids[absent])
         self.stats.missed += len(new) - len(given)
@@ -73,7 +73,7 @@ class Directory:
     def place(self, ids: Ints, pinned: Flags) -> Ints:
         """Gives rows to distinct ids for which there is room, whatever their counts, and returns the new slots."""
         self.now += 1
-        new = np.sort(ids[self.rows.use(ids, self.now) == NOWHERE])
+        new = np.sort(ids[self.rows.use(ids, self.now)[1]])
         if self.waiting is not None:
             places = self.waiting.find(new)
             self.waiting.vacate(places[places != NOWHERE])
@@ -100,11 +100,11 @@ class Directory:
             self.evict(self.rows.unused_since(oldest * STEP, self.now, pinned))
 
     def _admit_due(self, ids: Ints, pinned: Flags, waiting: Residents) -> Ints:
-        places = waiting.use(ids, self.now)
+        places, absent = waiting.use(ids, self.now)
         is_due = (places != NOWHERE) & (waiting.heats[places] >= self._admit_after * USE)
         slots = self._admit(ids[is_due], pinned)
         waiting.vacate(places[is_due][: len(slots)])
-        unseen = ids[places == NOWHERE]
+        unseen = ids[absent]
         seats = waiting.coldest(len(unseen), self.now)
         waiting.seat(unseen[: len(seats)], seats, self.now)
         return slots

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import AHEAD, compiled, touch_row_soon
+from optplan.runtime.comm.compiled import AHEAD, address_of, compiled, floats_at, inlined, touch_bytes_soon
 from optplan.runtime.comm.hashing import MULTIPLIERS_64
 from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.lookups.base import Lookup
@@ -44,18 +44,29 @@ def _write_first_values(
     columns, first, second = np.empty(width, np.uint32), np.uint32(MULTIPLIERS_32[0]), np.uint32(MULTIPLIERS_32[1])
     for column in range(width):
         columns[column] = np.uint32(_mix(first_column + column + ~key))
+    start, stride = address_of(weights, 0), weights.strides[0]
     for index in range(len(slots)):
-        touch_row_soon(weights, slots[min(index + AHEAD, len(slots) - 1)])
-        row, hashed = weights[slots[index]], _mix(ids[index] + key)
+        touch_bytes_soon(start + stride * slots[min(index + AHEAD, len(slots) - 1)], stride)
+        row, hashed = floats_at(start + stride * slots[index]), _mix(ids[index] + key)
         low, high = np.uint32(hashed), np.uint32(hashed >> np.uint64(32))
         for column in range(width):
-            bits = np.uint32(np.uint32(np.uint32(low ^ columns[column]) * second + high) * first)
-            bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * second)
-            row[column] = np.float32(np.int32(bits ^ (bits >> np.uint32(16)))) * scale
+            # numba's operators would widen these to 64 bits, whose products take twice as long.
+            bits = np.multiply(np.add(np.multiply(np.bitwise_xor(low, columns[column]), second), high), first)
+            row[column] = np.float32(np.int32(_folded(np.multiply(_folded(bits), second)))) * scale
+
+
+@inlined
+def _folded(bits: np.uint32) -> np.uint32:
+    return np.bitwise_xor(bits, np.right_shift(bits, np.uint32(16)))
 
 
 @compiled
 def _fill_rows(state: NDArray[np.float32], slots: Ints, width: int, value: np.float32) -> None:
+    if state.shape[1] == 1:
+        for slot in slots:
+            state[slot, 0] = value
+        return
     for index in range(len(slots)):
-        for column in range(min(width, state.shape[1])):
+        touch_bytes_soon(address_of(state, slots[min(index + AHEAD, len(slots) - 1)]), state.strides[0])
+        for column in range(width):
             state[slots[index], column] = value

@@ -48,6 +48,7 @@ class RawLookup(Lookup):
         self._pins = [np.zeros(shard.rows + 1, bool) for shard in shards]
         self._first_features = [0, *accumulate(len(shard.table.feature_names) for shard in shards)]
         self._blank = [self._zeros(shard, 1) for shard in shards]
+        self._has_given_blanks = False
         self._clear_blank_rows()
 
     @property
@@ -62,22 +63,26 @@ class RawLookup(Lookup):
             training: The tables that admit ids, each with the first value of its optimizer's state.
             held: Earlier results, whose rows must stay.
         """
-        ids = bags.ids.cpu().numpy()
-        located = np.empty_like(ids)
+        ids, parts = bags.ids.cpu().numpy(), []
         for place, span in enumerate(self._spans(bags)):
             shard, directory = self.shards[place], self.directories[place]
+            missed = directory.stats.missed
             if shard.table.name in training:
                 with self.pinned(place, held) as pinned:
                     slots, new = directory.look_up(ids[span], pinned)
                 self.start(place, new, training[shard.table.name])
             else:
                 slots = directory.find(ids[span])
-            np.minimum(slots.view(np.uint64), shard.rows, out=located[span].view(np.uint64))  # for `NOWHERE`
-        return bags._replace(ids=to_device(located, bags.ids.device))
+            if shard.table.name not in training or directory.stats.missed > missed:
+                np.minimum(slots.view(np.uint64), shard.rows, out=slots.view(np.uint64))  # for `NOWHERE`
+                self._has_given_blanks = True
+            parts.append(slots)
+        return bags._replace(ids=to_device(np.concatenate(parts) if parts[1:] else parts[0], bags.ids.device))
 
     def confirm(self, bags: Bags, located: Bags) -> Bags:
         """What `locate` gave for these bags, but for the rows that have since gone to other ids."""
         ids, slots = bags.ids.cpu().numpy(), located.ids.cpu().numpy().copy()
+        self._has_given_blanks = True
         for shard, directory, span in zip(self.shards, self.directories, self._spans(bags), strict=True):
             present, is_used = directory.ids_at(slots[span].clip(max=shard.rows - 1))
             slots[span][(present != ids[span]) | ~is_used] = shard.rows
@@ -107,7 +112,8 @@ class RawLookup(Lookup):
 
     def update(self, bags: Bags, gradient: Tensor, settings: OptimizerSettings) -> None:
         self.inner.update(bags, gradient, settings)
-        self._clear_blank_rows()
+        if self._has_given_blanks:
+            self._clear_blank_rows()
 
     def read(self, shard: int, start: int, stop: int) -> list[Tensor]:
         return self.inner.read(shard, start, stop)

@@ -3,23 +3,18 @@
 import numpy as np
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import NOWHERE, compiled, distinct
+from optplan.runtime.comm.compiled import compiled, distinct
 from optplan.runtime.comm.hashing import mixed
 
 
 @compiled
-def newcomers(ids: Ints, slots: Ints) -> tuple[Ints, Ints, Ints]:
-    """Where they are in the batch, the distinct ones by their hashes, and the place of each among those."""
-    absent, count = np.empty(len(ids), np.int64), np.uint64(0)
-    for index in range(len(ids)):
-        absent[count] = index
-        count += np.uint64(slots[index] == NOWHERE)
-    absent = absent[:count]
+def newcomers(ids: Ints, absent: Ints) -> tuple[Ints, Ints]:
+    """The distinct ones of the `absent` ids by their hashes, and the place of each among those."""
     new, places = distinct(ids[absent])
     order, ranks = _by_hash(new), np.empty(len(new), np.int64)
     for rank in range(len(order)):
         ranks[order[rank]] = rank
-    return absent, new[order], ranks[places]
+    return new[order], ranks[places]
 
 
 @compiled

@@ -3,9 +3,9 @@
 import numpy as np
 
 from optplan.models.common.arrays import Flags, Ints
-from optplan.runtime.lookups.id_map import IdMap, zeros
+from optplan.runtime.lookups.id_map import IdMap
 from optplan.runtime.lookups.raw.coldest import Coldest
-from optplan.runtime.lookups.raw.heat import BY_TIME, USE, warm
+from optplan.runtime.lookups.raw.heat import BY_TIME, USE, find_and_warm, replace_ids
 
 NONE_PINNED = np.zeros(0, bool)
 
@@ -14,8 +14,8 @@ class Residents:
     """They are a shard's rows, or else the ids that wait for one. `mask` is the part of a heat that ranks them."""
 
     def __init__(self, slots: int, mask: int, expires: bool = False) -> None:
-        self.map, self._all_heats = IdMap(slots), zeros(slots + 1)  # the last is warmed for the ids that it lacks
-        self.heats = self._all_heats[:-1]
+        self.map = IdMap(slots, notes=1)
+        self.heats = self.map.records[:-1, 1]
         self._orders = [Coldest(self.heats, mask)]
         self._is_indexed = True
         if expires:
@@ -29,12 +29,12 @@ class Residents:
         self._index()
         return self.map.find(ids)
 
-    def use(self, ids: Ints, now: int) -> Ints:
-        """The slot of each id, or `NOWHERE`. It counts one use of those that it has."""
-        slots = self.find(ids)
-        warm(self._all_heats, slots, now)
+    def use(self, ids: Ints, now: int) -> tuple[Ints, Ints]:
+        """The slot of each id or `NOWHERE`, and where the latter are. It counts one use of those that it has."""
+        self._index()
+        slots, absent = find_and_warm(self.map.buckets, self.map.records, ids, now)
         self._note(slots, 2 * USE + now)
-        return slots
+        return slots, absent
 
     def coldest(self, count: int, now: int, pinned: Flags = NONE_PINNED) -> Ints:
         """At most so many slots, all of which must then be given to `seat`. Vacant ones come first."""
@@ -47,12 +47,9 @@ class Residents:
 
     def seat(self, ids: Ints, slots: Ints, now: int) -> int:
         """Returns the number of ids that lose their slots."""
-        occupied = slots[self.heats[slots] > 0]
-        self.map.remove(occupied)
-        self.map.insert(ids, slots)
-        self.heats[slots] = USE + now
+        evicted = replace_ids(self.map.buckets, self.map.records, ids, slots, USE + now)
         self._note(slots, USE + now)
-        return len(occupied)
+        return evicted
 
     def vacate(self, slots: Ints) -> None:
         self.map.remove(slots)

@@ -36,13 +36,17 @@ def test_the_map_is_a_dictionary(slots):
 def test_ids_whose_buckets_hold_the_same_hash_stay_apart():
     seen = {}
     first, second = next((seen[h], i) for i in range(10**6) if seen.setdefault(h := mixed(i) >> 32 & 2**31 - 1, i) != i)
-    mapped = IdMap(3)  # of one bucket
-    mapped.insert(ints([first]), ints([2]))
-    assert mapped.find(ints([first, second])).tolist() == [2, -1]
+    mapped = IdMap(2)  # of one bucket
+    mapped.insert(ints([first]), ints([1]))
+    assert mapped.find(ints([first, second])).tolist() == [1, -1]
     mapped.insert(ints([second]), ints([0]))
-    assert mapped.find(ints([first, second])).tolist() == [2, 0]
-    mapped.remove(ints([2]))
+    assert mapped.find(ints([first, second])).tolist() == [1, 0]
+    mapped.remove(ints([1]))
     assert mapped.find(ints([first, second])).tolist() == [-1, 0]
+
+    directory = Directory(2, 0, TableSettings())
+    for batch, slots in ([first], [0]), ([second, second], [1, 1]), ([second], [1]), ([7], [0]):
+        assert directory.look_up(ints(batch))[0].tolist() == slots
 
 
 def test_the_hash_that_checkpoints_rely_on_stays():
