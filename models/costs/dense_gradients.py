@@ -3,7 +3,7 @@
 import numpy as np
 
 from optplan.models.common.arrays import Floats
-from optplan.models.common.enums import ComputeKernel, Device
+from optplan.models.common.enums import ComputeKernel, Device, Optimizer
 from optplan.models.costs.memory import BLOCK_BYTES, DENSE_GRADIENT_BYTES, dense_gradient_bytes
 from optplan.models.costs.shard_batch import ShardBatch
 from optplan.models.costs.wire import FP32_BYTES
@@ -12,7 +12,7 @@ from optplan.models.inputs.table import Table
 
 GATHERED_COPIES = 3  # of all ranks' batches are held at once, where those take the place of an all-reduce
 _TO_SPARE = 2  # since only some of the tables may be data-parallel, and batches vary
-_BLOCKS_BYTES = 1.5 * DENSE_GRADIENT_BYTES  # two blocks of a large gradient, and the room to sum one and to apply it
+_BLOCKS = 3  # of a large gradient: the last, the next, and the room to sum and apply it. Adam marks rows in a copy.
 _SORTED_ID_BYTES = 48  # for each id of such a gradient
 
 
@@ -27,7 +27,11 @@ def held_bytes(batch: ShardBatch) -> Floats | float:
         small = whole * (1 + gathering_share(batch.job))
     else:
         small = whole + np.minimum(whole, BLOCK_BYTES[Device.CPU])
-    large = _BLOCKS_BYTES + 2 * outputs + _SORTED_ID_BYTES * batch.ids
+    blocks, is_reordered = (
+        _BLOCKS + (batch.optimizer is Optimizer.ADAM),
+        batch.tables.pooled & (batch.tables.features > 1),
+    )
+    large = blocks * DENSE_GRADIENT_BYTES / 2 + outputs * is_reordered + _SORTED_ID_BYTES * batch.ids
     return np.where(with_copy > DENSE_GRADIENT_BYTES, large, small)
 
 

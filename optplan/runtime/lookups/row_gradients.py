@@ -20,7 +20,6 @@ def row_gradients(bags: Bags, bag_gradients: Tensor, bounds: Sequence[int], mark
     ids, order = bags.ids.long().sort(stable=True)
     bag_of_id = torch.repeat_interleave(bags.offsets.diff().long(), output_size=len(ids))[order]
     weights = None if bags.weights is None else bags.weights[order]
-    bag_gradients = torch.nn.functional.pad(bag_gradients, (0, int(marks_rows)))
     edges = torch.searchsorted(ids, to_device(np.array(bounds), ids.device)).tolist()
     for (start, stop), (low, high) in zip(pairwise(bounds), pairwise(edges), strict=True):
         offsets = torch.searchsorted(ids[low:high], torch.arange(start, stop + 1, device=ids.device))
@@ -32,5 +31,5 @@ def row_gradients(bags: Bags, bag_gradients: Tensor, bounds: Sequence[int], mark
             per_sample_weights=None if weights is None else weights[low:high],
         )
         if marks_rows:
-            gradient[:, -1] = offsets.diff()
+            gradient = torch.cat([gradient, offsets.diff()[:, None].to(gradient.dtype)], 1)
         yield gradient
