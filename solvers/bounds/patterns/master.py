@@ -4,8 +4,9 @@ A linear program gives each rank a pattern, in fractions, so that every item is 
 count only in the mean loads. A rank whose load is above the low end of a length's range raises that length by its
 share of the excess. Any duals give a true bound, so that does not rest on the precision of the simplex.
 
-The rows are the kinds, the side rows, each length's excess, each length's range, and the number of ranks. The columns
-are a slack and a surplus for each row, the lengths above their low ends, the small candidates, and the patterns.
+The rows are the kinds, the side rows, each length's excess, each length's range, and the number of ranks in each
+class. The columns are a slack and a surplus for each row, the lengths above their low ends, the small candidates, and
+each pattern in each class.
 """
 
 from typing import NamedTuple
@@ -24,12 +25,17 @@ _inlined = njit(forceinline=True, _nrt=False, error_model="numpy", fastmath={"re
 
 
 class Region(NamedTuple):
-    """The plans that use only `allowed` candidates, and whose lengths lie from `low` to `high`."""
+    """The plans that use only `allowed` candidates, and whose lengths lie from `low` to `high`.
+
+    The ranks fall into classes. Each rank holds its class's `bases`, which are within `low`, and a pattern on top.
+    """
 
     allowed: Flags
     is_large: Flags
     low: Floats
     high: Floats
+    bases: Floats  # classes x resources
+    ranks: Floats  # in each class
     most_steps: int  # of one search for a pattern
 
 
@@ -39,7 +45,7 @@ class Mix(NamedTuple):
     uses: Floats
     lengths: Floats
     top: Floats
-    patterns: Ints  # padded with -1
+    patterns: Ints  # padded with -1 to the number of rows
 
 
 class _Simplex(NamedTuple):
@@ -59,22 +65,22 @@ class _Prices(NamedTuple):
 
 @cached_njit(nogil=True, error_model="numpy")
 def bound_region(
-    shards: Shards, region: Region, pool: Pool, mix: Mix, start: Ints, known: float, enough: float, tolerance: float
+    shards: Shards, region: Region, pool: Pool, mix: Mix, start: Mix, known: float, enough: float, tolerance: float
 ) -> tuple[float, float, float]:
     """Returns a bound without the setups, the cost of `mix`, and the operations that it took.
 
-    It begins with the patterns of `start`. It ends once the bound is `enough`, or the mix is within `tolerance` of the
-    bound or of what is `known`, or the search for a pattern is too long.
+    It begins with the small candidates and the patterns of `start`. It ends once the bound is `enough`, or the mix is
+    within `tolerance` of the bound or of what is `known`, or the search for a pattern is too long.
     """
-    rows, candidates = len(shards.items) + len(shards.limit) + 2 * len(region.low) + 1, len(shards.cost)
+    rows, candidates, classes = len(mix.patterns), len(shards.cost), len(region.ranks)
     simplex = _Simplex(
         np.zeros((rows, rows)), np.zeros(rows, np.int64), np.zeros(rows), np.zeros(rows), np.zeros(rows), np.zeros(rows)
     )
     prices = _Prices(np.zeros(candidates), np.zeros(candidates), np.zeros(len(region.low)))
-    cost, bound, operations = _begin(shards, region, simplex), -np.inf, 0.0
-    # The patterns that fit the region, of which the simplex looks only at the first `active`.
-    usable, scratch = np.zeros(len(pool.load), np.int64), np.zeros(len(pool.load), np.int64)
-    usables, active = _list_usable(region, pool, start, usable, scratch)
+    cost, bound, operations = _begin(shards, region, start.uses, simplex), -np.inf, 0.0
+    # Each pattern in each class where it fits, of which the simplex looks only at the first `active`.
+    usable, scratch = np.empty(classes * len(pool.load), np.int64), np.zeros(len(pool.load), np.int64)
+    usables, active = _list_usable(region, pool, start.patterns, usable, scratch)
     for _ in range(_PIVOTS_PER_ROW * rows):
         gain, entering = _price(shards, region, pool, simplex.duals, prices, usable[:active])
         operations += rows * rows / 4 + candidates * (len(shards.limit) + 6) + 15 * active
@@ -84,26 +90,24 @@ def bound_region(
             continue
         if cost < known + tolerance:
             break
-        beat, before = tolerance / shards.ranks / 4 - simplex.duals[-1], active
-        active = _activate(region, pool, prices, beat, usable[:usables], active)
+        margin, before = tolerance / shards.ranks / 4, active
+        active = _activate(region, pool, prices, simplex.duals, margin, usable[:usables], active)
         operations += 15 * usables
         if active > before:
             continue
-        first, rest = pool.added[0], _lagrangian(shards, region, simplex.duals, prices)
-        best, steps = best_pattern(
-            shards, prices.value, prices.penalty, region.low, region.high, beat, pool, region.most_steps
-        )
-        bound, operations = max(bound, rest - shards.ranks * max(best, 0.0)), operations + steps
-        if (
-            bound >= min(enough, cost - tolerance)
-            or pool.added[0] == first
-            or usables + pool.added[0] - first > len(usable)
-        ):
+        proved = _lagrangian(shards, region, simplex.duals, prices)
+        for own in range(classes):
+            first, beat = pool.added[0], margin - simplex.duals[own - classes]
+            low, high = region.low - region.bases[own], region.high - region.bases[own]
+            best, steps = best_pattern(shards, prices.value, prices.penalty, low, high, beat, pool, region.most_steps)
+            proved, operations = proved - region.ranks[own] * max(best, 0.0), operations + steps
+            for number in range(first, min(pool.added[0], first + len(usable) - usables)):
+                usable[usables] = usable[active]
+                usable[active] = number % len(pool.load) * classes + own
+                usables, active = usables + 1, active + 1
+        bound = max(bound, proved)
+        if bound >= min(enough, cost - tolerance) or active == before:
             break
-        for number in range(first, pool.added[0]):
-            usable[usables] = usable[active]
-            usable[active] = number % len(pool.load)
-            usables, active = usables + 1, active + 1
     _read(shards, region, pool, simplex, mix)
     return bound, cost, operations
 
@@ -122,9 +126,10 @@ def _first_columns(shards: Shards, rows: int) -> tuple[int, int, int]:
 
 
 @_inlined
-def _begin(shards: Shards, region: Region, simplex: _Simplex) -> float:
-    """Starts from the basis that holds nothing, and returns its cost."""
+def _begin(shards: Shards, region: Region, uses: Floats, simplex: _Simplex) -> float:
+    """Starts from the basis that holds only the small candidates with the most `uses`, and returns its cost."""
     (sides, _, ranges), values, cost = _first_rows(shards), simplex.values, 0.0
+    smalls = _first_columns(shards, len(values))[1]
     for kind in range(sides):
         values[kind] = shards.items[kind]
     for side in range(len(shards.limit)):
@@ -134,11 +139,26 @@ def _begin(shards: Shards, region: Region, simplex: _Simplex) -> float:
     for resource in range(len(region.low)):
         values[ranges + resource] = region.high[resource] - region.low[resource]
         cost += shards.weight[resource] * region.low[resource]
-    values[-1] = shards.ranks
+    for own in range(len(region.ranks)):
+        values[own - len(region.ranks)] = region.ranks[own]
     for row in range(len(values)):
         values[row] += 1e-8 * (1 + row * 0.618 % 1)  # against cycling
-        sign = 1.0 if values[row] >= 0 else -1.0
-        simplex.inverse[row, row], simplex.basis[row] = sign, 2 * row + (sign < 0)
+    for candidate in range(len(uses)):
+        kind = shards.kind[candidate]
+        if region.allowed[candidate] and not region.is_large[candidate] and uses[candidate] > 0.6 * shards.items[kind]:
+            simplex.basis[kind], cost = smalls + candidate, cost + shards.cost[candidate] * values[kind]
+            for side in range(len(shards.limit)):
+                values[sides + side] -= shards.side[candidate, side] * values[kind]
+    for row in range(len(values) - 1, -1, -1):  # a kind's dual follows from those of the side rows
+        sign, candidate = 1.0 if values[row] >= 0 else -1.0, simplex.basis[row] - smalls
+        simplex.inverse[row, row] = sign
+        if candidate >= 0:
+            simplex.duals[row] = shards.cost[candidate]
+            for side in range(sides, sides + len(shards.limit)):
+                simplex.inverse[row, side] = -simplex.inverse[side, side] * shards.side[candidate, side - sides]
+                simplex.duals[row] -= simplex.duals[side] * shards.side[candidate, side - sides]
+            continue
+        simplex.basis[row] = 2 * row + (sign < 0)
         if row < sides or sign < 0:
             simplex.duals[row] = sign * _VIOLATION_COST
             cost += simplex.duals[row] * values[row]
@@ -151,19 +171,21 @@ def _list_usable(region: Region, pool: Pool, start: Ints, usable: Ints, is_start
     """Lists the patterns that fit, those of `start` first. Returns how many there are of all, and of those."""
     usables = active = 0
     for pattern in start:
-        is_start[pattern] = 1
+        is_start[pattern] |= pattern >= 0
     for pattern in range(min(pool.added[0], len(pool.load))):
-        fits, place = True, 0
-        for resource in range(len(region.high)):
-            fits &= pool.load[pattern, resource] <= region.high[resource]
-        while fits and pool.members[pattern, place] >= 0:
-            fits, place = region.allowed[pool.members[pattern, place]], place + 1
-        if fits:
-            usable[usables] = pattern
-            if is_start[pattern]:
-                usable[usables], usable[active] = usable[active], pattern
-                active += 1
-            usables += 1
+        is_allowed, place = True, 0
+        while is_allowed and pool.members[pattern, place] >= 0:
+            is_allowed, place = region.allowed[pool.members[pattern, place]], place + 1
+        for own in range(len(region.ranks) * is_allowed):
+            fits = True
+            for resource in range(len(region.high)):
+                fits &= region.bases[own, resource] + pool.load[pattern, resource] <= region.high[resource]
+            if fits:
+                usable[usables] = pattern * len(region.ranks) + own
+                if is_start[pattern]:
+                    usable[usables], usable[active] = usable[active], usable[usables]
+                    active += 1
+                usables += 1
     return usables, active
 
 
@@ -187,8 +209,8 @@ def _price(
     for candidate in range(len(shards.cost)):
         if not region.is_large[candidate]:
             best = _better(best, prices.profit[candidate], smalls + candidate)
-    for pattern in active:
-        best = _better(best, _worth(region, pool, prices, pattern) + duals[-1], patterns + pattern)
+    for entry in active:
+        best = _better(best, _gain(region, pool, prices, duals, entry), patterns + entry)
     return best
 
 
@@ -208,24 +230,29 @@ def _price_candidates(shards: Shards, region: Region, duals: Floats, prices: _Pr
 
 
 @_inlined
-def _worth(region: Region, pool: Pool, prices: _Prices, pattern: int) -> float:
-    worth, place = 0.0, 0
+def _gain(region: Region, pool: Pool, prices: _Prices, duals: Floats, entry: int) -> float:
+    """What a pattern in a class is worth, less the price of a rank."""
+    pattern, own = divmod(entry, len(region.ranks))
+    gain, place = duals[own - len(region.ranks)], 0
     while pool.members[pattern, place] >= 0:
-        worth, place = worth + prices.value[pool.members[pattern, place]], place + 1
+        gain, place = gain + prices.value[pool.members[pattern, place]], place + 1
     for resource in range(len(region.low)):
-        worth -= prices.penalty[resource] * max(pool.load[pattern, resource] - region.low[resource], 0.0)
-    return worth
+        excess = region.bases[own, resource] + pool.load[pattern, resource] - region.low[resource]
+        gain -= prices.penalty[resource] * max(excess, 0.0)
+    return gain
 
 
 @_inlined
-def _activate(region: Region, pool: Pool, prices: _Prices, beat: float, usable: Ints, active: int) -> int:
-    """Adds to the active patterns some of the best that are worth more than `beat`, and returns their number."""
+def _activate(
+    region: Region, pool: Pool, prices: _Prices, duals: Floats, beat: float, usable: Ints, active: int
+) -> int:
+    """Adds to the active patterns some of the best that gain more than `beat`, and returns their number."""
     best = beat
     for index in range(active, len(usable)):
-        worth = _worth(region, pool, prices, usable[index])
-        if worth > (beat + best) / 2:
+        gain = _gain(region, pool, prices, duals, usable[index])
+        if gain > (beat + best) / 2:
             usable[index], usable[active] = usable[active], usable[index]
-            best, active = max(best, worth), active + 1
+            best, active = max(best, gain), active + 1
     return active
 
 
@@ -266,13 +293,14 @@ def _load_column(shards: Shards, region: Region, pool: Pool, entering: int, colu
     elif entering < patterns:
         _add_uses(shards, entering - smalls, 1.0, column)
     else:
-        for candidate in pool.members[entering - patterns]:
+        pattern, own = divmod(entering - patterns, len(region.ranks))
+        for candidate in pool.members[pattern]:
             if candidate >= 0:
                 _add_uses(shards, candidate, 1 / shards.number[candidate], column)
         for resource in range(len(region.low)):
-            excess = pool.load[entering - patterns, resource] - region.low[resource]
+            excess = region.bases[own, resource] + pool.load[pattern, resource] - region.low[resource]
             column[excesses + resource] = max(excess, 0.0) / shards.ranks
-        column[-1] = 1.0
+        column[own - len(region.ranks)] = 1.0
 
 
 @_inlined
@@ -318,9 +346,10 @@ def _read(shards: Shards, region: Region, pool: Pool, simplex: _Simplex, mix: Mi
         elif smalls <= column < patterns:
             mix.uses[column - smalls] += value
         elif column >= patterns:
-            mix.patterns[count], count = column - patterns, count + 1
-            for candidate in pool.members[column - patterns]:
+            pattern, own = divmod(column - patterns, len(region.ranks))
+            mix.patterns[count], count = pattern, count + 1
+            for candidate in pool.members[pattern]:
                 if candidate >= 0:
                     mix.uses[candidate] += value / shards.number[candidate]
             for resource in range(len(region.low) if value > 1e-5 else 0):
-                mix.top[resource] = max(mix.top[resource], pool.load[column - patterns, resource])
+                mix.top[resource] = max(mix.top[resource], region.bases[own, resource] + pool.load[pattern, resource])

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from optplan.models.problem.problem import Assignment
-from optplan.solvers.bounds.patterns.tree import Tree
+from optplan.models.problem.problem import Assignment, Problem
+from optplan.solvers.bounds.patterns.tree import Node, Tree
 from optplan.solvers.heuristics.restarts import probe
 from optplan.solvers.search.searcher import Searcher
 
@@ -33,13 +33,23 @@ class Patterns:
         before = incumbent.bound
         while not searcher.done and budget.spent < end:
             tree.cutoff = min(incumbent.objective / self.scale, 1.0)
-            uses = tree.grow(max(_WORK_PER_HINT * budget.work, searcher.short_work / 2))
+            node = tree.grow(max(_WORK_PER_HINT * budget.work, searcher.short_work / 2))
             incumbent.prove(tree.bound * self.scale * (1 - _ROUNDING))
-            if uses is None:
+            if node is None:
                 return False
-            hint = self.reduced.lift(Assignment(problem.choice_near(uses), np.full(problem.first_slot[-1], -1)))
+            hint = self.reduced.lift(_outline(problem, node, tree.host))
             incumbent.hint(hint)
             probe(searcher, hint)
             if tree.is_settled:
                 return False
         return incumbent.bound > before + _WORTH_GOING_ON * (self.scale * tree.cutoff - before)
+
+
+def _outline(problem: Problem, node: Node, host: int) -> Assignment:
+    """The candidates of a node's mix, with the pieces placed that have a host."""
+    choice, starts = problem.choice_near(node.mix.uses), np.full(problem.first_slot[-1], -1)
+    for candidate, home in node.homes:
+        item = np.argmax(problem.item_kind == problem.candidates.kind[candidate])
+        own = starts[problem.first_slot[item] :]
+        choice[item], own[own.argmin()] = candidate, home * host
+    return Assignment(choice, starts)

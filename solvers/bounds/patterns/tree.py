@@ -1,7 +1,8 @@
 """Branches until the patterns' linear program sees what a plan really costs.
 
-A branch divides a length's range, bans or pays a setup, or makes a candidate's uses whole. Or it refines: smaller
-shards then need a pattern too. The tree learns what each of those has gained so far, and takes the likeliest.
+A branch divides a length's range, bans or pays a setup, makes a candidate's uses whole, or says which host has a piece
+that fills one. Or it refines: smaller shards then need a pattern too. The tree learns what each of those has gained so
+far, and takes the likeliest.
 """
 
 import heapq
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optplan.models.common.arrays import Flags, Floats
+from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.problem.problem import Problem
 from optplan.solvers.bounds.patterns.knapsack import Pool
 from optplan.solvers.bounds.patterns.master import Mix, Region, bound_region
@@ -23,8 +24,10 @@ _SHORTEST = 0.08  # a shorter phase counts as this long, so that its shards are 
 _STEPS, _MORE_PATIENCE, _MOST_PATIENCE = 60_000, 5, 125
 _PATTERNS, _PLACES = 4000, 64
 _TOLERANCE, _LEAST_TOLERANCE = 0.02, 3e-5  # the first is of the gap
-_FIRST_RATES = (0.1, 0.3, 0.02, 0.01)  # the gain for what is missed: of a length, a setup, a kind and a level
+_FIRST_RATES = (0.1, 0.3, 0.02, 0.1, 0.01)  # the gain for what is missed, by the sort of branch
+_HOMES = 16  # the most pieces that are given a host
 _TRIALS_REMEMBERED = 20
+_LEAST_GAIN = 0.002  # of a sibling's
 _HEADROOM = 1.3  # a length seldom grows by more from a node to its child
 _WIDE_GAP = 0.03
 _MEMORY_WEIGHT = 0.1  # a whole memory, against the objective
@@ -43,6 +46,9 @@ class Node(NamedTuple):
     paid: Flags
     low: Floats
     high: Floats
+    hosts: Floats  # what each rank holds of the pieces that have a host, for each host that has any
+    homeless: Ints  # for each candidate, its pieces that have none
+    homes: tuple[tuple[int, int], ...]  # the candidate and the host of each of the others
     level: int
     patience: int  # grows each time that the next level was too hard
     mix: Mix
@@ -61,18 +67,23 @@ class Tree:
         self.pool = Pool(
             np.full((_PATTERNS, _PLACES), -1, np.int32), np.zeros((_PATTERNS, resources)), np.zeros(1, int)
         )
+        span, self.pieces = problem.candidates.span, problem.candidates.pieces
+        self.host = int(span[span < problem.ranks].max(initial=1))
+        self.fills_host = (span == self.host) & (span > 1) & (shards.items[shards.kind] == 1)
         self.importance = np.maximum(shards.weight, _MEMORY_WEIGHT)
         self.heft = (shards.peak + shards.everywhere) @ self.importance + shards.cost
-        # The branches are numbered: the lengths, the setups, the kinds, and the levels.
-        sizes = resources, len(self.setup_cost), len(shards.items), len(_LARGE)
+        # The branches are numbered: the lengths, the setups, the kinds, how many pieces have a host, and the levels.
+        sizes = resources, len(self.setup_cost), len(shards.items), _HOMES, len(_LARGE)
         self.first_branch = np.cumsum(sizes)
         self.rate = np.repeat(_FIRST_RATES, sizes)
         self.trials = np.ones(len(self.rate))
         self.numbers, self.settled = count(), np.inf
-        self.queue: list[Node] = []
         nothing = Mix(np.zeros(0), np.ones(resources), np.zeros(0), np.zeros(0, np.int64))
         everything = np.ones(candidates, bool), self.setup_cost == 0, np.zeros(resources), np.full(resources, np.inf)
-        self._solve(Node(0.0, 0, shards, *everything, 0, 1, nothing, 0.0))
+        root = self._solved(
+            Node(0.0, 0, shards, *everything, np.zeros((0, resources)), self.pieces, (), 0, 1, nothing, 0.0)
+        )
+        self.queue = [root] if root else []
 
     @property
     def bound(self) -> float:
@@ -83,8 +94,8 @@ class Tree:
         """Whether the bound is that of a node which nothing divides."""
         return self.settled <= self.bound
 
-    def grow(self, work: float) -> Floats | None:
-        """Returns the uses in the last node that it took. It stops at one that nothing divides."""
+    def grow(self, work: float) -> Node | None:
+        """Returns the last node that it took. It stops at one that nothing divides."""
         end, node = self.budget.spent + work, None
         while self.queue and self.queue[0].bound < self.cutoff and self.budget.spent < end and not self.budget.halted():
             node = heapq.heappop(self.queue)
@@ -93,45 +104,50 @@ class Tree:
                 self.settled = min(self.settled, node.bound)
                 break
             branch = int((missed * self.rate).argmax())
-            gains = np.array([self._solve(child) for child in self._children(node, branch, wanted)]) - node.cost
-            gains = np.clip(gains, 0.02 * gains.max(), max(self.cutoff - node.cost, 0)).clip(0)
-            gain = np.sqrt(gains.prod()) if len(gains) > 1 else 2 * gains[0]
-            self.trials[branch] = min(self.trials[branch] + 1, _TRIALS_REMEMBERED)
-            self.rate[branch] += (gain / missed[branch] - self.rate[branch]) / self.trials[branch]
-        return node.mix.uses if node else None
+            children = [self._solved(child) for child in self._children(node, branch, wanted)]
+            gains = [min(child.cost if child else np.inf, self.cutoff) - node.cost for child in children]
+            self._learn(branch, np.maximum(gains, 0) / missed[branch])
+            for child in filter(None, children):
+                heapq.heappush(self.queue, child)
+        return node
 
-    def _solve(self, node: Node) -> float:
-        """Queues a node unless it is cut off, and returns the cost of its mix."""
+    def _learn(self, branch: int, rates: Floats) -> None:
+        """A branch is worth the geometric mean of its children's gains, and the less the more children it has."""
+        rate = 2 / len(rates) * rates.clip(_LEAST_GAIN * rates.max()).prod() ** (1 / len(rates))
+        self.trials[branch] = min(self.trials[branch] + 1, _TRIALS_REMEMBERED)
+        self.rate[branch] += (rate - self.rate[branch]) / self.trials[branch]
+
+    def _solved(self, node: Node) -> Node | None:
+        """The node with its bound and its mix, unless it is cut off."""
         shards, paid = node.shards, float(self.setup_cost @ node.paid)
         spare = self.cutoff - paid - shards.weight @ node.low
         high = np.minimum(node.high, np.where(shards.weight > 0, node.low + spare, 1.0))
         allowed = node.allowed & (shards.peak <= high + _ROUNDING).all(axis=1)
         least = np.minimum.reduceat(np.where(allowed[:, None], shards.peak, np.inf), self.first)
-        low = np.maximum(node.low, least.max(axis=0) - _ROUNDING)
+        low = np.vstack([node.low, least - _ROUNDING, node.hosts]).max(axis=0)
         if (low > high).any() or not np.logical_or.reduceat(allowed, self.first).all():
-            return self.cutoff
+            return None
         usual = np.where(shards.weight > 0, np.minimum(high, _HEADROOM * node.mix.lengths), high)
         is_large = (shards.size > _LARGE[node.level] * np.maximum(usual, _SHORTEST)).sum(axis=1) > 0
-        rows = len(shards.items) + len(shards.limit) + 2 * len(low) + 1
+        bases, ranks = node.hosts, np.full(len(node.hosts), float(self.host))
+        if others := shards.ranks - len(ranks) * self.host:
+            bases, ranks = np.vstack([bases, 0 * low]), np.append(ranks, others)
+        rows = len(shards.items) + len(shards.limit) + 2 * len(low) + len(ranks)
         mix = Mix(np.zeros(len(allowed)), low.copy(), np.zeros(len(low)), np.full(rows, -1))
         tolerance = max(_TOLERANCE * min(self.cutoff - node.bound, 3 * _WIDE_GAP), _LEAST_TOLERANCE)
-        region, start = (
-            Region(allowed, is_large, low, high, _STEPS * node.patience),
-            node.mix.patterns[node.mix.patterns >= 0],
-        )
+        region = Region(allowed, is_large & (node.homeless > 0), low, high, bases, ranks, _STEPS * node.patience)
         bound, cost, operations = bound_region(
-            shards, region, self.pool, mix, start, node.bound - paid, self.cutoff - paid, tolerance
+            shards, region, self.pool, mix, node.mix, node.bound - paid, self.cutoff - paid, tolerance
         )
         self.budget.spent += _WORK_PER_NODE + _WORK_PER_OPERATION * operations
         node = node._replace(
             bound=max(node.bound, bound + paid), number=-next(self.numbers), allowed=allowed, low=low, high=high
         )
         if node.bound >= self.cutoff:
-            return self.cutoff
+            return None
         if cost + paid > node.bound + 4 * tolerance and node.level:
-            return self._solve(node._replace(level=node.level - 1, patience=_MORE_PATIENCE * node.patience))
-        heapq.heappush(self.queue, node._replace(mix=mix, cost=cost + paid))
-        return cost + paid
+            return self._solved(node._replace(level=node.level - 1, patience=_MORE_PATIENCE * node.patience))
+        return node._replace(mix=mix, cost=cost + paid)
 
     def _missed(self, node: Node) -> tuple[Floats, Floats]:
         """What the mix leaves out, for each branch, and where to divide each length."""
@@ -141,21 +157,47 @@ class Tree:
         lengths = np.where(shards.weight > 0, lengths, np.clip(1 - uses @ shards.everywhere, lengths, node.high))
         setups = self.setup_cost * (self.needs[is_used].any(axis=0) & ~node.paid)
         kinds = np.maximum.reduceat(self._fractions(uses), self.first)
+        homes = (np.arange(_HOMES) == len(node.homes)) * self._without_host(node).max()
+        homes *= min(_WIDE_GAP / (self.cutoff - node.bound), 1) ** 2  # hosts multiply the nodes, and gain little each
         levels = np.zeros(len(_LARGE))
         levels[node.level] = (
             min(self.cutoff - node.bound, _WIDE_GAP)
             / node.patience
             * (node.level + 1 < len(_LARGE) and node.patience <= _MOST_PATIENCE)
         )
-        missed = np.concatenate([(top - lengths) * self.importance, setups, kinds, levels])
+        missed = np.concatenate([(top - lengths) * self.importance, setups, kinds, homes, levels])
         return missed * (missed > _LEAST_TOLERANCE), (lengths + top) / 2
 
     def _fractions(self, uses: Floats) -> Floats:
         fraction = abs(uses - uses.round())
         return fraction * (fraction > _WHOLE) * self.heft
 
+    def _without_host(self, node: Node) -> Floats:
+        """How much it may matter where the next piece of each candidate goes."""
+        is_wanted = self.fills_host & (node.homeless > 0) & (node.mix.uses > 0.5)
+        return self.shards.size @ self.importance * is_wanted
+
+    def _on_each_host(self, node: Node) -> Iterator[Node]:
+        """Hosts that have no piece yet are alike, so one stands for them all."""
+        candidate = int(self._without_host(node).argmax())
+        is_it = np.arange(len(node.allowed)) == candidate
+        is_rival = (self.shards.kind == self.shards.kind[candidate]) & ~is_it
+        if (node.allowed & is_rival).any():
+            yield node._replace(allowed=node.allowed & ~is_it)
+        homeless = node.homeless - is_it
+        number = np.where(is_it, max(homeless[candidate], 1) * self.host, node.shards.number)
+        node = node._replace(
+            allowed=node.allowed & ~is_rival, paid=node.paid | self.needs[candidate], homeless=homeless
+        )
+        for host in range(min(len(node.hosts) + 1, self.shards.ranks // self.host)):
+            hosts = np.pad(node.hosts, ((0, int(host == len(node.hosts))), (0, 0)))
+            hosts[host] += self.shards.size[candidate] * (1 - _ROUNDING)
+            yield node._replace(
+                shards=node.shards._replace(number=number), hosts=hosts, homes=(*node.homes, (candidate, host))
+            )
+
     def _children(self, node: Node, branch: int, middles: Floats) -> Iterator[Node]:
-        setups, kinds, levels, _ = self.first_branch
+        setups, kinds, homes, levels, _ = self.first_branch
         if branch < setups:
             is_own = np.arange(setups) == branch
             yield node._replace(high=np.where(is_own, middles, node.high))
@@ -163,7 +205,7 @@ class Tree:
         elif branch < kinds:
             yield node._replace(allowed=node.allowed & ~self.needs[:, branch - setups])
             yield node._replace(paid=node.paid | (np.arange(len(node.paid)) == branch - setups))
-        elif branch < levels:
+        elif branch < homes:
             is_own = self.shards.kind == branch - kinds
             candidate = (self._fractions(node.mix.uses) * is_own).argmax()
             is_it, fewer = np.arange(len(is_own)) == candidate, np.floor(node.mix.uses[candidate])
@@ -177,5 +219,7 @@ class Tree:
                 yield node._replace(shards=node.shards.with_row(-1.0 * is_it, -fewer - 1))
             else:
                 yield node._replace(allowed=node.allowed & (is_it | ~is_own))
+        elif branch < levels:
+            yield from self._on_each_host(node)
         else:
             yield node._replace(level=node.level + 1)
