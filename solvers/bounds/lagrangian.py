@@ -1,7 +1,7 @@
 """The pooled relaxation for thousands of kinds, by branching on the few things that tie the kinds together.
 
-Those are the phases' lengths and the setups. Once each length has a range and each resource a price, every kind picks
-its candidate alone. So a node costs a few passes over the candidates, where a simplex over them all takes seconds.
+Those are the phases' lengths, the memories' bases and the setups. Once each has a range and each resource a price,
+every kind picks its candidate alone. So a node costs a few passes over the candidates, where a simplex takes seconds.
 """
 
 import heapq
@@ -19,6 +19,8 @@ RULED_OUT = 1 << 62  # a setup that is banned in every node
 _COLUMNS_PER_RESOURCE = 12
 _WORK_PER_NODE, _WORK_PER_LOAD = 1.5e-4, 1.2e-9
 _ROOT_SHARE = 0.15  # where the root takes more of the work, too few nodes would follow to prove anything
+_SETUPS_FIRST = 10  # one branch settles a setup, where a length takes several
+_OVERFLOW_COST = 0.5  # a guess, for a whole memory. It steers the branching, and is no part of any bound.
 _ROUNDING = 1e-9
 
 
@@ -46,6 +48,10 @@ class Node(NamedTuple):
     lengths: Floats = np.zeros(0)
     missed: Floats = np.zeros(0)
 
+    def largest_peaks(self, part: Part) -> Floats:
+        """The most that a candidate may have of each resource."""
+        return np.where(part.is_base, 1 + _ROUNDING - self.low, self.high)
+
 
 # Bounds a node without its setups, until that is enough, and leaves the best prices in it. The cost has no lengths.
 Relax = Callable[[Node, float], Answer]
@@ -56,9 +62,8 @@ def solve_part(part: Part, low: Floats, cutoff: float, tolerance: float, work: f
     choices = np.zeros((_COLUMNS_PER_RESOURCE * (len(low) + 1), len(part.items)), np.int64)
 
     def relax(node: Node, enough: float) -> Answer:
-        bound, uses, looked_at = bound_node(
-            part, node.low, node.high, node.banned, node.prices, enough, tolerance / 4, choices
-        )
+        ranges = np.stack([node.low, node.high, node.largest_peaks(part)])
+        bound, uses, looked_at = bound_node(part, ranges, node.banned, node.prices, enough, tolerance / 4, choices)
         budget.spent += _WORK_PER_NODE + _WORK_PER_LOAD * looked_at * (len(low) + 2)
         return Answer(bound, uses, float(uses @ part.cost))
 
@@ -84,15 +89,16 @@ def branch_and_bound(
             return
         uses = np.zeros(len(part.cost)) if uses is None else uses
         used = np.flatnonzero(uses > _ROUNDING)
-        mean = uses[used] @ part.mean[used]
-        needed = _whole(np.maximum(mean, part.peak[used].max(axis=0, initial=0)), part.unit)
+        mean, peak = uses[used] @ part.mean[used], part.peak[used].max(axis=0, initial=0)
+        needed, overflow = _whole(np.maximum(mean, peak), part.unit), np.maximum(mean + peak - 1, 0) * part.is_base
         np.maximum.at(needed, part.phase, needed)
         is_needed = bits & np.bitwise_or.reduce(part.setups[used]) > 0
-        cost += float(part.weight @ needed + part.setup_cost @ is_needed)
+        cost += float(part.weight @ needed + part.setup_cost @ is_needed + _OVERFLOW_COST * overflow.sum())
         if cost < best.cost and (mean[is_memory] <= 1 + 1e-6).all():
             best = Answer(min(cost, cutoff), uses, cost)
         lengths = np.clip(mean, node.low, node.high)
         beyond = (np.clip(needed, _whole(lengths, part.unit), node.high) - lengths) * part.weight
+        beyond += _OVERFLOW_COST * np.minimum(overflow, lengths - node.low)
         missed = np.append(beyond, part.setup_cost * (is_needed & ~is_paid))
         heapq.heappush(queue, node._replace(bound=bound, number=next(numbers), lengths=lengths, missed=missed))
 
@@ -109,13 +115,15 @@ def branch_and_bound(
 
 def _children(part: Part, node: Node) -> Iterator[Node]:
     """Divides a node where its bound misses most."""
-    worst = int(node.missed.argmax())
+    is_setup = np.arange(len(node.missed)) >= len(node.low)
+    worst = int((node.missed * np.where(is_setup, _SETUPS_FIRST, 1)).argmax())
     if (setup := worst - len(node.low)) >= 0:
         yield node._replace(banned=node.banned | 1 << setup)
         yield node._replace(paid=node.paid | 1 << setup)
         return
     shorter, longer, unit = node.high.copy(), node.low.copy(), part.unit[worst]
-    shorter[worst] = longer[worst] = node.lengths[worst] + node.missed[worst] / 2
+    shift = -1 / _OVERFLOW_COST if part.is_base[worst] else 1.0  # a base must shrink, or else the pieces on it
+    shorter[worst] = longer[worst] = node.lengths[worst] + shift * node.missed[worst] / 2
     if unit:
         shorter[worst] = unit * np.floor(shorter[worst] / unit)
         longer[worst] = shorter[worst] + unit

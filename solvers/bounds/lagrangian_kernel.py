@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.common.compiling import cached_njit
 
 _OVERFLOW_PRICE = 30.0
@@ -22,6 +22,9 @@ class Part(NamedTuple):
 
     A phase's length has the `weight` one. A memory's is zero, and its length is the part of it that is in use. Other
     resources of no weight count only the whole chunks of one `unit` in a phase's pieces, which that phase must hold.
+
+    A memory may also have a *base*, which is what all ranks hold alike. Its peaks are those of the other pieces, each
+    of which must fit on top of it.
     """
 
     first: Ints  # where each kind's candidates begin, and where the last kind's end
@@ -34,20 +37,23 @@ class Part(NamedTuple):
     weight: Floats
     unit: Floats  # a length is a multiple of this, unless that is zero
     phase: Ints  # whose chunks a resource counts, or else itself
+    is_base: Flags
 
 
 @cached_njit(nogil=True)
 def bound_node(
-    part: Part, low: Floats, high: Floats, banned: int, prices: Floats, enough: float, tolerance: float, choices: Ints
+    part: Part, ranges: Floats, banned: int, prices: Floats, enough: float, tolerance: float, choices: Ints
 ) -> tuple[float, Floats, int]:
-    """Bounds the choices that need no `banned` setup, and whose lengths lie from `low` to `high`, without setup costs.
+    """Bounds the choices that need no `banned` setup, without setup costs.
 
-    It starts from `prices`, leaves the best there, and fills rows of `choices`. Returns the bound, how many items use
-    each candidate in the best mix of those rows, and how many candidates it looked at.
+    The rows of `ranges` are the least lengths, the greatest, and the largest peaks. It starts from `prices`, leaves the
+    best there, and fills rows of `choices`. Returns the bound, how many items use each candidate in the best mix of
+    those rows, and how many candidates it looked at.
     """
+    low, high = ranges[0], ranges[1]
     resources, looked_at = len(prices), len(part.cost)
     allowed, first, uses = np.empty(looked_at, np.int64), np.zeros_like(part.first), np.zeros(looked_at)
-    if not _list_allowed(part, high, banned, allowed, first):
+    if not _list_allowed(part, ranges[2], banned, allowed, first):
         return np.inf, uses, looked_at
     # The tableau's rows are loads above `low`, loads above `high`, the shares' sum and the costs. Its columns are a
     # slack for each of the others, an excess for each load, the choices, and the right-hand side.
@@ -94,14 +100,14 @@ def bound_node(
 
 
 @njit
-def _list_allowed(part: Part, high: Floats, banned: int, allowed: Ints, first: Ints) -> bool:
+def _list_allowed(part: Part, largest: Floats, banned: int, allowed: Ints, first: Ints) -> bool:
     """Returns whether every kind has a candidate left."""
     for kind in range(len(part.items)):
         first[kind + 1] = first[kind]
         for candidate in range(part.first[kind], part.first[kind + 1]):
             fits = (part.setups[candidate] & banned) == 0
-            for resource in range(len(high)):
-                fits &= part.peak[candidate, resource] <= high[resource]
+            for resource in range(len(largest)):
+                fits &= part.peak[candidate, resource] <= largest[resource]
             allowed[first[kind + 1]] = candidate
             first[kind + 1] += fits
         if first[kind + 1] == first[kind]:

@@ -64,7 +64,7 @@ class _Decomposition:
         self.budget, self.end = budget, budget.spent + work
         self.columns: list[_Column] = []
         part = self.shared.part
-        self.first_prices, is_memory = part.weight.copy(), part.weight[part.phase] == 0
+        self.first_prices, is_memory = part.weight.copy(), (part.weight[part.phase] == 0) & ~part.is_base
         if is_memory.any():
             self.first_prices[is_memory] = price_memory(footprint, footprint.mean_cost).memory / scale
 
@@ -75,7 +75,7 @@ class _Decomposition:
 
     def _relax(self, node: Node, enough: float) -> Answer:
         part, prices, best = self.shared.part, node.prices.copy(), Answer(-np.inf)
-        is_out = (part.peak > node.high).sum(axis=1) > 0
+        is_out = (part.peak > node.largest_peaks(part)).sum(axis=1) > 0
         for _ in range(_ROUNDS):
             gain = part.weight - prices
             lengths = float(gain @ np.where(gain > 0, node.low, node.high))

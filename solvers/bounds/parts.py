@@ -10,6 +10,7 @@ from optplan.solvers.presolve.prices import Footprint
 
 _MOST_SETUPS = 62  # of a part: the cheaper ones are left out
 _CHUNK_SIZES = 2  # of a phase
+_LARGE_PIECE = 0.3  # of a memory; a base seldom stands in the way of a smaller one
 
 
 class Module(NamedTuple):
@@ -56,6 +57,9 @@ def _module(footprint: Footprint, has_kind: Flags, has_resource: Flags, has_setu
     unit = footprint.common_unit[resources] * per_load[resources] * is_phase
     phase, chunk, chunks = _chunks(table(footprint.least), unit)
     shards = (problem.candidates.pieces * problem.candidates.span)[candidates, None]
+    means = np.hstack([table(footprint.total), chunks * chunk * shards]) / problem.ranks
+    bases, on_top = _bases(footprint, resources[~is_phase])
+    none = np.zeros(bases.shape[1])
     setup_cost = problem.setup_cost * ~problem.overlapped_setups / scale
     charged = np.flatnonzero(has_setup & (setup_cost > 0))
     charged = charged[np.argsort(-setup_cost[charged], kind="stable")[:_MOST_SETUPS]]
@@ -65,20 +69,33 @@ def _module(footprint: Footprint, has_kind: Flags, has_resource: Flags, has_setu
         first=np.append(0, np.cumsum(np.diff(problem.first_candidate)[kinds])),
         items=problem.kind_count[kinds].astype(np.float64),
         cost=problem.candidates.cost[candidates] / scale,
-        mean=np.ascontiguousarray(np.hstack([table(footprint.total), chunks * chunk * shards]) / problem.ranks),
-        peak=np.ascontiguousarray(np.hstack([table(footprint.peak) * is_phase, 0 * chunks])),
+        mean=np.ascontiguousarray(np.hstack([means, bases[candidates]])),
+        peak=np.ascontiguousarray(np.hstack([table(footprint.peak) * is_phase, 0 * chunks, on_top[candidates]])),
         setups=np.bitwise_or.reduce(bit[problem.candidates.setups[candidates]], axis=1),
         setup_cost=setup_cost[charged],
-        weight=np.append(is_phase, 0 * chunk),
-        unit=np.append(unit, chunk),
-        phase=np.append(np.arange(len(resources)), phase),
+        weight=np.concatenate([is_phase, 0 * chunk, none]),
+        unit=np.concatenate([unit, chunk, none]),
+        phase=np.concatenate([np.arange(len(resources)), phase, means.shape[1] + np.arange(len(none))]),
+        is_base=np.arange(means.shape[1] + len(none)) >= means.shape[1],
     )
     # No phase is shorter than the least that one item, or one group, puts on a rank.
     leader = np.zeros(len(problem.kind_count), np.int64)
     leader[problem.item_kind] = problem.leader
     by_group = np.zeros((len(problem.leader), len(part.weight)))
     np.add.at(by_group, leader[kinds], np.minimum.reduceat(part.peak, part.first[:-1]))
-    return Module(part, candidates, by_group.max(axis=0))
+    return Module(part, candidates, by_group.max(axis=0) * ~part.is_base)
+
+
+def _bases(footprint: Footprint, memories: Ints) -> tuple[Floats, Floats]:
+    """What each candidate adds to every rank, and else to one, as parts of the largest of each memory that has both."""
+    problem, candidate = footprint.problem, footprint.candidate
+    tables = np.zeros((2, len(problem.candidates.kind), problem.resources))
+    spans_all = problem.candidates.span[candidate] == problem.ranks
+    everywhere = footprint.least * problem.candidates.pieces[candidate] * spans_all
+    tables[:, candidate, footprint.resource] = everywhere, footprint.peak * ~spans_all
+    tables = tables[:, :, memories] / np.maximum(problem.capacity[memories - problem.phases].max(axis=1), 1)
+    base, on_top = tables[:, :, tables[0].any(axis=0) & (tables[1].max(axis=0) > _LARGE_PIECE)]
+    return base, on_top
 
 
 def _chunks(pieces: Floats, unit: Floats) -> tuple[Ints, Floats, Floats]:

@@ -13,7 +13,7 @@ from optplan import Constraints, Table, Topology, optimize
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import encode
 from optplan.models.inputs.job import Job
-from optplan.solvers.bounds import modules
+from optplan.solvers.bounds import modules, parts
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.engines import highs
@@ -25,7 +25,7 @@ from optplan.solvers.program.formulation import Formulation
 from optplan.solvers.program.program import EngineLimits
 from optplan.solvers.search.searcher import Searcher
 from tests.solvers.test_brute_force import SEEDS, known_optimum
-from tests.solvers.tiny import tiny_job
+from tests.solvers.tiny import optimum, tiny_job
 
 FEASIBLE = [seed for seed in SEEDS if known_optimum(seed) < math.inf]
 WHOLE = {"*": Constraints(sharding_types=["table_wise"], compute_kernels=["fused"])}
@@ -127,3 +127,22 @@ def test_infeasible_is_no_proof_while_highs_holds_a_solution_below_the_cutoff(cu
         getSolution=lambda: SimpleNamespace(col_value=[1.0]),
     )
     assert highs._decode(engine, cutoff).bound == bound
+
+
+def on_a_base(seed):
+    """Two tables that must be split by rows, and leave little room for a third that would fit whole."""
+    rng = random.Random(seed)
+    rows = [rng.randrange(6, 9) * 10**6, rng.randrange(6, 9) * 10**6, rng.randrange(3, 6) * 10**6]
+    tables = [Table(f"t{i}", each, 128, pooling_factors=2) for i, each in enumerate(rows)]
+    tables += [Table(f"small{i}", 1000, 128, pooling_factors=2) for i in range(2)]
+    either = Constraints(sharding_types=["table_wise", "row_wise"], compute_kernels=["fused"], exchanges=["outputs"])
+    topology = Topology(4, local_world_size=1, hbm=int(5.9e6 * 512), ddr=0, reserved_fraction=0)
+    return Job(topology, tables, batch_size=4096, optimizer="sgd", constraints={"*": either})
+
+
+def test_a_piece_must_fit_on_top_of_what_all_ranks_hold(monkeypatch):
+    cases = [(problem_of(job), optimum(job)) for job in map(on_a_base, range(4))]
+    ratios = [by_modules(problem) / best for problem, best in cases]
+    monkeypatch.setattr(parts, "_LARGE_PIECE", 2)
+    without_bases = [by_modules(problem) / best for problem, best in cases]
+    assert max(ratios) <= 1 + 1e-7 and np.mean(ratios) > 1.03 * np.mean(without_bases)
