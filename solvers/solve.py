@@ -8,6 +8,7 @@ from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
+from optplan.models.common.arrays import Flags
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.faults import survived
@@ -33,24 +34,33 @@ _thread_pools = cache(ThreadpoolController)
 
 
 def solve(
-    problem: Problem, settings: Settings, *, start: Assignment | None = None, spent: float = 0.0, patience: float = 1.0
+    problem: Problem,
+    settings: Settings,
+    *,
+    start: Assignment | None = None,
+    spent: float = 0.0,
+    patience: float = 1.0,
+    needless: Flags | None = None,
 ) -> Result:
     """`spent` is the seconds of the time limit that the caller has used, or keeps for afterwards.
 
-    A solve that has no assignment after the part `patience` of its time gives up.
+    A solve that has no assignment after the part `patience` of its time gives up. `needless` marks candidates that
+    the search should do without, though the bound covers them.
     """
     refuse_too_many_shards(problem)
     warm_up(settings.solver)
     # BLAS's threads would wait for cores that the searchers hold, and make sums depend on the number of cores.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        return _Solve(problem, settings, spent, patience).run(start)
+        return _Solve(problem, settings, spent, patience, needless).run(start)
 
 
 class _Solve:
     """Two searchers share the work. The leading one is deterministic, and only it can end the run early."""
 
-    def __init__(self, problem: Problem, settings: Settings, spent: float, patience: float) -> None:
-        self.problem, self.settings = problem, settings
+    def __init__(
+        self, problem: Problem, settings: Settings, spent: float, patience: float, needless: Flags | None
+    ) -> None:
+        self.problem, self.settings, self.needless = problem, settings, needless
         self.started = time.perf_counter()
         self.work = settings.work_limit or settings.time_limit
         self.deadline = math.inf if settings.work_limit else self.started + settings.time_limit - spent
@@ -98,7 +108,7 @@ class _Solve:
 
     def _searcher(self, incumbent: Incumbent, number: int) -> Searcher:
         budget = self.budget if number == 0 else replace(self.budget)  # each searcher counts its own work
-        return Searcher(incumbent, self.candidate_bound, budget, [self.settings.seed, number])
+        return Searcher(incumbent, self.candidate_bound, budget, [self.settings.seed, number], self.needless)
 
     def _greedy(self) -> None:
         self.balanced = solve_greedily(self._searcher(self.leading, 0), self.settings.tolerance, self.settings.rating)

@@ -46,13 +46,14 @@ def _run(
 ) -> None:
     problem, budget, work = searcher.problem, searcher.budget, searcher.budget.work
     relaxation, patterns, is_rising = None, Patterns(searcher), False
-    with survived("the first search"):
-        first_search(searcher)
+    if not (budget.timed and searcher.cannot_settle):
+        with survived("the first search"):
+            first_search(searcher)
     with survived("the pooled bound"):
         relaxation = solve_pooled(pooled, 0.2 * work)
     # A better plan rules out more candidates before the large programs are built. But where that takes long, and the
     # other core searches, the bound needs the time more.
-    if not (relaxation and budget.timed and searcher.short_work > _LONG_SEARCH * work):
+    if not (searcher.cannot_settle or (relaxation and budget.timed and searcher.short_work > _LONG_SEARCH * work)):
         with survived("the search from the pooled choice"):
             for hint in searcher.incumbent.hints[-1:]:
                 search_from_hint(searcher, hint)
@@ -64,7 +65,7 @@ def _run(
             solve_placed(ranks, 0.05 * work, by_rank=True)
     with survived("the bound by patterns"):
         is_rising = patterns.climb(0.2 * work)
-    if problem.ranks <= _FEW_RANKS or len(problem.kind_count) <= _FEW_KINDS:
+    if len(problem.kind_count) <= _FEW_KINDS or (problem.ranks <= _FEW_RANKS and not is_rising):
         if counted and relaxation:
             with survived("the bound by counts"):
                 solve_counted(counted, relaxation, 0.15 * work)

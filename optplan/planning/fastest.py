@@ -31,7 +31,7 @@ from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
 _EARLY_POUR_SHARE, _POUR_SHARE, _FILL_SHARE = 0.06, 0.15, 0.2
-_BRINGING_BACK_SHARE = 0.3
+_BRINGING_BACK_SHARE = 0.15
 
 
 class Fastest(NamedTuple):

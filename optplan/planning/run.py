@@ -13,10 +13,12 @@ from optplan.models.encoding.encoding import Encoding, with_plainest_types
 from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
+from optplan.planning.last_resorts import offloading_candidates
 from optplan.planning.task import Rating, pricing_seconds
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.result import Result
 from optplan.solvers.control.settings import Settings
+from optplan.solvers.heuristics.bring_back import needless
 from optplan.solvers.solve import solve
 
 
@@ -49,8 +51,11 @@ class Run:
         if rate := self.rating:
             settings = replace(settings, rating=lambda found: rate(self._placements(encoded, found)))
         part = settings.part(end - begin)
+        unused = needless(encoded.problem, offloading_candidates(encoded))
         spent = part.time_limit - (self._last_second(end) - self.seconds)
-        return solve(encoded.problem, part, start=start, spent=spent, patience=patience * self.patience)
+        return solve(
+            encoded.problem, part, start=start, spent=spent, patience=patience * self.patience, needless=unused
+        )
 
     def budget(self, begin: float, end: float) -> Budget:
         deadline = math.inf if self.settings.work_limit else self.started + self._last_second(end)

@@ -5,7 +5,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags, Floats
 from optplan.models.problem.problem import Assignment, Problem
 from optplan.solvers.control.budget import Budget
-from optplan.solvers.presolve.prices import Footprint
+from optplan.solvers.presolve.prices import Footprint, price_memory
 from optplan.solvers.presolve.reductions import fitting, reduce
 from optplan.solvers.search.annealing import Limits, Schedule, anneal, short_work
 from optplan.solvers.search.space import SearchSpace, without_long_pieces
@@ -13,6 +13,29 @@ from optplan.solvers.search.space import SearchSpace, without_long_pieces
 _ROUNDS = (0.3, 0.2, 0.1, 0.1, 0.1, 0.05, 0.05, 0.05, 0.05)  # of the work; fewer items come back each time
 _LONGEST = 8  # times a short search
 _TIES = 1e-6
+_SMALL = (1 / 2, 1 / 4, 1 / 8, 1 / 16)  # of a rank's memory; a larger item seldom finds a gap
+_HARMLESS = 1.005  # times the bound
+_FEW_ITEMS = 20  # with no more, the best assignment is soon proved, and the search must be able to reach it
+
+
+def needless(problem: Problem, last_resort: Flags) -> Flags:
+    """The last resorts of the small items, up to the size at which doing without them begins to cost time.
+
+    Such items fit in the gaps that any plan leaves, so a search that used their last resorts would be undone here.
+    """
+    if len(problem.item_kind) > _FEW_ITEMS and last_resort.any():
+        footprint, fits = Footprint.of(problem), fitting(problem)
+        fast = np.where(fits & ~last_resort, footprint.memory_share[0] * problem.ranks, np.inf)
+        size = np.minimum.reduceat(fast, problem.first_candidate[:-1])[problem.candidates.kind]
+
+        def bound_without(banned: Flags) -> float:
+            return price_memory(footprint, footprint.mean_cost + footprint.mean_cost.sum() * banned).bound
+
+        limit = _HARMLESS * bound_without(~fits)
+        for banned in (last_resort & (size < most) for most in _SMALL):
+            if bound_without(~fits | banned) <= limit:
+                return banned
+    return np.zeros_like(last_resort)
 
 
 def bring_back(problem: Problem, assignment: Assignment, last_resort: Flags, budget: Budget) -> Assignment:
@@ -28,11 +51,10 @@ def bring_back(problem: Problem, assignment: Assignment, last_resort: Flags, bud
         has_one = np.bincount(problem.item_kind, last_resort[current.choice]) > 0
         reduced = reduce(problem, fits & (~last_resort | has_one[problem.candidates.kind]))
         reduced, space = without_long_pieces(reduced, SearchSpace(reduced.problem), current, 1.0)
-        start, work = (
-            reduced.lower(current, space.prices.cheapest),
-            min(share * budget.work, _LONGEST * short_work(problem)),
-        )
-        assignment = reduced.lift(anneal(space, start, Schedule(first=3e-3), work, number, budget, Limits()))
+        start = reduced.lower(current, space.prices.cheapest)
+        work = min(share * budget.work, _LONGEST * short_work(problem))
+        warmth = np.clip(3e-3 * work / short_work(problem), 1e-4, 3e-3)  # there must be time to cool again
+        assignment = reduced.lift(anneal(space, start, Schedule(first=warmth), work, number, budget, Limits()))
         current = _filled(footprint, assignment, last_resort)
         best = min(best, current, key=problem.objective)
     return best

@@ -18,6 +18,7 @@ _LONGEST = 0.25  # of the whole run
 _ROUNDS = ((8, 1, 0.06), (3, 1.5, 0.01), (1, 2, 0.004))  # the entrants, their length and their softest start
 _TOURNAMENT = sum(entrants * length for entrants, length, _ in _ROUNDS)
 _RECENT_HINTS = 20
+_SLACKS = (1.05, 1.15)  # of the longest pieces, for each of the two searchers
 _AFRESH = 2  # a search of this many short ones has time to place all pieces anew
 
 
@@ -91,10 +92,22 @@ def tournament(searcher: Searcher, unit: float) -> None:
         field = [found for _, found in sorted(results, key=itemgetter(0))]
 
 
+def search_at_length(searcher: Searcher, slack: float) -> None:
+    """Gives all that is left to one search from the relaxation's choice, and any rest to the incumbent."""
+    incumbent, work = searcher.incumbent, max(searcher.budget.left(), searcher.short_work)
+    if searcher.reached_from(hint := incumbent.hints[-1]):
+        searcher.search(incumbent.assignment or incumbent.closest or hint, Schedule(first=3e-4), work, slack)
+    else:
+        searcher.search(hint, Schedule(first=1e-2), work, slack)
+
+
 def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = False) -> None:
     """Explores often at first. A searcher that reads the clock stops that, and shortens its searches, near the end."""
     budget = searcher.budget
     left = budget.left() if reads_clock else budget.work - budget.spent
+    if searcher.cannot_settle and searcher.incumbent.hints:
+        search_at_length(searcher, _SLACKS[reads_clock])
+        return
     for hint in searcher.incumbent.hints[-1:]:
         probe(searcher, hint)
     if searcher.problem.setup_cost.any() and left > 0.3 * budget.work:

@@ -1,5 +1,6 @@
 """Cools the compiled search from a soft objective to the true one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from optplan.solvers.search.space import SearchSpace, assignment_of
 _FEWEST_STAGES = 50
 _STAGE_WORK = 0.01  # between two looks at the clock
 _STEPS_PER_ITEM, _FEWEST_STEPS = 400, 30_000
+_LONG = 0.2  # of the whole run
 _FEW_ITEMS = 20
 _CHANGE_ODDS = 0.3
 _FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part of the objective
@@ -76,7 +78,7 @@ def anneal(
     overlap_price = 0.3  # how much a piece minds the overlapped phases when it picks its rank
     # Short phases sharpen sooner, as their pieces are smaller.
     shares = np.sqrt(np.clip(space.expected_loads(state.choice) / space.scale, 0.01, 1))
-    for stage in range(stages):
+    for stage in _stages(stages, budget, hurries=work > _LONG * budget.work):
         progress = stage / (stages - 1)
         band = space.scale * schedule.first * (schedule.last / schedule.first) ** progress
         softness = np.append(band * problem.ranks * shares, space.memory_softness)
@@ -102,3 +104,12 @@ def anneal(
         )
         move_price *= (0.75 if needs_moves else 1.25) ** pace
     return Assignment(best.choice, best.starts) if best.score[0] < np.inf else assignment_of(state)
+
+
+def _stages(stages: int, budget: Budget, hurries: bool) -> Iterator[int]:
+    """A search that `hurries` skips stages rather than be cut short by the clock while it is still warm."""
+    stage, seconds = 0, budget.left()
+    while stage < stages:
+        yield stage
+        due = stages * (1 - budget.left() / seconds) if hurries and budget.timed and seconds > 0 else 0
+        stage = max(stage + 1, min(int(due), stages - 1))

@@ -4,7 +4,7 @@ from itertools import cycle
 
 import numpy as np
 
-from optplan.models.common.arrays import Floats, Ints
+from optplan.models.common.arrays import Flags, Floats, Ints
 from optplan.models.problem.problem import Assignment
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
@@ -14,16 +14,26 @@ from optplan.solvers.search.pooled import Packing, choose_pooled, enough_work
 from optplan.solvers.search.space import SearchSpace, without_long_pieces
 
 _DETOUR = 1.03  # a search may pass through candidates that are this much too dear for the best plan
+_MOST_OF_A_RUN = 0.5
 _LONGEST_PIECES = (1.15, 1.3, 1.0)  # times the start's phases, for each search in turn
 
 
 class Searcher:
     """Improves an incumbent within a budget. Its decisions depend only on that incumbent and on its own seed.
 
-    `candidate_bound` has, for each candidate, a lower bound on every assignment that uses it.
+    `candidate_bound` has, for each candidate, a lower bound on every assignment that uses it. Once an assignment
+    fits, the search does without the `needless` candidates.
     """
 
-    def __init__(self, incumbent: Incumbent, candidate_bound: Floats, budget: Budget, seed: list[int]) -> None:
+    def __init__(
+        self,
+        incumbent: Incumbent,
+        candidate_bound: Floats,
+        budget: Budget,
+        seed: list[int],
+        needless: Flags | None = None,
+    ) -> None:
+        self._needless = np.zeros(len(candidate_bound), bool) if needless is None else needless
         self.incumbent, self.candidate_bound, self.budget = incumbent, candidate_bound, budget
         self.problem = incumbent.problem
         self.random = np.random.default_rng(seed)
@@ -41,9 +51,14 @@ class Searcher:
     def short_work(self) -> float:
         return min(short_work(self.problem), self.budget.work / 10)
 
-    def reduced(self, margin: float = 1.0) -> Reduced:
-        """The problem without the candidates that cannot come within `margin` of the incumbent."""
-        return reduce(self.problem, promising(self.candidate_bound, self.incumbent.objective * margin))
+    @property
+    def cannot_settle(self) -> bool:
+        """Whether the run has no time for more than one proper search, as with thousands of items."""
+        return short_work(self.problem) > _MOST_OF_A_RUN * self.budget.work
+
+    def reduced(self) -> Reduced:
+        """The problem without the candidates that cannot beat the incumbent."""
+        return reduce(self.problem, promising(self.candidate_bound, self.incumbent.objective))
 
     def seed(self) -> int:
         return int(self.random.integers(2**31))
@@ -51,15 +66,22 @@ class Searcher:
     def space(self) -> tuple[Reduced, SearchSpace]:
         """The presolved problem, laid out for the search. It shrinks as the incumbent improves."""
         if self._searched is None or self.incumbent.objective * _DETOUR < self._searched[0]:
-            objective, reduced = self.incumbent.objective, self.reduced(_DETOUR)
+            objective, problem = self.incumbent.objective, self.problem
+            keep = promising(self.candidate_bound, objective * _DETOUR)
+            has_others = np.logical_or.reduceat(keep & ~self._needless, problem.first_candidate[:-1])
+            reduced = reduce(
+                problem, keep & ~(self._needless & has_others[problem.candidates.kind] & (objective < np.inf))
+            )
             self._searched = objective, reduced, SearchSpace(reduced.problem)
         return self._searched[1:]
 
-    def search(self, start: Assignment, schedule: Schedule, work: float) -> tuple[float, Assignment]:
+    def search(
+        self, start: Assignment, schedule: Schedule, work: float, slack: float = 0.0
+    ) -> tuple[float, Assignment]:
         """Anneals from an assignment, which need not be fully placed. Offers the result, and returns it."""
         if self.done:
             return np.inf, start
-        reduced, space = without_long_pieces(*self.space(), start, next(self._longest_pieces))
+        reduced, space = without_long_pieces(*self.space(), start, slack or next(self._longest_pieces))
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
         origin, start = hash(start.choice.tobytes()), reduced.lower(start, space.prices.cheapest)
         found = reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits))

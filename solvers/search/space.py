@@ -160,13 +160,18 @@ def without_long_pieces(
 ) -> tuple[Reduced, SearchSpace]:
     """On many ranks, it drops the pieces that are over `slack` times as long as the start's phases need to be.
 
-    A soft maximum overlooks the few ranks of one such piece. Others then follow it, and none gains by leaving.
+    A soft maximum overlooks the few ranks of one such piece. Others then follow it, and none gains by leaving. Likewise
+    it drops those that would overflow a memory on top of what all ranks hold in the start.
     """
     problem, footprint = space.problem, space.footprint
     if problem.ranks < _MANY_RANKS:
         return reduced, space
-    lengths = space.expected_loads(reduced.lower(start, space.prices.cheapest).choice) / problem.weight
-    limit = np.append(lengths * slack * (1 + 1e-9), np.full(len(problem.capacity), np.inf))
+    choice = reduced.lower(start, space.prices.cheapest).choice
+    uses = np.bincount(choice, minlength=len(problem.candidates.kind))[footprint.candidate]
+    spans_all = problem.candidates.span[footprint.candidate] == problem.ranks
+    base = np.bincount(footprint.resource, footprint.least * uses * spans_all, problem.resources)[problem.phases :]
+    limit = np.append(space.expected_loads(choice) / problem.weight * slack, problem.capacity.max(axis=1) - base)
+    np.maximum.at(limit, footprint.resource, footprint.peak * (uses > 0))
     keep = footprint.by_candidate(footprint.peak > limit[footprint.resource]) == 0
     return (reduced, space) if keep.all() else (fewer := reduced.only(keep), SearchSpace(fewer.problem))
 

@@ -20,7 +20,7 @@ from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.settings import Settings
 from optplan.solvers.engines import processes
-from optplan.solvers.heuristics.bring_back import bring_back
+from optplan.solvers.heuristics.bring_back import bring_back, needless
 from optplan.solvers.heuristics.tidy import tidy
 from optplan.solvers.presolve.reductions import candidate_bounds, quick_bound
 from optplan.solvers.search.searcher import Searcher
@@ -182,3 +182,14 @@ def test_a_table_that_comes_back_makes_the_others_on_its_rank_give_way():
     assert not offloads[found.choice].any() and found.starts[0] == 1
     assert np.bincount(found.starts).tolist() == [3, 3]
     assert problem.objective(found) < problem.objective(start)
+
+
+@pytest.mark.parametrize(("large", "banned"), [(1, 24), (0, 0)], ids=["beside a large one", "alone"])
+def test_the_search_keeps_small_tables_in_fast_memory_unless_they_must_leave(large, banned):
+    tables = [Table(f"t{index}", 10**6 + index, 128, pooling_factors=20) for index in range(24)]
+    tables += [Table("large", 10**8, 128)] * large
+    whole = {"*": Constraints(sharding_types=["table_wise"], exchanges="outputs")}
+    topology = Topology(2, hbm="8 GiB" if large else "4 GiB", reserved_fraction=0)
+    encoded = encode(cost_model_of(Job(topology, tables, constraints=whole)))
+    unused = needless(encoded.problem, offloading_candidates(encoded))
+    assert len(set(encoded.problem.candidates.kind[unused])) == banned

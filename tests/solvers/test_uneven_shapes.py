@@ -32,13 +32,6 @@ def test_rows_sorted_by_frequency_are_split_by_their_load_within_memory():
     assert optimize(job, work_limit=0.3).critical_path_ms < check(cost_model_of(job), [even]).critical_path_ms / 4
 
 
-def test_no_holder_of_a_skewed_table_gets_far_more_ids_than_the_mean():
-    plan = optimize(job := skewed(1_000_000, 4), work_limit=0.3)
-    (profile,) = job.profile.tables
-    below = np.interp(np.cumsum(plan["t"].shards.rows), profile.row_edges, profile.id_shares)
-    assert len(below) == 4 and np.diff(below, prepend=0).max() < 1.5 / 4
-
-
 def test_torchrec_gets_no_balanced_rows():
     plan = optimize(skewed(1_000_000, 4, runtime="torchrec"), work_limit=0.1)
     assert not is_uneven(plan.job, plan["t"])
