@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,12 @@ import pytest
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 MOST_BYTES = 400_000
+# Every cell runs, but these make the searches, the sweep and the calibration shorter.
+SHORTER = {
+    r"time_limit=[\d.]+": "time_limit=0.4",
+    r"SIZES = \[16, 64, 256, 1024\]": "SIZES = [16, 64]",
+    r"(?=report = calibrate\()": "import optplan.measure.calibration.session as session; session.FEWEST_PROBES = 3\n",
+}
 
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -46,6 +53,8 @@ def test_it_runs_from_an_empty_folder_and_leaves_it_empty(path, tmp_path, monkey
     monkeypatch.delenv("MPLBACKEND", raising=False)  # or the kernel would not show its plots
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
+    for cell, pattern in product(code_cells(notebook), SHORTER):
+        cell.source = re.sub(pattern, SHORTER[pattern], cell.source)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     assert plots_in(notebook) == plots_in(read(path))
     assert not list(tmp_path.iterdir())

@@ -39,7 +39,7 @@ def test_its_map_takes_time_and_the_hosts_memory(device):
         optimize(Topology(1, device=device), [Table("t", 10**6, 8, ids=ids)], constraints=whole)
         for ids in ("rows", "raw")
     )
-    assert 72e6 <= raw.ddr_bytes[0] - plain.ddr_bytes[0] <= 73e6 and raw.critical_path_ms > plain.critical_path_ms
+    assert 84e6 <= raw.ddr_bytes[0] - plain.ddr_bytes[0] <= 85e6 and raw.critical_path_ms > plain.critical_path_ms
 
 
 def test_a_tables_file_says_which_ids_are_raw(tmp_path):

@@ -76,7 +76,8 @@ def test_a_narrow_wire_halves_the_vectors_and_not_the_ids(cost_model):
     narrow = Plan.from_placements(SLOW, ONE_HOT, plain.placements, batch_size=256, wire="bf16", cost_model=cost_model)
     assert sum(narrow.network_bytes) / sum(plain.network_bytes) == pytest.approx((512 + 8) / (1024 + 8))
     assert narrow.critical_path_ms < 0.7 * plain.critical_path_ms
-    assert narrow.hbm_bytes == plain.hbm_bytes
+    leaving = sum(2 * 256 * table.dim for table in ONE_HOT[1:]) * (cost_model == "hardware")  # gradients, in 16 bits
+    assert max(np.subtract(narrow.hbm_bytes, plain.hbm_bytes)) == pytest.approx(leaving, rel=0.05)
 
 
 def test_replicas_send_only_their_averages_between_hosts():

@@ -79,6 +79,7 @@ def test_ctrl_c_returns_the_best_plan_so_far(job, exact_solver):
             seen.append(progress)
             _thread.interrupt_main()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs would ignore it
     plan = optimize(job, solver=exact_solver, time_limit=600, progress=interrupt_once)
     assert plan.report.termination == "interrupted"
     assert plan.critical_path_ms <= seen[0].critical_path_ms * (1 + 1e-9)
@@ -144,7 +145,7 @@ def test_a_function_compiles_where_no_cache_can_be_written(monkeypatch):
 )
 def test_a_fault_in_one_step_leaves_a_plan_and_a_warning(job, step, monkeypatch):
     monkeypatch.setattr(f"optplan.solvers.{step}", Mock(side_effect=OverflowError("too large")))
-    monkeypatch.setattr("optplan.solvers.strategies._WIDE_GAP", 0)  # so that every step has its turn
+    monkeypatch.setattr("optplan.solvers.strategies._WIDE_GAP", 0 if "placed" in step else 0.2)  # or it has no turn
     with pytest.warns(RuntimeWarning, match="going on without it. OverflowError: too large"):
         plan = optimize(job, work_limit=0.3)
     assert 0 < plan.lower_bound_ms <= plan.critical_path_ms

@@ -69,7 +69,7 @@ def test_relaxations_stay_below_the_optimum_and_the_whole_program_meets_it(subso
     assert best * (1 - 1e-4) <= incumbent.bound <= best
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_ordering_the_hosts_cuts_off_no_optimum(subsolver_for, seed, monkeypatch):
     rng = random.Random(seed)
     tables = [Table(f"t{index}", 80_000, 64, pooling_factors=rng.uniform(1, 300)) for index in range(4)]

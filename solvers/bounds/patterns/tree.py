@@ -32,6 +32,7 @@ _HEADROOM = 1.3  # a length seldom grows by more from a node to its child
 _WIDE_GAP = 0.03
 _MEMORY_WEIGHT = 0.1  # a whole memory, against the objective
 _WORK_PER_NODE, _WORK_PER_OPERATION = 2.2e-4, 7e-10
+_NODE_BYTES, _CANDIDATE_BYTES, _MOST_BYTES = 4000, 25, 2**29  # a long run stops growing its tree at the last
 _WHOLE = 1e-4
 _ROUNDING = 1e-9
 
@@ -94,10 +95,16 @@ class Tree:
         """Whether the bound is that of a node which nothing divides."""
         return self.settled <= self.bound
 
+    @property
+    def _is_full(self) -> bool:
+        return len(self.queue) * (_NODE_BYTES + _CANDIDATE_BYTES * len(self.pieces)) > _MOST_BYTES
+
     def grow(self, work: float) -> Node | None:
         """Returns the last node that it took. It stops at one that nothing divides."""
         end, node = self.budget.spent + work, None
         while self.queue and self.queue[0].bound < self.cutoff and self.budget.spent < end and not self.budget.halted():
+            if self._is_full:
+                break
             node = heapq.heappop(self.queue)
             missed, wanted = self._missed(node)
             if not missed.any():
