@@ -4,6 +4,7 @@ python -m benchmarks.raw_ids
 """
 
 import argparse
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -130,10 +131,10 @@ def warmed_directory(ids: np.ndarray, evict: str) -> Directory:
 
 
 def in_turns(runs: Mapping[str, tuple[Run, np.ndarray]]) -> dict[str, list[float]]:
-    """Each step after the warm-up goes through every run in turn."""
+    """Each step after the warm-up goes through every run, in a new order, since a run warms the next one's code."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for step in range(WARM_STEPS, len(next(iter(runs.values()))[1])):
-        for name, (run, ids) in runs.items():
+        for name, (run, ids) in random.Random(step).sample(list(runs.items()), len(runs)):
             start = time.perf_counter()
             run(ids[step])
             seconds[name].append(time.perf_counter() - start)

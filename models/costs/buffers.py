@@ -24,7 +24,7 @@ _UNPOOLED_ID = 16
 _COMMON_COPIES = 3  # of its outputs every rank has room for: themselves, their gradient, and what arrives or leaves
 _MARGIN = 1.03  # batches vary around their mean
 # On a CPU, malloc and the runtime keep some memory that was freed. A large step makes them give most of it back.
-_IDLE_BYTES = 2**20 * np.array([(0, 0), (80, 80), (160, 80), (216, 24)])  # each for a step that needs so much
+_IDLE_BYTES = 2**20 * np.array([(0, 0), (80, 80), (160, 80), (224, 16)])  # each for a step that needs so much
 
 
 def common_bytes(job: Job, tables: TableColumns) -> float:

@@ -38,14 +38,16 @@ def held_bytes(batch: ShardBatch) -> Floats | float:
 def gathering_share(job: Job) -> float:
     """The room for all ranks' batches of some data-parallel tables, as a part of their gradients.
 
-    Only CPUs on one host gather them. A GPU would stall for the sizes, and a network is modelled.
+    Only CPUs on one host gather them, and only where that takes less room than the gradients. A GPU would stall for
+    the sizes, and a network is modelled.
     """
     topology = job.replica
     small = [table for table in job.tables if table.rows * table.dim * FP32_BYTES <= DENSE_GRADIENT_BYTES]
     if topology.device is not Device.CPU or not 1 < topology.world_size == topology.ranks_per_pod or not small:
         return 0.0
     needed = GATHERED_COPIES * topology.world_size * sum(batch_values(table, job.batch_size) for table in small)
-    return min(_TO_SPARE * needed / sum(table.rows * table.dim for table in small), 1.0)
+    share = needed / sum(table.rows * table.dim for table in small)
+    return min(_TO_SPARE * share, 1.0) if share <= 1 else 0.0
 
 
 def batch_values(table: Table, batch_size: int) -> float:
