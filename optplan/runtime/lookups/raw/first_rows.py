@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import AHEAD, address_of, compiled, floats_at, inlined, touch_bytes_soon
+from optplan.runtime.comm.compiled import AHEAD, address_of, compiled, floats_at, inlined, touch_bytes_soon, touch_soon
 from optplan.runtime.comm.hashing import MULTIPLIERS_64
 from optplan.runtime.comm.tensors import to_device
 from optplan.runtime.lookups.base import Lookup
@@ -63,8 +63,9 @@ def _folded(bits: np.uint32) -> np.uint32:
 @compiled
 def _fill_rows(state: NDArray[np.float32], slots: Ints, width: int, value: np.float32) -> None:
     if state.shape[1] == 1:
-        for slot in slots:
-            state[slot, 0] = value
+        for index in range(len(slots)):
+            touch_soon(address_of(state, 0) + 4 * slots[min(index + 4 * AHEAD, len(slots) - 1)])
+            state[slots[index], 0] = value
         return
     for index in range(len(slots)):
         touch_bytes_soon(address_of(state, slots[min(index + AHEAD, len(slots) - 1)]), state.strides[0])
