@@ -65,7 +65,8 @@ def _run(
             solve_placed(ranks, 0.05 * work, by_rank=True)
     with survived("the bound by patterns"):
         is_rising = patterns.climb(0.2 * work)
-    if len(problem.kind_count) <= _FEW_KINDS or (problem.ranks <= _FEW_RANKS and not is_rising):
+    needs_the_time = is_rising and patterns.places_on_hosts
+    if len(problem.kind_count) <= _FEW_KINDS or (problem.ranks <= _FEW_RANKS and not needs_the_time):
         if counted and relaxation:
             with survived("the bound by counts"):
                 solve_counted(counted, relaxation, 0.15 * work)

@@ -145,7 +145,6 @@ def test_a_function_compiles_where_no_cache_can_be_written(monkeypatch):
 )
 def test_a_fault_in_one_step_leaves_a_plan_and_a_warning(job, step, monkeypatch):
     monkeypatch.setattr(f"optplan.solvers.{step}", Mock(side_effect=OverflowError("too large")))
-    monkeypatch.setattr("optplan.solvers.strategies._WIDE_GAP", 0 if "placed" in step else 0.2)  # or it has no turn
     with pytest.warns(RuntimeWarning, match="going on without it. OverflowError: too large"):
         plan = optimize(job, work_limit=0.3)
     assert 0 < plan.lower_bound_ms <= plan.critical_path_ms

@@ -21,6 +21,11 @@ class Patterns:
         self.searcher = searcher
         self.tree: Tree | None = None
 
+    @property
+    def places_on_hosts(self) -> bool:
+        """Whether the tree has pieces to give to hosts, which keeps it gaining for longer."""
+        return self.tree is not None and bool(self.tree.fills_host.any())
+
     def climb(self, work: float) -> bool:
         """Returns whether the bound is still rising. If not, it goes on finding choices that are worth a search."""
         searcher, incumbent, budget = self.searcher, self.searcher.incumbent, self.searcher.budget
