@@ -106,7 +106,8 @@ class KeptGradients:
         """The tables whose gradient has an infinity or a NaN, the same on every rank."""
         runner = self._runner
         with runner.scheduler.phase(_COMPUTE):
-            tensors = [(each.values, each.bags.weights) for batches in self._batches.values() for each in batches]
+            filled = [each for batches in self._batches.values() for each in batches if len(each.bags.ids)]
+            tensors = [(each.values, each.bags.weights) for each in filled]
             sums = [tensor.sum() for pair in tensors for tensor in pair if tensor is not None]
             is_finite = reduce(torch.add, sums).abs() < math.inf if sums else True
             if runner.replicas.all(is_finite, runner.context.device):

@@ -12,6 +12,7 @@ import torch
 from optplan import Plan, ShardingType, Table, Topology
 from optplan.runtime import Batch, ShardedEmbeddings
 from optplan.runtime.comm import all_reduce
+from optplan.runtime.comm.buffers import Buffers
 from optplan.runtime.comm.ranks import Ranks
 from optplan.runtime.comm.replicas import Replicas
 from optplan.runtime.comm.watchdog import Watchdog
@@ -125,8 +126,9 @@ def test_the_all_reduce_loads_every_link_between_hosts_alike(sent, hosts, per_ho
 def count_calls(plan):
     run = SideBySide(plan).train(1, prefetch=True)
     run.embeddings.flush()  # waits for the prefetch
-    batch = random_batch(plan.job.tables, 8)
-    with distributed_calls() as calls:
+    batch, take = random_batch(plan.job.tables, 8), Buffers.take
+    dirty = patch.object(Buffers, "take", lambda *args: take(*args).fill_(torch.nan))  # as new memory may be
+    with distributed_calls() as calls, dirty:
         outputs = run.embeddings(run.next_batch)
         run.embeddings.prefetch(batch)
         torch.autograd.backward(list(outputs.values()), [torch.zeros_like(output) for output in outputs.values()])
