@@ -12,7 +12,8 @@ from optplan.models.inputs.table import Table
 
 GATHERED_COPIES = 3  # of all ranks' batches are held at once, where those take the place of an all-reduce
 _TO_SPARE = 2  # since only some of the tables may be data-parallel, and batches vary
-_BLOCKS = 3  # of a large gradient: the last, the next, and the room to sum and apply it. Adam marks rows in a copy.
+# Of a large gradient: the last, the next, the room to sum and apply it, and a short one that malloc keeps.
+_BLOCKS = 3.5  # Adam marks rows in one more
 _SORTED_ID_BYTES = 48  # for each id of such a gradient
 
 
