@@ -4,7 +4,7 @@ from itertools import count, takewhile
 
 from optplan.solvers.bounds.counted import solve_counted
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
-from optplan.solvers.bounds.patterns.rung import Patterns
+from optplan.solvers.bounds.patterns import Patterns
 from optplan.solvers.bounds.placed import solve_placed
 from optplan.solvers.bounds.pooled import solve_pooled
 from optplan.solvers.bounds.subsolver import Subsolver

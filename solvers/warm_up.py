@@ -6,11 +6,11 @@ import numpy as np
 
 from optplan.models.problem.problem import Assignment, Candidates, Loads, Problem
 from optplan.solvers.bounds.modules import solve_by_modules
-from optplan.solvers.bounds.patterns.tree import Tree
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.incumbent import Incumbent
 from optplan.solvers.control.settings import Solver
 from optplan.solvers.engines import processes
+from optplan.solvers.patterns.nodes import Nodes
 from optplan.solvers.presolve.reductions import Reduced
 from optplan.solvers.search.annealing import Limits, Schedule, anneal
 from optplan.solvers.search.pooled import Packing, choose_pooled
@@ -52,5 +52,5 @@ def _compile() -> None:
     choose_pooled(space := SearchSpace(problem), zero, Packing(), 0, 0, Budget(0))
     searcher = Searcher(Incumbent(problem), np.zeros(1), Budget(1), [0])
     solve_by_modules(searcher, Reduced(problem, one > 0), 1)
-    Tree(problem, 2, Budget(0))
+    (nodes := Nodes(problem, 2, Budget(0))).solved(nodes.root())
     anneal(space, Assignment(zero, zero), Schedule(first=0.1), 0, 0, Budget(0), Limits())

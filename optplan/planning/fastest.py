@@ -27,11 +27,12 @@ from optplan.solvers.control.settings import Progress, Solver
 from optplan.solvers.fill import fill
 from optplan.solvers.heuristics.bring_back import bring_back
 from optplan.solvers.heuristics.pour import is_worth_pouring, pour
+from optplan.solvers.search.annealing import short_work
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
 _EARLY_POUR_SHARE, _POUR_SHARE, _FILL_SHARE = 0.06, 0.15, 0.2
-_BRINGING_BACK_SHARE = 0.15
+_BRINGING_BACK_SHARE, _BRINGING_BACK_SEARCHES = 0.15, 4  # it gets the lesser
 
 
 class Fastest(NamedTuple):
@@ -47,7 +48,7 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
     encoded, last = encode(run.model), end
     brings_back = not previous and run.settings.solver is not Solver.GREEDY and offloading_candidates(encoded).any()
     if brings_back:
-        end *= 1 - _BRINGING_BACK_SHARE
+        end -= min(_BRINGING_BACK_SHARE * end, _BRINGING_BACK_SEARCHES * short_work(encoded.problem) / run.work)
         run.set_aside += run.checking  # the final plan is priced once more, to see that no table could come back
     may_fill = run.uneven_rows and any(
         split.sharding_type is ShardingType.ROW_WISE for splits in encoded.splits for split in splits

@@ -91,8 +91,7 @@ def _bases(footprint: Footprint, memories: Ints) -> tuple[Floats, Floats]:
     problem, candidate = footprint.problem, footprint.candidate
     tables = np.zeros((2, len(problem.candidates.kind), problem.resources))
     spans_all = problem.candidates.span[candidate] == problem.ranks
-    everywhere = footprint.least * problem.candidates.pieces[candidate] * spans_all
-    tables[:, candidate, footprint.resource] = everywhere, footprint.peak * ~spans_all
+    tables[:, candidate, footprint.resource] = footprint.everywhere, footprint.peak * ~spans_all
     tables = tables[:, :, memories] / np.maximum(problem.capacity[memories - problem.phases].max(axis=1), 1)
     base, on_top = tables[:, :, tables[0].any(axis=0) & (tables[1].max(axis=0) > _LARGE_PIECE)]
     return base, on_top

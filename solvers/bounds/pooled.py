@@ -5,6 +5,7 @@ import numpy as np
 from optplan.solvers.bounds.modules import solve_by_modules
 from optplan.solvers.bounds.subsolver import Relaxation, Subsolver
 from optplan.solvers.control.incumbent import Incumbent
+from optplan.solvers.presolve.prices import Footprint, price_memory
 from optplan.solvers.presolve.without_memory import without_memory
 from optplan.solvers.program.cuts import violated_cuts, whole_unit_cuts
 from optplan.solvers.program.program import EngineLimits
@@ -51,8 +52,10 @@ def solve_with_cuts(subsolver: Subsolver, relaxation: Relaxation, work: float, l
 
 
 def memory_is_roomy(incumbent: Incumbent) -> bool:
+    """Whether the best plan leaves room, and so would the cheapest candidates. A poor plan may offload too much."""
     problem = incumbent.problem
     if incumbent.assignment is None:
         return False
-    used = problem.load_of(incumbent.assignment)[problem.phases :]
-    return bool((used.sum(axis=1) <= _ROOMY * problem.capacity.sum(axis=1)).all())
+    used, footprint = problem.load_of(incumbent.assignment)[problem.phases :], Footprint.of(problem)
+    leaves_room = (used.sum(axis=1) <= _ROOMY * problem.capacity.sum(axis=1)).all()
+    return bool(leaves_room and not price_memory(footprint, footprint.mean_cost).memory.any())

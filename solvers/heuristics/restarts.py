@@ -1,5 +1,6 @@
 """Searches again and again, from the incumbent and from the engine's choices."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from operator import itemgetter
@@ -7,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from optplan.models.problem.problem import Assignment
+from optplan.solvers.heuristics.dive import Diver
 from optplan.solvers.search.annealing import Schedule, draw_schedule
 from optplan.solvers.search.pooled import Packing
 from optplan.solvers.search.searcher import Searcher
@@ -15,8 +17,10 @@ _GROWTH = 1.25
 _NEAR = 1.04  # a search from another outline may yet win if that is within this of the incumbent
 _PROMISING = 1.004
 _LONGEST = 0.25  # of the whole run
-_ROUNDS = ((8, 1, 0.06), (3, 1.5, 0.01), (1, 2, 0.004))  # the entrants, their length and their softest start
-_TOURNAMENT = sum(entrants * length for entrants, length, _ in _ROUNDS)
+# A tournament's rounds have so many entrants, for so many short searches each, from at most this softness.
+_AMONG_HINTS = ((8, 1, 0.06), (3, 1.5, 0.01), (1, 2, 0.004))
+_AMONG_DIVES = ((10, 1 / 8, 0.02), (3, 1, 0.02), (1, 2, 0.01))
+_TOURNAMENT = sum(entrants * length for entrants, length, _ in _AMONG_HINTS)
 _RECENT_HINTS = 20
 _SLACKS = (1.05, 1.15)  # of the longest pieces, for each of the two searchers
 _AFRESH = 2  # a search of this many short ones has time to place all pieces anew
@@ -57,17 +61,24 @@ def _new_choice(searcher: Searcher) -> Assignment | None:
     return None
 
 
+def _rivals(searcher: Searcher) -> list[Assignment]:
+    """The best result for each set of setups that may yet win, the best first."""
+    elite = sorted(searcher.elite.values(), key=itemgetter(0))
+    return [found for ms, found in elite if ms < searcher.incumbent.objective * _NEAR]
+
+
+def _early_one(searcher: Searcher, starts: list[Assignment]) -> Assignment:
+    return starts[min(searcher.random.geometric(0.6), len(starts)) - 1]
+
+
 def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> None:
     """Runs the nth search of a series in which they grow longer. It starts from a good assignment or a late hint."""
     incumbent, random = searcher.incumbent, searcher.random
     start = incumbent.assignment or incumbent.closest
-    rivals = [
-        found for ms, found in sorted(searcher.elite.values(), key=itemgetter(0)) if ms < incumbent.objective * _NEAR
-    ]
     if longest >= searcher.short_work and (draw := random.random()) < 0.6:
         hints = [hint for hint in incumbent.hints[::-1] if searcher.reached_from(hint) <= incumbent.objective * _NEAR]
-        starts = hints if draw < 0.3 else rivals[1:]
-        start = starts[min(random.geometric(0.6), len(starts)) - 1] if starts else start
+        starts = hints if draw < 0.3 else _rivals(searcher)[1:]
+        start = _early_one(searcher, starts) if starts else start
     work = min(searcher.short_work * _GROWTH ** min(number, 100), _LONGEST * searcher.budget.work, longest)
     if start and work >= _AFRESH * searcher.short_work and random.random() < 0.3:
         start = replace(start, starts=np.full_like(start.starts, -1))  # only then do large pieces change hosts
@@ -76,29 +87,39 @@ def restart(searcher: Searcher, number: int, longest: float = float("inf")) -> N
         searcher.search(start, draw_schedule(searcher.problem, random), work)
 
 
-def tournament(searcher: Searcher, unit: float) -> None:
-    """Searches from several of the relaxations' choices, and then ever longer and cooler from the better results.
+def tournament(searcher: Searcher, field: list[Assignment], rounds: Sequence[tuple[int, float, float]]) -> None:
+    """Searches from several starts, and then ever longer and cooler from the better results.
 
     A search settles early on which hosts hold the large pieces, so many starts find more than one long search does.
     """
-    incumbent, random = searcher.incumbent, searcher.random
-    starts = [incumbent.assignment or incumbent.hints[-1], *incumbent.hints[-_RECENT_HINTS:]]
-    field = [starts[index] for index in random.integers(len(starts), size=_ROUNDS[0][0])]
-    for entrants, length, softest in _ROUNDS:
+    random = searcher.random
+    for entrants, length, softest in rounds:
         results = []
         for start in field[:entrants]:
             schedule = Schedule(softest * 10 ** random.uniform(-0.7, 0), 1e-4, 10 ** random.uniform(-1.2, 0))
-            results.append(searcher.search(start, schedule, length * unit))
+            results.append(searcher.search(start, schedule, length * searcher.short_work))
         field = [found for _, found in sorted(results, key=itemgetter(0))]
+
+
+def _recent_hints(searcher: Searcher) -> list[Assignment]:
+    incumbent = searcher.incumbent
+    starts = [incumbent.assignment or incumbent.hints[-1], *incumbent.hints[-_RECENT_HINTS:]]
+    return [starts[index] for index in searcher.random.integers(len(starts), size=_AMONG_HINTS[0][0])]
+
+
+def _dives(searcher: Searcher) -> list[Assignment]:
+    diver, starts = Diver(searcher), list(filter(None, [searcher.incumbent.assignment, *_rivals(searcher)]))
+    return list(filter(None, (diver.dive(_early_one(searcher, starts)) for _ in range(_AMONG_DIVES[0][0]))))
 
 
 def search_at_length(searcher: Searcher, slack: float) -> None:
     """Gives all that is left to one search from the relaxation's choice, and any rest to the incumbent."""
     incumbent, work = searcher.incumbent, max(searcher.budget.left(), searcher.short_work)
     if searcher.reached_from(hint := incumbent.hints[-1]):
-        searcher.search(incumbent.assignment or incumbent.closest or hint, Schedule(first=3e-4), work, slack)
+        start, first = incumbent.assignment or incumbent.closest or hint, 3e-4
     else:
-        searcher.search(hint, Schedule(first=1e-2), work, slack)
+        start, first = hint, 1e-2
+    searcher.search(start, Schedule(first, hurries=True), work, slack)
 
 
 def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = False) -> None:
@@ -113,8 +134,11 @@ def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = Fal
     if searcher.problem.setup_cost.any() and left > 0.3 * budget.work:
         for _ in range(5 if number < 3 else 2):
             probe(searcher, _new_choice(searcher))
-    if number % 3 and searcher.incumbent.hints and _TOURNAMENT * searcher.short_work < left:
-        tournament(searcher, searcher.short_work)
+    may_dive = (number or reads_clock) and not searcher.done  # the leader's bound comes first
+    if may_dive and _TOURNAMENT * searcher.short_work / 2 < left and Diver.may_help(searcher):
+        tournament(searcher, _dives(searcher), _AMONG_DIVES)
+    elif number % 3 and searcher.incumbent.hints and _TOURNAMENT * searcher.short_work < left:
+        tournament(searcher, _recent_hints(searcher), _AMONG_HINTS)
     restart(searcher, number, max(0.6 * budget.left(), 0.01) if reads_clock else np.inf)
 
 

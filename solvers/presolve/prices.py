@@ -44,6 +44,12 @@ class Footprint:
         ]
 
     @cached_property
+    def everywhere(self) -> Floats:
+        """What every rank gets of each entry, wherever the other pieces go."""
+        candidates = self.problem.candidates
+        return self.least * (candidates.pieces * (candidates.span == self.problem.ranks))[self.candidate]
+
+    @cached_property
     def common_unit(self) -> Floats:
         """Each resource's least load if all others are multiples of that, as a collective's often are, or zero."""
         loads, least = self.problem.loads, np.full(self.problem.resources, np.inf)

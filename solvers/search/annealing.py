@@ -15,7 +15,6 @@ from optplan.solvers.search.space import SearchSpace, assignment_of
 _FEWEST_STAGES = 50
 _STAGE_WORK = 0.01  # between two looks at the clock
 _STEPS_PER_ITEM, _FEWEST_STEPS = 400, 30_000
-_LONG = 0.2  # of the whole run
 _FEW_ITEMS = 20
 _CHANGE_ODDS = 0.3
 _FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part of the objective
@@ -25,13 +24,15 @@ _FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part
 class Schedule:
     """How a search cools. Ranks within `first` of a phase's peak count towards it at first, and later within `last`.
 
-    Both are parts of the objective. `heat` scales the temperature. A `rigid` search never overflows a memory.
+    Both are parts of the objective. `heat` scales the temperature. A `rigid` search never overflows a memory. One that
+    `hurries` skips stages rather than be cut short by the clock while it is still warm, so it does not repeat.
     """
 
     first: float
     last: float = 1e-5
     heat: float = 0.1
     rigid: bool = False
+    hurries: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def anneal(
     overlap_price = 0.3  # how much a piece minds the overlapped phases when it picks its rank
     # Short phases sharpen sooner, as their pieces are smaller.
     shares = np.sqrt(np.clip(space.expected_loads(state.choice) / space.scale, 0.01, 1))
-    for stage in _stages(stages, budget, hurries=work > _LONG * budget.work):
+    for stage in _stages(stages, budget, schedule.hurries):
         progress = stage / (stages - 1)
         band = space.scale * schedule.first * (schedule.last / schedule.first) ** progress
         softness = np.append(band * problem.ranks * shares, space.memory_softness)
@@ -107,7 +108,6 @@ def anneal(
 
 
 def _stages(stages: int, budget: Budget, hurries: bool) -> Iterator[int]:
-    """A search that `hurries` skips stages rather than be cut short by the clock while it is still warm."""
     stage, seconds = 0, budget.left()
     while stage < stages:
         yield stage

@@ -39,7 +39,7 @@ class Searcher:
         self.random = np.random.default_rng(seed)
         self.elite: dict[bytes, tuple[float, Assignment]] = {}  # the best result for each set of setups
         self.best_probe = np.inf  # of the shortest searches, which say where a longer one is worth its time
-        self._reached: dict[int, float] = {}  # the best result from each choice of candidates that was a start
+        self._reached: dict[int, float] = {}  # the best result from each start
         self._longest_pieces = cycle(_LONGEST_PIECES)
         self._searched: tuple[float, Reduced, SearchSpace] | None = None
 
@@ -83,7 +83,7 @@ class Searcher:
             return np.inf, start
         reduced, space = without_long_pieces(*self.space(), start, slack or next(self._longest_pieces))
         limits = Limits(good_enough=self.incumbent.bound * (1 + 1e-6))
-        origin, start = hash(start.choice.tobytes()), reduced.lower(start, space.prices.cheapest)
+        origin, start = _key(start), reduced.lower(start, space.prices.cheapest)
         found = reduced.lift(anneal(space, start, schedule, work, self.seed(), self.budget, limits))
         objective = self.problem.objective(found)
         self.incumbent.offer(found, objective)
@@ -94,8 +94,8 @@ class Searcher:
         return objective, found
 
     def reached_from(self, start: Assignment) -> float:
-        """The best objective of the searches from these candidates, or zero if there was none."""
-        return self._reached.get(hash(start.choice.tobytes()), 0.0)
+        """The best objective of the searches from this start, or zero if there was none."""
+        return self._reached.get(_key(start), 0.0)
 
     def choose(self, start: Assignment, packing: Packing, most_work: float) -> Assignment:
         """Improves the candidates of an assignment without placing them."""
@@ -110,3 +110,7 @@ class Searcher:
         """Tells apart the assignments that the annealer cannot turn into each other: by who needs which setups."""
         users = np.bincount(self.problem.candidates.setups[choice].ravel() + 1)[1:]
         return np.ceil(np.log2(users + 1)).tobytes()
+
+
+def _key(start: Assignment) -> int:
+    return hash((start.choice.tobytes(), start.starts.tobytes()))

@@ -168,8 +168,7 @@ def without_long_pieces(
         return reduced, space
     choice = reduced.lower(start, space.prices.cheapest).choice
     uses = np.bincount(choice, minlength=len(problem.candidates.kind))[footprint.candidate]
-    spans_all = problem.candidates.span[footprint.candidate] == problem.ranks
-    base = np.bincount(footprint.resource, footprint.least * uses * spans_all, problem.resources)[problem.phases :]
+    base = np.bincount(footprint.resource, footprint.everywhere * uses, problem.resources)[problem.phases :]
     limit = np.append(space.expected_loads(choice) / problem.weight * slack, problem.capacity.max(axis=1) - base)
     np.maximum.at(limit, footprint.resource, footprint.peak * (uses > 0))
     keep = footprint.by_candidate(footprint.peak > limit[footprint.resource]) == 0

@@ -1,12 +1,15 @@
 """Time limits, interrupts and engines that misbehave."""
 
 import _thread
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import time
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from numba import njit
 
@@ -14,8 +17,13 @@ from optplan import OptplanError, examples, optimize
 from optplan.models.common.compiling import cached_njit
 from optplan.models.costs.registry import cost_model_of
 from optplan.models.encoding.encoding import encode
+from optplan.models.problem.problem import Assignment
+from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.settings import Settings
 from optplan.solvers.engines import processes
+from optplan.solvers.search import kernel
+from optplan.solvers.search.annealing import Limits, Schedule, anneal
+from optplan.solvers.search.space import SearchSpace
 from optplan.solvers.solve import solve
 
 
@@ -157,3 +165,19 @@ def test_a_solve_stops_within_its_gap_limit(limit, monkeypatch):
     result = solve(problem, Settings(gap_limit=0.3, **limit))
     assert result.termination == "gap_limit"
     assert result.objective <= 1.3 * result.bound
+
+
+def test_a_slow_clock_skips_stages_only_in_a_search_that_hurries(job, monkeypatch):
+    space = SearchSpace(encode(cost_model_of(job)).problem)
+    start = Assignment(space.prices.cheapest[space.problem.item_kind], np.full(space.problem.first_slot[-1], -1))
+    stages = []
+    monkeypatch.setattr(kernel, "anneal", lambda *arguments: stages.append(1) or 0)
+
+    def stages_of(schedule):
+        stages.clear()
+        budget, seconds = Budget(1, time.perf_counter() + 1000), (1000 / 2**turn for turn in itertools.count())
+        monkeypatch.setattr(budget, "left", lambda: next(seconds))
+        anneal(space, start, schedule, 0.5, 0, budget, Limits())
+        return len(stages)
+
+    assert stages_of(Schedule(1e-2, hurries=True)) < 10 < stages_of(Schedule(1e-2)) == 50

@@ -15,14 +15,13 @@ class Shards(NamedTuple):
     """Times are in units of the objective's scale, and memories in units of the largest rank's.
 
     A resource's length is the most that a rank holds of it, beyond what all ranks hold alike. The rows that are not
-    about single ranks say `uses @ side + lengths @ side_of_length <= limit`.
+    about single ranks say `side @ uses + side_of_length @ lengths <= limit`.
     """
 
     ranks: int
     items: Floats  # of each kind
     kind: Ints  # of each candidate
     cost: Floats
-    number: Floats  # of shards in one use of a candidate
     most: Ints  # of a candidate's shards on one rank
     size: Floats  # candidates x resources: the least that a shard takes
     peak: Floats  # likewise: what some rank is sure to get
@@ -37,19 +36,19 @@ class Shards(NamedTuple):
         footprint, candidates = Footprint.of(problem), problem.candidates
         largest = np.maximum(problem.capacity.max(axis=1), 1)
         per_load = np.append(problem.weight * ~problem.overlapped / scale, 1 / largest)
-        tables = np.zeros((3, len(candidates.kind), problem.resources))
-        entries = footprint.least, footprint.total / problem.ranks, footprint.peak
+        tables = np.zeros((4, len(candidates.kind), problem.resources))
+        entries = footprint.least, footprint.total / problem.ranks, footprint.peak, footprint.everywhere
         tables[:, footprint.candidate, footprint.resource] = entries * per_load[footprint.resource]
         is_used = tables[1].any(axis=0)
         phases = _alike(tables[1], np.flatnonzero(is_used[: problem.phases]))
         memories = np.flatnonzero(is_used[problem.phases :])
         resources = [*phases, *(problem.phases + memories[:, None])]
-        least, mean, peak = (
+        least, mean, peak, base = (
             tables @ np.reshape([np.isin(range(len(is_used)), own) for own in resources], (-1, len(is_used))).T
         )
 
         spans_all, is_phase = (candidates.span == problem.ranks)[:, None], np.arange(len(resources)) < len(phases)
-        base, identity = least * spans_all * candidates.pieces[:, None], np.eye(len(resources))
+        identity = np.eye(len(resources))
         # A length is at least the mean load. A memory holds its length on top of the base, and its total too.
         side = np.hstack([mean - base, base[:, ~is_phase], mean[:, ~is_phase]])
         side_of_length = np.hstack([-identity, identity[:, ~is_phase], 0 * identity[:, ~is_phase]])
@@ -59,23 +58,25 @@ class Shards(NamedTuple):
             items=problem.kind_count.astype(np.float64),
             kind=candidates.kind,
             cost=candidates.cost / scale + base @ is_phase,
-            number=(candidates.pieces * candidates.span).astype(np.float64),
             most=candidates.pieces * problem.kind_count[candidates.kind],
             size=least * ~spans_all,
             peak=peak - base,
             everywhere=base * ~is_phase,
             weight=is_phase.astype(np.float64),
-            side=side,
-            side_of_length=side_of_length,
+            side=side.T,
+            side_of_length=side_of_length.T,
             limit=np.concatenate([np.zeros(len(resources)), np.ones(len(memories)), room[memories]]),
         )
         return cls._make(np.require(v, None, ["C", "W"]) if isinstance(v, np.ndarray) else v for v in shards)
 
+    def mean_loads(self, choice: Ints) -> Floats:
+        return self.side[: len(self.weight), choice].sum(axis=1)
+
     def with_row(self, coefficients: Floats, limit: float) -> "Shards":
-        """The same, where also `uses @ coefficients <= limit`."""
+        """The same, where also `coefficients @ uses <= limit`."""
         return self._replace(
-            side=np.column_stack([self.side, coefficients]),
-            side_of_length=np.column_stack([self.side_of_length, 0 * self.weight]),
+            side=np.vstack([self.side, coefficients]),
+            side_of_length=np.vstack([self.side_of_length, 0 * self.weight]),
             limit=np.append(self.limit, limit),
         )
 

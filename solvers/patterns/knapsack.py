@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from optplan.models.common.arrays import Floats, Ints
-from optplan.solvers.bounds.patterns.shards import Shards
+from optplan.solvers.patterns.shards import Shards
 
 _STEPS_AFTER_A_FIND = 1000  # a step looks at one shard
 _OPERATIONS_PER_STEP = 20
