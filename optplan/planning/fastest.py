@@ -97,9 +97,10 @@ def _brought_back(encoded: Encoding, result: Result, budget: Budget) -> Result:
 
 
 def _no_plan_found(run: Run, encoded: Encoding, result: Result) -> NoPlanFound:
+    advice = "" if run.settings.solver is Solver.AUTO else ", or use the auto solver"
     error = NoPlanFound(
         f"the {run.settings.solver} solver found no plan, and no proof that there is none"
-        f"{how_close(encoded, result.closest)}. Allow more time or memory, or use the auto solver."
+        f"{how_close(encoded, result.closest)}. Allow more time or memory{advice}."
     )
     error.lower_bound_ms = result.bound
     return error

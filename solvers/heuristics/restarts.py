@@ -23,6 +23,7 @@ _AMONG_DIVES = ((10, 1 / 8, 0.02), (3, 1, 0.02), (1, 2, 0.01))
 _TOURNAMENT = sum(entrants * length for entrants, length, _ in _AMONG_HINTS)
 _RECENT_HINTS = 20
 _SLACKS = (1.05, 1.15)  # of the longest pieces, for each of the two searchers
+_WAITS_FOR_A_HINT = 0.5  # while this much of a run is left, the second core keeps ready for its one long search
 _AFRESH = 2  # a search of this many short ones has time to place all pieces anew
 
 
@@ -116,10 +117,10 @@ def search_at_length(searcher: Searcher, slack: float) -> None:
     """Gives all that is left to one search from the relaxation's choice, and any rest to the incumbent."""
     incumbent, work = searcher.incumbent, max(searcher.budget.left(), searcher.short_work)
     if searcher.reached_from(hint := incumbent.hints[-1]):
-        start, first = incumbent.assignment or incumbent.closest or hint, 3e-4
-    else:
-        start, first = hint, 1e-2
-    searcher.search(start, Schedule(first, hurries=True), work, slack)
+        start = incumbent.assignment or incumbent.closest or hint
+        searcher.search(start, Schedule(first=3e-4, hurries=True), work, slack)
+    else:  # memory begins cheap, or every overflow is mended by offloading, and few such tables find their way back
+        searcher.search(hint, Schedule(first=1e-2, memory_price=1 / searcher.problem.ranks, hurries=True), work, slack)
 
 
 def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = False) -> None:
@@ -128,6 +129,9 @@ def explore_and_restart(searcher: Searcher, number: int, reads_clock: bool = Fal
     left = budget.left() if reads_clock else budget.work - budget.spent
     if searcher.cannot_settle and searcher.incumbent.hints:
         search_at_length(searcher, _SLACKS[reads_clock])
+        return
+    if searcher.cannot_settle and reads_clock and left > _WAITS_FOR_A_HINT * budget.work:
+        restart(searcher, number, searcher.short_work / 4)
         return
     for hint in searcher.incumbent.hints[-1:]:
         probe(searcher, hint)

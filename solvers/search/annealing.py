@@ -17,20 +17,21 @@ _STAGE_WORK = 0.01  # between two looks at the clock
 _STEPS_PER_ITEM, _FEWEST_STEPS = 400, 30_000
 _FEW_ITEMS = 20
 _CHANGE_ODDS = 0.3
-_FIRST_MEMORY_PRICE = 0.3  # for overflowing by a whole rank's memory, as a part of the objective
 
 
 @dataclass(frozen=True)
 class Schedule:
     """How a search cools. Ranks within `first` of a phase's peak count towards it at first, and later within `last`.
 
-    Both are parts of the objective. `heat` scales the temperature. A `rigid` search never overflows a memory. One that
-    `hurries` skips stages rather than be cut short by the clock while it is still warm, so it does not repeat.
+    Both are parts of the objective, as is the first price of overflowing by a whole rank's memory, which then adapts.
+    `heat` scales the temperature. A `rigid` search never overflows a memory. One that `hurries` skips stages rather
+    than be cut short by the clock while it is still warm, so it does not repeat.
     """
 
     first: float
     last: float = 1e-5
     heat: float = 0.1
+    memory_price: float = 0.3
     rigid: bool = False
     hurries: bool = False
 
@@ -74,7 +75,7 @@ def anneal(
     )
     stages = max(_FEWEST_STAGES, round(work / _STAGE_WORK))
     steps = max(1, round(work / work_per_step(problem) / stages))
-    memory_price = (1e12 if schedule.rigid else _FIRST_MEMORY_PRICE) * space.scale / space.rank_capacity
+    memory_price = (1e12 if schedule.rigid else schedule.memory_price) * space.scale / space.rank_capacity
     move_price, pace = limits.move_price, _FEWEST_STAGES / stages
     overlap_price = 0.3  # how much a piece minds the overlapped phases when it picks its rank
     # Short phases sharpen sooner, as their pieces are smaller.
