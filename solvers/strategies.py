@@ -16,6 +16,7 @@ from optplan.solvers.search.searcher import Searcher
 
 _LONG_SEARCH = 0.03  # of the run
 _WIDE_GAP = 0.2  # patterns then miss something, such as shards of unequal sizes
+_NARROW_GAP = 0.01  # settled patterns that leave more are blind to which rank is which, as under uneven rows
 _FEW_RANKS, _FEW_KINDS = 8, 16  # with more of both, an engine that places pieces proves nothing that patterns do not
 _FEW_ITEMS = 6  # the search is soon done with so few, and leaves its time to the engine
 
@@ -74,8 +75,13 @@ def _run(
             solve_placed(hosts, 0.1 * work, by_rank=False)
         with survived("the bound by ranks"):
             solve_placed(ranks, (0.6 if len(problem.item_kind) <= _FEW_ITEMS else 0.2) * work, by_rank=True)
+    has_tried_ranks = False
     with survived("the search"):
         for number in takewhile(lambda _: not searcher.done, count(1)):
+            if patterns.is_settled and not (has_tried_ranks or searcher.incumbent.is_within(_NARROW_GAP)):
+                has_tried_ranks = True
+                with survived("the bound by ranks"):
+                    solve_placed(hosts, 0.45 * work, by_rank=True)
             with survived("the bound by patterns"):
                 is_rising = patterns.climb((0.3 if budget.timed and is_rising else 0.05) * work)
             if neighbourhoods:

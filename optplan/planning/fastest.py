@@ -31,7 +31,7 @@ from optplan.solvers.search.annealing import short_work
 from optplan.solvers.search.space import SearchSpace, assignment_of
 
 _PATIENCE = 0.6  # of its time, a search that has no plan yet keeps to the usual row splits
-_EARLY_POUR_SHARE, _POUR_SHARE, _FILL_SHARE = 0.06, 0.15, 0.2
+_POUR_SHARE, _FILL_SHARE = 0.15, 0.2
 _BRINGING_BACK_SHARE, _BRINGING_BACK_SEARCHES = 0.15, 4  # it gets the lesser
 
 
@@ -62,7 +62,7 @@ def fastest_plan(run: Run, end: float, start: Plan | None, previous: Plan | None
         and not (start or previous or run.settings.solver is Solver.GREEDY)
         and is_worth_pouring(encoded.problem)
     ):
-        begin = _EARLY_POUR_SHARE * end
+        begin = _POUR_SHARE * end
         if placements := _poured(encoded, run.budget(end - begin, end)):
             encoded = encode(run.model.offering_shards(placements))
             initial = _completed(encoded, nearest_assignment(encoded, placements))

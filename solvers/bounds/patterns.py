@@ -23,6 +23,11 @@ class Patterns:
         """Whether the tree has pieces to give to hosts, which keeps it gaining for longer."""
         return self.tree is not None and bool(self.tree.nodes.fills_host.any())
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the tree can prove no more."""
+        return self.tree is not None and self.tree.is_settled
+
     def climb(self, work: float) -> bool:
         """Returns whether the bound is still rising. If not, it goes on finding choices that are worth a search."""
         searcher, incumbent, budget = self.searcher, self.searcher.incumbent, self.searcher.budget

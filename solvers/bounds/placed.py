@@ -17,7 +17,7 @@ from optplan.solvers.program.program import EngineLimits, Outcome
 from optplan.solvers.program.symmetry import order_hosts, order_ranks
 
 IMPROVEMENT = 2e-5  # these programs look only for assignments that are better by this part
-_MOST_HOST_VARIABLES, _MOST_RANK_VARIABLES = 2500, 1200  # beyond these, engines add nothing in seconds
+_MOST_VARIABLES, _MOST_DIVISIBLE = 2500, 1200  # beyond these, engines add nothing in seconds
 _LARGE_ON_A_HOST = 0.1  # smaller pieces balance so well that placing them on hosts proves nothing new
 _FEW_VARIABLES = 40
 # Branching on small pieces drowns an engine in ties, so at first only those above a part of the longest phase are whole
@@ -27,7 +27,7 @@ _WHOLE_FROM = (1 / 3, 1 / 8, 0)
 def solve_placed(subsolver: Subsolver, work: float, *, by_rank: bool) -> None:
     """Solves without memory first where that is roomy, as far fewer candidates remain without it."""
     searcher = subsolver.searcher
-    if len(searcher.problem.kind_count) > _MOST_HOST_VARIABLES:
+    if len(searcher.problem.kind_count) > _MOST_VARIABLES:
         return
     if (
         not searcher.done
@@ -48,7 +48,8 @@ def _climb(subsolver: Subsolver, reduced: Reduced, work: float, by_rank: bool) -
     host = int(span[span < problem.ranks].max(initial=1))
     cell = 1 if by_rank else host
     variables = (problem.ranks // np.maximum(span, cell)).sum()
-    if variables > (_MOST_RANK_VARIABLES if by_rank else _MOST_HOST_VARIABLES) or not (by_rank or host > 1):
+    divides = by_rank and subsolver.engine.takes_fractions
+    if variables > (_MOST_DIVISIBLE if divides else _MOST_VARIABLES) or not (by_rank or host > 1):
         return False
     pooled = subsolver.pooled_relaxation(reduced, searcher.incumbent.objective)
     solve_with_cuts(subsolver, pooled, work / 4)
@@ -61,7 +62,7 @@ def _climb(subsolver: Subsolver, reduced: Reduced, work: float, by_rank: bool) -
     longest = values[pooled.formulation.length].max(initial=0) * pooled.formulation.scale
     if not by_rank and size[span == host].max() < _LARGE_ON_A_HOST * longest:
         return False
-    shares = _WHOLE_FROM if by_rank and subsolver.engine.takes_fractions and variables > _FEW_VARIABLES else (0,)
+    shares = _WHOLE_FROM if divides and variables > _FEW_VARIABLES else (0,)
     rungs = {
         large.tobytes(): large for share in shares if (large := size >= share * longest)[span == 1].any() or not share
     }

@@ -48,7 +48,7 @@ class Incumbent:
 
     def prove(self, bound: float) -> None:
         with self._lock:
-            self.bound = max(self.bound, bound)
+            self.bound = max(self.bound, float(bound))
         if self.parent:
             self.parent.prove(bound)
 

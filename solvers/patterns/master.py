@@ -20,7 +20,7 @@ from optplan.models.common.compiling import cached_njit
 from optplan.solvers.patterns.knapsack import Pool, best_pattern
 from optplan.solvers.patterns.shards import Shards
 
-_VIOLATION_COST = 10.0
+_VIOLATION_COST = 100.0  # so dear that a node which breaks a row is cut off
 _PIVOTS_PER_ROW = 100
 _USED = 1e-5
 _ROUNDING = 1e-9
