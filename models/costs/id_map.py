@@ -7,7 +7,7 @@ from optplan.models.costs.shard_batch import ID_BYTES, ShardBatch
 # A row has its id, a third of a bucket, its last use and count, and a place in the queue for eviction. As much again
 # is for an id that waits to be admitted, since a plan does not know `admit_after`.
 BYTES_PER_ROW = 2 * 42
-# In benchmarks/raw_ids.py, an id adds 13 to a step if few are new, and 34 if one in six evicts another.
+# In benchmarks/raw_ids.py, an id adds 10 to a step if few are new, and 35 if one in six evicts another.
 NANOSECONDS_PER_ID = 24.0
 
 _FEWEST_WAITING_BYTES = 42 * 2**14

@@ -15,6 +15,7 @@ from optplan.runtime.comm.hashing import mixed
 
 NOWHERE = -1
 AHEAD = 12  # a loop that jumps about a large array asks for the memory that it needs this many turns later
+FAR_AHEAD = 144  # the same, for `touch_later` in a loop that does little for each line
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _BUCKETS_IN_CACHE = 2**17
@@ -25,35 +26,30 @@ compiled = cached_njit(nogil=True, error_model="numpy")
 inlined = cached_njit(nogil=True, error_model="numpy", inline="always")  # for what a loop calls for each row
 
 
-@intrinsic
-def touch_soon(_: Any, address: Any) -> Any:
+def _prefetcher(locality: int) -> Any:
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        for_reading, keep_close, is_data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
+        for_reading, keep_close, is_data = (cgutils.int32_t(flag) for flag in (0, locality, 1))
         builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), for_reading, keep_close, is_data])
 
-    return types.void(types.int64), emit
+    return intrinsic(lambda _, address: (types.void(types.int64), emit))
 
 
-@intrinsic
-def floats_at(_: Any, address: Any) -> Any:
-    pointer = types.CPointer(types.float32)
-
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(types.int64), emit
+touch_soon, touch_later = _prefetcher(3), _prefetcher(2)  # into the first cache, and into the second
 
 
-@intrinsic
-def halves_at(_: Any, address: Any) -> Any:
-    pointer = types.CPointer(types.uint16)
+def _reader(element: Any) -> Any:
+    """Makes a function that turns an address into a pointer, whose indices are neither checked nor wrapped."""
+    pointer = types.CPointer(element)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
-    return pointer(types.int64), emit
+    return intrinsic(lambda _, address: (pointer(types.int64), emit))
+
+
+floats_at, halves_at, ints_at, longs_at = map(_reader, (types.float32, types.uint16, types.int32, types.int64))
 
 
 @intrinsic

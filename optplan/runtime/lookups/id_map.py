@@ -10,32 +10,31 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Ints
-from optplan.runtime.comm.compiled import AHEAD, NOWHERE, address_of, compiled, touch_soon
+from optplan.runtime.comm.compiled import FAR_AHEAD, NOWHERE, address_of, compiled, ints_at, longs_at, touch_later
 from optplan.runtime.comm.hashing import mixed
 
-Buckets = NDArray[np.uint32]
+Buckets = NDArray[np.int32]
 """A bucket is a line of the processor's cache, with seven entries.
 
-Its first half has their tags, which are odd parts of their ids' hashes, and then the number of ids that found it full
-and went on to the next. Its second half has their slots plus one. All else is zero.
+Its first half has their tags, which are odd parts of their ids' hashes. Its second half has their slots plus one, and
+then minus the number of ids that found it full and went on to the next. All else is zero.
 """
 
-_NONE = _PASSED = 7  # the place after the entries
-_SLOTS, _SLOTS_PER_BUCKET, _LINE_BYTES = 8, 3, 64
-FAR_AHEAD = 3 * AHEAD  # these loops do little for each line
+_NONE = 7  # the place after the entries
+_SLOTS, _PASSED, _SLOTS_PER_BUCKET, _LINE_BYTES = 8, 15, 3, 64
 
 
 class IdMap:
     """A hash table in which nearly every search reads one bucket, with no branch. Removals never make it slower.
 
     Attributes:
-        records: A row for each slot and one for no slot. It has the id, and then as many `notes` as the caller wants,
-            which share its line of the cache.
+        records: A row for no slot, and then one for each slot. It has the id, and then as many `notes` as the caller
+            wants, which share its line of the cache.
     """
 
     def __init__(self, slots: int, notes: int = 0) -> None:
         self.records, count = _zeros((slots + 1) * (1 + notes)).reshape(slots + 1, -1), slots // _SLOTS_PER_BUCKET + 1
-        self.buckets = _zeros(count * _LINE_BYTES // 8).view(np.uint32).reshape(count, -1)
+        self.buckets = _zeros(count * _LINE_BYTES // 8).view(np.int32).reshape(count, -1)
 
     def __len__(self) -> int:
         return len(self.records) - 1
@@ -43,7 +42,7 @@ class IdMap:
     @property
     def ids(self) -> Ints:
         """The id in each slot. It means nothing for a vacant one."""
-        return self.records[:-1, 0]
+        return self.records[1:, 0]
 
     def find(self, ids: Ints) -> Ints:
         """The slot of each id, or `NOWHERE`."""
@@ -89,13 +88,13 @@ def _place_of(_: Any, address: Any, value: Any) -> Any:
         bits = builder.or_(builder.zext(builder.bitcast(equal, byte), ir.IntType(64)), ir.IntType(64)(1 << _NONE))
         return builder.cttz(bits, cgutils.true_bit)
 
-    return types.uint64(types.int64, types.uint32), emit
+    return types.uint64(types.int64, types.int32), emit
 
 
 @compiled
-def _homes_and_tags(ids: Ints, buckets: int) -> tuple[Buckets, Buckets]:
+def _homes_and_tags(ids: Ints, buckets: int) -> tuple[NDArray[np.uint32], NDArray[np.int32]]:
     """More homes follow, for a loop to look ahead into."""
-    homes, tags = np.empty(len(ids) + FAR_AHEAD, np.uint32), np.empty(len(ids), np.uint32)
+    homes, tags = np.empty(len(ids) + FAR_AHEAD, np.uint32), np.empty(len(ids), np.int32)
     for index in range(len(ids)):
         hashed = mixed(ids[index])
         homes[index] = np.uint64(np.uint32(hashed)) * np.uint64(buckets) >> np.uint64(32)
@@ -113,26 +112,40 @@ def _next(bucket: np.uint32, buckets: int) -> np.uint32:
 def likely_slots(buckets: Buckets, ids: Ints) -> Ints:
     """The first pass of a search, which trusts the tags. More slots follow, for the second to look ahead into."""
     (homes, tags), slots = _homes_and_tags(ids, len(buckets)), np.empty(len(ids) + FAR_AHEAD, np.int64)
-    lines, slots[len(ids) :] = address_of(buckets, 0), 0
+    lines, ahead, slots[len(ids) :] = address_of(buckets, 0), homes[FAR_AHEAD:], 0
     for index in range(len(ids)):
-        touch_soon(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
-        bucket, tries = homes[index], len(buckets)
-        place = _place_of(lines + _LINE_BYTES * bucket, tags[index])
-        while buckets[bucket, _PASSED] * (place == _NONE) * tries:
-            bucket, tries = _next(bucket, len(buckets)), tries - 1
-            place = _place_of(lines + _LINE_BYTES * bucket, tags[index])
-        slots[index] = np.int64(buckets[bucket, np.uint64(_SLOTS) + place]) - 1
+        touch_later(lines + _LINE_BYTES * ahead[index])
+        slot = slots[index] = _slot_in(lines + _LINE_BYTES * homes[index], tags[index])
+        if slot < NOWHERE:
+            slots[index] = _slot_beyond(lines, len(buckets), homes[index], tags[index])
     return slots
+
+
+@compiled
+def _slot_in(line: int, tag: np.int32) -> int:
+    """If the bucket lacks the tag, it is `NOWHERE`, less the number of ids that went on."""
+    return ints_at(line + 4 * _SLOTS)[np.int64(_place_of(line, tag))] - 1
+
+
+@compiled
+def _slot_beyond(lines: int, buckets: int, bucket: np.uint32, tag: np.int32) -> int:
+    for _ in range(buckets):
+        bucket = _next(bucket, buckets)
+        slot = _slot_in(lines + _LINE_BYTES * bucket, tag)
+        if slot >= NOWHERE:
+            return slot
+    return NOWHERE
 
 
 @compiled
 def _find(buckets: Buckets, records: Ints, ids: Ints) -> Ints:
     """The second pass checks the ids. Apart, neither pass waits for memory."""
-    slots, first, last = likely_slots(buckets, ids), address_of(records, 0), np.uint64(len(records) - 1)
+    slots, first, size = likely_slots(buckets, ids), address_of(records, 1), records.strides[0]
+    ahead, no_slot = slots[FAR_AHEAD:], longs_at(first - size)
     for index in range(len(ids)):
-        touch_soon(first + records.strides[0] * slots[index + FAR_AHEAD])
-        wanted = records[last, 0] = ids[index]  # so that no branch asks whether it was found, which nothing predicts
-        if records[min(np.uint64(slots[index]), last), 0] != wanted:
+        touch_later(first + size * ahead[index])
+        wanted = no_slot[0] = ids[index]  # so that no branch asks whether it was found, which nothing predicts
+        if longs_at(first + size * slots[index])[0] != wanted:
             slots[index] = search(buckets, records, wanted)
     return slots[: len(ids)]
 
@@ -143,7 +156,7 @@ def search(buckets: Buckets, records: Ints, wanted: int) -> int:
     bucket = _homes_and_tags(np.full(1, wanted), len(buckets))[0][0]
     for _ in range(len(buckets)):
         for place in range(_SLOTS, _SLOTS + _NONE):
-            if buckets[bucket, place] and records[buckets[bucket, place] - 1, 0] == wanted:
+            if buckets[bucket, place] and records[buckets[bucket, place], 0] == wanted:
                 return buckets[bucket, place] - 1
         if not buckets[bucket, _PASSED]:
             break
@@ -155,22 +168,22 @@ def search(buckets: Buckets, records: Ints, wanted: int) -> int:
 def insert_ids(buckets: Buckets, records: Ints, ids: Ints, slots: Ints) -> None:
     (homes, tags), lines = _homes_and_tags(ids, len(buckets)), address_of(buckets, 0)
     for index in range(len(ids)):
-        touch_soon(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
+        touch_later(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
         bucket = homes[index]
-        while _place_of(lines + _LINE_BYTES * bucket, np.uint32(0)) == _NONE:
-            buckets[bucket, _PASSED] += 1
+        while _place_of(lines + _LINE_BYTES * bucket, np.int32(0)) == _NONE:
+            buckets[bucket, _PASSED] -= 1
             bucket = _next(bucket, len(buckets))
-        place = _place_of(lines + _LINE_BYTES * bucket, np.uint32(0))
+        place = _place_of(lines + _LINE_BYTES * bucket, np.int32(0))
         buckets[bucket, place], buckets[bucket, np.uint64(_SLOTS) + place] = tags[index], slots[index] + 1
-        records[slots[index], 0] = ids[index]
+        records[slots[index] + 1, 0] = ids[index]
 
 
 @compiled
 def remove_ids(buckets: Buckets, ids: Ints, slots: Ints) -> None:
     (homes, _), lines = _homes_and_tags(ids, len(buckets)), address_of(buckets, 0)
     for index in range(len(ids)):
-        touch_soon(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
-        home, entry, tries = homes[index], np.uint32(slots[index] + 1), len(buckets)
+        touch_later(lines + _LINE_BYTES * homes[index + FAR_AHEAD])
+        home, entry, tries = homes[index], np.int32(slots[index] + 1), len(buckets)
         bucket, place = home, _place_of(lines + _LINE_BYTES * home + 4 * _SLOTS, entry)
         while buckets[bucket, _PASSED] * (place == _NONE) * tries:
             bucket, tries = _next(bucket, len(buckets)), tries - 1
@@ -178,5 +191,5 @@ def remove_ids(buckets: Buckets, ids: Ints, slots: Ints) -> None:
         if place != _NONE:
             buckets[bucket, place] = buckets[bucket, np.uint64(_SLOTS) + place] = 0
             while home != bucket:
-                buckets[home, _PASSED] -= 1
+                buckets[home, _PASSED] += 1
                 home = _next(home, len(buckets))

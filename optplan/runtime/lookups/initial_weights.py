@@ -1,7 +1,6 @@
 """Default weights. Each is a hash of its table, row and column, so it is the same under every plan."""
 
 import hashlib
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -26,7 +25,6 @@ def seed_key(table: Table, seed: int) -> int:
     return key_of(f"{seed}:{table.name}")
 
 
-@lru_cache(maxsize=1024)
 def key_of(text: str) -> int:
     """A signed 64-bit hash, which is the same in every process."""
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()

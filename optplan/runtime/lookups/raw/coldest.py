@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optplan.models.common.arrays import Flags, Ints
-from optplan.runtime.comm.compiled import AHEAD, NOWHERE, address_of, compiled, distinct, touch_soon
+from optplan.runtime.comm.compiled import FAR_AHEAD, NOWHERE, address_of, compiled, distinct, touch_later
 from optplan.runtime.lookups.raw.heat import BY_TIME
 
 Slots = NDArray[np.int32]
@@ -143,7 +143,7 @@ def _pop(
             size -= 1
             _drop_top(heap, size)
         else:
-            touch_soon(address_of(heats, queue[min(done + 2 * AHEAD, len(queue) - 1), 1]))
+            touch_later(address_of(heats, queue[min(done + FAR_AHEAD, len(queue) - 1), 1]))
             done += 1
         if heats[slot] & mask != heat or slot == last:  # equal entries come one after the other
             continue

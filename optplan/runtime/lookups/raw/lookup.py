@@ -15,7 +15,7 @@ from optplan.runtime.comm.tensors import starts_of, to_device
 from optplan.runtime.lookups.base import Bags, Context, LocalShard, Lookup, row_chunks
 from optplan.runtime.lookups.optimizers import OptimizerSettings
 from optplan.runtime.lookups.raw.directory import Directory, waiting_per_row
-from optplan.runtime.lookups.raw.first_rows import start_rows
+from optplan.runtime.lookups.raw.first_rows import FirstRows
 from optplan.runtime.lookups.raw.residents import NONE_PINNED
 from optplan.runtime.lookups.table_settings import TableSettings
 
@@ -45,6 +45,7 @@ class RawLookup(Lookup):
             )
         self.inner = make([replace(shard, rows=shard.rows + 1) for shard in shards])
         self.directories = [Directory(s.rows, s.rows * waiting_per_row(s.table.rows), settings) for s in shards]
+        self._first_rows = [FirstRows(self.inner, n, each.rows.map.ids) for n, each in enumerate(self.directories)]
         self._pins = [np.zeros(shard.rows + 1, bool) for shard in shards]
         self._first_features = [0, *accumulate(len(shard.table.feature_names) for shard in shards)]
         self._blank = [self._zeros(shard, 1) for shard in shards]
@@ -103,7 +104,7 @@ class RawLookup(Lookup):
     def start(self, shard: int, slots: Ints, initial_sum: float) -> None:
         """Gives these slots the first values of their ids."""
         if len(slots):
-            start_rows(self.inner, shard, slots, self.directories[shard].rows.map.ids[slots], initial_sum)
+            self._first_rows[shard].start(slots, initial_sum)
             if self.note_rows:
                 self.note_rows(shard, to_device(slots, self.context.device))
 

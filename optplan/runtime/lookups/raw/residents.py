@@ -15,7 +15,7 @@ class Residents:
 
     def __init__(self, slots: int, mask: int, expires: bool = False) -> None:
         self.map = IdMap(slots, notes=1)
-        self.heats = self.map.records[:-1, 1]
+        self.heats = self.map.records[1:, 1]
         self._orders = [Coldest(self.heats, mask)]
         self._is_indexed = True
         if expires:

@@ -9,6 +9,8 @@ from optplan.runtime.comm.hashing import key_of_id, keys_of_ids, mixed
 from optplan.runtime.lookups.id_map import IdMap
 from optplan.runtime.lookups.raw import coldest
 from optplan.runtime.lookups.raw.directory import Directory
+from optplan.runtime.lookups.raw.heat import BY_USES, MOST_USES, USE
+from optplan.runtime.lookups.raw.residents import Residents
 from tests.optplan.runtime.raw.policy import Policy
 
 EXTREMES = [-(2**63), 2**63 - 1, -1, 0]
@@ -91,3 +93,12 @@ def test_admission_and_eviction_follow_the_reference(seed, monkeypatch):
             policy.steps += 1
         if rng.random() < 0.05:
             directory.write(False, slice(0, slots), directory.read(False, slice(0, slots)))
+
+
+@pytest.mark.parametrize("uses", [1, MOST_USES - 1, MOST_USES])
+def test_a_forward_counts_one_use_until_the_count_is_full(uses):
+    residents = Residents(2, BY_USES)
+    residents.write(slice(0, 2), np.array([[-5, uses * USE + 3], [9, USE + 4]]))
+    slots, absent = residents.use(np.array([-5, 7, -5]), now=6)
+    assert (slots.tolist(), absent.tolist()) == ([0, -1, 0], [1])
+    assert residents.heats.tolist() == [min(uses + 1, MOST_USES) * USE + 6, USE + 4]
