@@ -78,6 +78,7 @@ class _RoomProgram:
         self.program.add(each(held) <= each(is_shard, steps))
         self._take(held, way.ranks, way.row_size[:, None] * way.rows / steps)
         self._take(is_shard, way.ranks, way.shard_size[:, None])
+        self._take(used, np.arange(self.room.capacity.shape[1]), way.shared[:, None])
         self._prefer_even(held, steps, steps / len(held))
         return held, is_shard
 

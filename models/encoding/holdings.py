@@ -23,6 +23,7 @@ class Holding(NamedTuple):
         whole: Of the table on one rank, or of all its copies.
         least: No split takes less on all ranks together.
         row_size, shard_size: A row shard takes the first for each row, and the second once.
+        shared: What every rank needs for a row split, whichever ranks have its shards.
         is_linear: Whether that is exact. Caches round up, and skewed ids favour some rows.
     """
 
@@ -31,6 +32,7 @@ class Holding(NamedTuple):
     least: Floats
     row_size: Floats
     shard_size: Floats
+    shared: Floats
     is_linear: bool
 
 
@@ -47,18 +49,18 @@ def holdings_of(model: CostModel, splits: list[tuple[Split, ...]]) -> list[list[
 
     whole_pod = np.full(len(pairs), job.replica.ranks_per_pod)
 
-    def priced(height: np.ndarray, uneven: np.ndarray) -> tuple[Floats, Floats]:
-        used, state = np.zeros((len(pairs), len(memories))), np.zeros(len(pairs))
+    def priced(height: np.ndarray, uneven: np.ndarray) -> tuple[Floats, Floats, Floats]:
+        (used, shared), state = np.zeros((2, len(pairs), len(memories))), np.zeros(len(pairs))
         shards = ShardColumns(table, kind, kernel, 0 * rows, height, dim, cached, uneven, exchange, whole_pod)
         for index, batch in batches(job, shards, model.table_columns):
             memory = model.memory(batch)
-            state[index] = memory.state
+            state[index], shared[index, memories.index(job.replica.fast_memory)] = memory.state, memory.shared
             for name, amounts in memory.used.items():
                 used[index, memories.index(name)] = amounts
-        return used * np.where(is_copied, world_size, 1)[:, None], state
+        return used * np.where(is_copied, world_size, 1)[:, None], state, shared
 
-    (whole, state), (one_row, _) = priced(rows, rows > 0), priced(rows * 0 + 1, rows > 0)
-    least, _ = priced(rows, rows >= world_size**2)  # an even split of fewer rows sends some ids to empty shards
+    (whole, state, shared), (one_row, *_) = priced(rows, rows > 0), priced(rows * 0 + 1, rows > 0)
+    least, *_ = priced(rows, rows >= world_size**2)  # an even split of fewer rows sends some ids to empty shards
     row_size = ((whole - one_row) / np.maximum(rows - 1, 1)[:, None]).clip(0)
     shard_size = (one_row - row_size - _ROUNDED_UP).clip(0)
     holdings: list[list[Holding]] = [[] for _ in splits]
@@ -67,5 +69,5 @@ def holdings_of(model: CostModel, splits: list[tuple[Split, ...]]) -> list[list[
         is_linear &= not model.rows_matter[index]
         if not is_linear:  # only the weights and their state are sure to add up
             least[n] = [state[n] * (memory is home_memory(job, split.kernel)) for memory in memories]
-        holdings[index].append(Holding(split, whole[n], least[n], row_size[n], shard_size[n], is_linear))
+        holdings[index].append(Holding(split, whole[n], least[n], row_size[n], shard_size[n], shared[n], is_linear))
     return holdings

@@ -31,7 +31,9 @@ class RoomEncoding:
 
     def __init__(self, encoding: Encoding, holdings: list[list[Holding]]) -> None:
         self.encoding, self.job = encoding, encoding.job
-        self.holdings = [_smallest(each, lambda h: np.stack([h.whole, h.row_size, h.shard_size])) for each in holdings]
+        self.holdings = [
+            _smallest(each, lambda h: np.stack([h.whole, h.row_size, h.shard_size, h.shared])) for each in holdings
+        ]
         self.is_proof = True
         self.items: list[tuple[int, list[Split]]] = []
         self.pools: list[list[int]] = []
@@ -98,9 +100,8 @@ class RoomEncoding:
         offers: list[tuple[Split, Pieces | RowShards]] = list(ways)
         for holding in self.holdings[table]:
             if split := self._row_wise(table, holding):
-                offers.append(
-                    (split, RowShards(ranks, self.job.tables[table].rows, holding.row_size, holding.shard_size))
-                )
+                sizes = holding.row_size, holding.shard_size, holding.shared
+                offers.append((split, RowShards(ranks, self.job.tables[table].rows, *sizes)))
                 self.is_proof &= holding.is_linear
         self.items.append((table, [split for split, _ in offers]))
         self.room.items.append([way for _, way in offers])

@@ -21,6 +21,7 @@ class RowShards(NamedTuple):
     rows: int
     row_size: Floats
     shard_size: Floats  # what a shard that is not empty takes besides its rows
+    shared: Floats  # what every rank of the cluster takes
 
 
 class Pool(NamedTuple):

@@ -9,6 +9,9 @@ import pytest
 
 from optplan import Constraints, Infeasible, NoPlanFound, Placement, Plan, Shard, Table, Topology, optimize
 from optplan.models.costs.registry import cost_model_of
+from optplan.models.encoding.encoding import encode
+from optplan.models.encoding.holdings import holdings_of
+from optplan.models.encoding.room_encoding import RoomEncoding
 from optplan.models.inputs.job import Job
 from optplan.models.sharding.splits import is_uneven
 from optplan.planning.plan_job import plan_job
@@ -180,3 +183,15 @@ def test_infeasible_agrees_with_brute_force():
     outcomes = Counter(outcome(tight_job(seed), "auto") for seed in range(40))
     assert outcomes.keys() == {"usual", "fitted", "no plan exists", "no plan made of the candidates fits"}
     assert min(outcomes.values()) >= 2
+
+
+@pytest.mark.parametrize("hosts", [1, 4])
+def test_the_room_charges_a_row_split_what_its_candidate_takes(hosts):
+    """Every rank needs buffers for the partial sums. Without those, a filling would overflow."""
+    by_rows = {"*": Constraints(sharding_types=["row_wise"], compute_kernels=["fused"], exchanges="outputs")}
+    job = Job(Topology(4 * hosts, local_world_size=4), [Table("t", 160_000, 128)], constraints=by_rows)
+    encoded = encode(cost_model_of(job))
+    ((even, any_rows),) = RoomEncoding(encoded, holdings_of(encoded.model, encoded.splits)).room.items
+    charged = any_rows.row_size * 160_000 / (4 * hosts) + any_rows.shard_size + any_rows.shared
+    assert any_rows.shared[0] > 10**5
+    assert even.size[0, 0] - 10**4 < charged[0] <= even.size[0, 0]
