@@ -92,19 +92,19 @@ class _Solve:
         tasks = [self._lead, self._assist] if self.budget.timed else [self._lead]
         if supervise(tasks, self.budget, self._watch):
             return self._result(self.shared.assignment, Termination.INTERRUPTED)
-        if self.leading.proved:
-            self.shared.bound = self.leading.bound
-            return self._result(self._tidied(self.leading.assignment), Termination.PROOF)
+        if self.leading.proved or self._is_within_gap_limit():
+            self.shared.bound, ended = (
+                self.leading.bound,
+                Termination.PROOF if self.leading.proved else Termination.GAP_LIMIT,
+            )
+            return self._result(self._tidied(self.leading.assignment), ended)
         limit = Termination.TIME_LIMIT if self.budget.timed else Termination.WORK_LIMIT
-        ended = Termination.GAP_LIMIT if self._is_within_gap_limit() else limit
-        return self._result(self._tidied(self.shared.assignment), ended)
+        return self._result(self._tidied(self.shared.assignment), limit)
 
     def _is_within_gap_limit(self) -> bool:
-        """Under a work limit this reads only what does not depend on the clock."""
-        is_timed = self.budget.timed
-        effort = time.perf_counter() - self.started if is_timed else self.budget.spent
-        incumbent = self.shared if is_timed else self.leading
-        return effort >= min(_TRY_FOR_PROOF, self.work / 2) and incumbent.is_within(self.settings.gap_limit)
+        """It reads nothing that depends on the clock or the second core, so that a run which it ends repeats."""
+        has_tried = self.budget.spent >= min(_TRY_FOR_PROOF, self.work / 2)
+        return has_tried and self.leading.is_within(self.settings.gap_limit)
 
     def _searcher(self, incumbent: Incumbent, number: int) -> Searcher:
         budget = self.budget if number == 0 else replace(self.budget)  # each searcher counts its own work

@@ -167,6 +167,19 @@ def test_a_solve_stops_within_its_gap_limit(limit, monkeypatch):
     assert result.objective <= 1.3 * result.bound
 
 
+def test_a_run_that_its_gap_limit_ends_does_not_depend_on_the_second_core(monkeypatch):
+    monkeypatch.setattr("optplan.solvers.solve._TRY_FOR_PROOF", 0)
+    problem = encode(cost_model_of(examples.load("nvidia-medium"))).problem
+    better = solve(problem, Settings(work_limit=0.5)).assignment
+    results = []
+    for assist in (lambda searcher: None, lambda searcher: searcher.incumbent.offer(better)):
+        monkeypatch.setattr("optplan.solvers.solve.restart_until_stopped", assist)
+        results.append(solve(problem, Settings(time_limit=600, gap_limit=0.1)))
+    alone, assisted = results
+    assert (alone.termination, alone.objective, alone.bound) == ("gap_limit", assisted.objective, assisted.bound)
+    assert problem.objective(better) < alone.objective
+
+
 def test_a_slow_clock_skips_stages_only_in_a_search_that_hurries(job, monkeypatch):
     space = SearchSpace(encode(cost_model_of(job)).problem)
     start = Assignment(space.prices.cheapest[space.problem.item_kind], np.full(space.problem.first_slot[-1], -1))
