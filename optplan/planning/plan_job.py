@@ -38,19 +38,19 @@ def _best_rated(task: Task, rate: Rating) -> Plan:
 def _with_fewest_resorts(task: Task) -> Plan:
     """The bound is that of the attempt that succeeds, and covers all plans without the last resorts that it lacked."""
     settings, start = task.settings, task.start
-    started, share = time.perf_counter(), 1.0
+    started, share, time_left = time.perf_counter(), 1.0, 1.0
     for model, is_last in attempts(task.model):
         try:
             known = start if start and model.with_replicas(start.replicas).allows(start.placements) else None
-            attempt = task.part(share, model=model, start=known, patience=1.0 if is_last else _PATIENCE)
+            patience = 1.0 if is_last else _PATIENCE
+            attempt = task.part(share, model=model, start=known, patience=patience, time_left=time_left / share)
             plan = plan_with_best_replicas(attempt) if model.job.replicas == "auto" else plan_in_stages(attempt)
             break
         except (Infeasible, NoPlanFound) as error:
             if is_last:
                 raise
-            if not settings.work_limit:
-                share = max(1 - (time.perf_counter() - started) / settings.time_limit, _LEAST_SHARE)
-            elif isinstance(error, NoPlanFound):  # the clock must not decide, and a proof is usually quick
+            time_left = max(1 - (time.perf_counter() - started) / settings.time_limit, _LEAST_SHARE)
+            if isinstance(error, NoPlanFound):  # a proof is usually quick
                 share *= 1 - _PATIENCE
     plan = with_fast_memory_filled(model.with_replicas(plan.replicas), plan, may_move=task.max_moved is None)
     return task.reported(plan, time.perf_counter() - started)

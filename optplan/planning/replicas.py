@@ -44,7 +44,7 @@ class _Search:
 
     def __init__(self, task: Task) -> None:
         self.task, self.settings = task, task.settings
-        self.survey = Task(task.model, task.settings, patience=task.patience, is_survey=True)
+        self.survey = Task(task.model, task.settings, patience=task.patience, time_left=task.time_left, is_survey=True)
         self.counts = task.model.job.replica_counts()
         self.plans: dict[int, Plan] = {}
         self.bounds = dict.fromkeys(self.counts, 0.0)
@@ -83,7 +83,9 @@ class _Search:
             n for n in waiting if self.bounds[n] * (1 + OPTIMAL_GAP) < min(map(self._milliseconds, self.counts))
         ]:
             if not self.settings.work_limit:
-                self.shares_spent = (time.perf_counter() - self.started) / self.settings.time_limit
+                self.shares_spent = (
+                    (time.perf_counter() - self.started) / self.settings.time_limit / self.task.time_left
+                )
             if self.shares_spent >= until:
                 return
             self.run(waiting.pop(0), (until - self.shares_spent) / (2 if waiting else 1))

@@ -8,16 +8,14 @@ from dataclasses import replace
 from optplan.models.common.enums import Runtime
 from optplan.models.common.errors import InvalidInput, OptplanError
 from optplan.models.costs.checker import check
-from optplan.models.costs.cost_model import CostModel
 from optplan.models.encoding.encoding import Encoding, with_plainest_types
 from optplan.models.problem.problem import Assignment
 from optplan.models.sharding.placement import Placement
 from optplan.plan import Plan
 from optplan.planning.last_resorts import offloading_candidates
-from optplan.planning.task import Rating, pricing_seconds
+from optplan.planning.task import Task, pricing_seconds
 from optplan.solvers.control.budget import Budget
 from optplan.solvers.control.result import Result
-from optplan.solvers.control.settings import Settings
 from optplan.solvers.heuristics.bring_back import needless
 from optplan.solvers.solve import solve
 
@@ -32,11 +30,13 @@ class Run:
         set_aside: The seconds that later stages need before they can search.
     """
 
-    def __init__(self, model: CostModel, settings: Settings, rating: Rating | None, patience: float = 1.0) -> None:
-        self.model, self.settings, self.rating, self.patience = model, settings, rating, patience
+    def __init__(self, task: Task) -> None:
+        model, settings = task.model, task.settings
+        self.model, self.settings, self.rating, self.patience = model, settings, task.rating, task.patience
         self.job = job = model.job
         self.uneven_rows = job.runtime is Runtime.OPTPLAN
         self.work = settings.work_limit or settings.time_limit
+        self._time_limit = settings.time_limit * task.time_left
         self.started, self.set_aside = time.perf_counter(), 0.0
         self.checking = pricing_seconds(job)
 
@@ -90,7 +90,7 @@ class Run:
         return plan if self.model.allows(placements) else None
 
     def _last_second(self, end: float) -> float:
-        return end * (self.settings.time_limit - self.set_aside) - self.checking
+        return end * (self._time_limit - self.set_aside) - self.checking
 
     def _placements(self, encoded: Encoding, assignment: Assignment) -> tuple[Placement, ...]:
         return tuple(with_plainest_types(self.model, encoded.decode(assignment)))

@@ -23,7 +23,7 @@ def plan_in_stages(task: Task) -> Plan:
     """For one number of replicas, among the model's candidates."""
     model, settings, start, previous = task.model, task.settings, task.start, task.previous
     _require_room(model)
-    run = Run(model, settings, task.rating, task.patience)
+    run = Run(task)
     stages = task.balances + (previous is not None)
     begin = _FASTEST_SHARE if stages else 1.0
     if previous and (seconds := preparing_seconds(run.job, previous)) < _MOST_SET_ASIDE * settings.time_limit:

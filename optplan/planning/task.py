@@ -34,6 +34,7 @@ class Task:
         variants: Models of the same job with fewer candidates, in which a rating gets a search each.
         start: A plan for the same job. The result is no worse, unless that has a last resort that it can do without.
         patience: The part of its time after which a solve that has found no plan gives up.
+        time_left: The part of the time limit that it really has. The limit still sizes its steps, so that they repeat.
         is_survey: Only the fastest plan is wanted, even if the job balances memory.
     """
 
@@ -48,6 +49,7 @@ class Task:
     variants: tuple[CostModel, ...] = ()
     start: Plan | None = None
     patience: float = 1.0
+    time_left: float = 1.0
     is_survey: bool = False
 
     @property

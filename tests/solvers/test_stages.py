@@ -12,6 +12,7 @@ from optplan.models.inputs.job import Job
 from optplan.models.problem.problem import Assignment
 from optplan.planning.last_resorts import offloading_candidates
 from optplan.planning.run import Run
+from optplan.planning.task import Task
 from optplan.solvers.bounds import placed, pooled
 from optplan.solvers.bounds.neighbourhood import improve_neighbourhood
 from optplan.solvers.bounds.placed import solve_placed
@@ -163,7 +164,7 @@ def test_whole_column_wise_tables_join_a_table_wise_collective():
     candidates = range(*encoded.problem.first_candidate[1:3])
     by_columns = next(c for c in candidates if encoded.splits_for(1, c)[0][1].sharding_type == "column_wise")
     assignment = Assignment(np.array([0, by_columns]), np.array([0, 1]))
-    plan = Run(encoded.model, Settings(), None).checked(encoded, assignment)
+    plan = Run(Task(encoded.model, Settings())).checked(encoded, assignment)
     assert {placement.sharding_type for placement in plan.placements} == {"table_wise"}
     assert plan.critical_path_ms < encoded.problem.objective(assignment)
 
@@ -193,3 +194,17 @@ def test_the_search_keeps_small_tables_in_fast_memory_unless_they_must_leave(lar
     encoded = encode(cost_model_of(Job(topology, tables, constraints=whole)))
     unused = needless(encoded.problem, offloading_candidates(encoded))
     assert len(set(encoded.problem.candidates.kind[unused])) == banned
+
+
+def test_the_work_of_a_later_attempt_does_not_depend_on_how_long_an_earlier_one_took(monkeypatch):
+    limits = []
+
+    def noted(problem, settings, **options):
+        if settings.solver == "auto":
+            limits.append((settings.time_limit, options["spent"]))
+        return solve(problem, settings, **options)
+
+    monkeypatch.setattr("optplan.planning.run.solve", noted)
+    job = Job(Topology(2, hbm="1 GiB"), [Table("large", 10**7, 128)], batch_size=8)
+    first, second = (optimize(job, time_limit=600) and limits[-1] for _ in range(2))
+    assert first[0] == second[0] and first[1] != second[1]
