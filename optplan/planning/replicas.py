@@ -83,9 +83,8 @@ class _Search:
             n for n in waiting if self.bounds[n] * (1 + OPTIMAL_GAP) < min(map(self._milliseconds, self.counts))
         ]:
             if not self.settings.work_limit:
-                self.shares_spent = (
-                    (time.perf_counter() - self.started) / self.settings.time_limit / self.task.time_left
-                )
+                seconds = self.settings.time_limit * self.task.time_left
+                self.shares_spent = (time.perf_counter() - self.started) / seconds
             if self.shares_spent >= until:
                 return
             self.run(waiting.pop(0), (until - self.shares_spent) / (2 if waiting else 1))

@@ -35,7 +35,7 @@ def find_and_warm(buckets: Buckets, records: Ints, ids: Ints, now: int) -> tuple
             slot = slots[index] = search(buckets, records, wanted)
         record = longs_at(first + _RECORD_BYTES * slot)
         # Any time but this one leaves some bit set, which carries into the uses.
-        uses = (np.uint64(record[1]) ^ time) + np.uint64(BY_TIME) & ~np.uint64(BY_TIME)
+        uses = ((np.uint64(record[1]) ^ time) + np.uint64(BY_TIME)) & ~np.uint64(BY_TIME)
         record[1], absent[count] = min(uses | time, hottest), index
         count += np.uint64(slot < 0)
     return slots[: len(ids)], absent[:count]
