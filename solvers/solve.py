@@ -93,10 +93,8 @@ class _Solve:
         if supervise(tasks, self.budget, self._watch):
             return self._result(self.shared.assignment, Termination.INTERRUPTED)
         if self.leading.proved or self._is_within_gap_limit():
-            self.shared.bound, ended = (
-                self.leading.bound,
-                Termination.PROOF if self.leading.proved else Termination.GAP_LIMIT,
-            )
+            self.shared.bound = self.leading.bound
+            ended = Termination.PROOF if self.leading.proved else Termination.GAP_LIMIT
             return self._result(self._tidied(self.leading.assignment), ended)
         limit = Termination.TIME_LIMIT if self.budget.timed else Termination.WORK_LIMIT
         return self._result(self._tidied(self.shared.assignment), limit)

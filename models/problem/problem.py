@@ -103,6 +103,12 @@ class Problem:
         return self.phases + len(self.capacity)
 
     @cached_property
+    def host_span(self) -> int:
+        """The ranks of a piece that fills a host, or one if no candidate has such pieces."""
+        span = self.candidates.span
+        return int(span[span < self.ranks].max(initial=1))
+
+    @cached_property
     def kind_count(self) -> Ints:
         return np.bincount(self.item_kind)
 

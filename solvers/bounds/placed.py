@@ -44,8 +44,7 @@ def solve_placed(subsolver: Subsolver, work: float, *, by_rank: bool) -> None:
 def _climb(subsolver: Subsolver, reduced: Reduced, work: float, by_rank: bool) -> bool:
     """Solves ever stricter programs for as long as the engine finishes them, and returns whether it finished all."""
     searcher, problem = subsolver.searcher, reduced.problem
-    span = problem.candidates.span
-    host = int(span[span < problem.ranks].max(initial=1))
+    span, host = problem.candidates.span, problem.host_span
     cell = 1 if by_rank else host
     variables = (problem.ranks // np.maximum(span, cell)).sum()
     divides = by_rank and subsolver.engine.takes_fractions

@@ -56,6 +56,8 @@ def memory_is_roomy(incumbent: Incumbent) -> bool:
     problem = incumbent.problem
     if incumbent.assignment is None:
         return False
-    used, footprint = problem.load_of(incumbent.assignment)[problem.phases :], Footprint.of(problem)
-    leaves_room = (used.sum(axis=1) <= _ROOMY * problem.capacity.sum(axis=1)).all()
-    return bool(leaves_room and not price_memory(footprint, footprint.mean_cost).memory.any())
+    used = problem.load_of(incumbent.assignment)[problem.phases :]
+    if (used.sum(axis=1) > _ROOMY * problem.capacity.sum(axis=1)).any():
+        return False
+    footprint = Footprint.of(problem)
+    return not price_memory(footprint, footprint.mean_cost).memory.any()

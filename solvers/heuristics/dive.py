@@ -9,7 +9,7 @@ import numpy as np
 from optplan.models.common.arrays import Flags
 from optplan.models.problem.problem import Assignment
 from optplan.solvers.patterns.master import Mix
-from optplan.solvers.patterns.nodes import MOST_KINDS, Node, Nodes, pieces_of_a_host
+from optplan.solvers.patterns.nodes import MOST_KINDS, Node, Nodes, fills_a_host
 from optplan.solvers.search.searcher import Searcher
 
 _MOST_SLACK = 0.25  # a piece may be this much longer than its phase needs to be in the start
@@ -31,7 +31,7 @@ class Diver:
         problem, best = searcher.problem, searcher.incumbent.assignment
         if best is None or len(problem.kind_count) > MOST_KINDS:
             return False
-        return bool(problem.candidates.pieces[best.choice] @ pieces_of_a_host(problem)[1][best.choice] > 1)
+        return bool(problem.candidates.pieces[best.choice] @ fills_a_host(problem)[best.choice] > 1)
 
     def dive(self, start: Assignment) -> Assignment | None:
         """Returns candidates that need no setups but those of `start`, with the pieces placed that fill a host."""

@@ -59,8 +59,8 @@ class Nodes:
         self.setup_cost = problem.setup_cost * ~problem.overlapped_setups / scale
         self.needs = (problem.candidates.setups[:, :, None] == np.arange(len(self.setup_cost))).any(axis=1)
         self.importance = np.maximum(shards.weight, _MEMORY_WEIGHT)
-        self.host, self.fills_host = pieces_of_a_host(problem)
-        self._number = (problem.candidates.pieces * problem.candidates.span).astype(np.float64)
+        self.host, self.fills_host = problem.host_span, fills_a_host(problem)
+        self._shards_per_use = (problem.candidates.pieces * problem.candidates.span).astype(np.float64)
         self._pool = Pool(
             np.full((_PATTERNS, _PLACES), -1, np.int32), np.zeros((_PATTERNS, len(shards.weight))), np.zeros(1, int)
         )
@@ -68,7 +68,7 @@ class Nodes:
 
     def root(self) -> Node:
         """All plans, still to be solved."""
-        allowed, zero, none = np.ones(len(self._number), bool), 0 * self.importance, np.zeros(0, np.int64)
+        allowed, zero, none = np.ones(len(self._shards_per_use), bool), 0 * self.importance, np.zeros(0, np.int64)
         mix = Mix(np.zeros(0), none, zero + 1, zero, none)
         return Node(0.0, 0, self.shards, allowed, self.setup_cost == 0, zero, zero + np.inf, mix)
 
@@ -136,14 +136,13 @@ class Nodes:
 
     def _homeless(self, node: Node) -> Floats:
         """The shards of each candidate whose piece has no host yet."""
-        number = self._number.copy()
+        number = self._shards_per_use.copy()
         for candidate, _ in node.homes:
             number[candidate] -= self.host
         return number
 
 
-def pieces_of_a_host(problem: Problem) -> tuple[int, Flags]:
-    """The ranks of a host, and the candidates whose pieces fill one. Items that have twins are left out."""
+def fills_a_host(problem: Problem) -> Flags:
+    """Marks the candidates whose pieces each fill a host. Items that have twins are left out."""
     span = problem.candidates.span
-    host = int(span[span < problem.ranks].max(initial=1))
-    return host, (span == host) & (span > 1) & (problem.kind_count[problem.candidates.kind] == 1)
+    return (span == problem.host_span) & (span > 1) & (problem.kind_count[problem.candidates.kind] == 1)
